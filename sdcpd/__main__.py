@@ -1,0 +1,3 @@
+from sdcpd.cli import main
+
+main(prog_name="sdcpd")

@@ -1,0 +1,1 @@
+"""Compares OpenAI-compatible servers, timing at the client."""

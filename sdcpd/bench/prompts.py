@@ -1,0 +1,51 @@
+"""Benchmark prompts in Spec-Bench's format: a JSON object a line, with `category` and `turns`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from sdcpd.errors import UserError
+from sdcpd.text_files import decode_text
+
+OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+MAX_FILE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Prompt:
+    task: str
+    text: str
+
+
+class _Line(msgspec.Struct):
+    turns: Annotated[list[Annotated[str, msgspec.Meta(min_length=1)]], msgspec.Meta(min_length=1)]
+    category: str | None = None
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """The first turn of each line."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        # Not splitlines(), which also splits at characters that JSON strings may hold.
+        lines = decode_text(data).split("\n")
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {error}") from None
+    prompts = []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                entry = msgspec.json.decode(line, type=_Line)
+            except ValueError as error:
+                raise UserError(
+                    f'{path}, line {number}: {error}. Each line must be like {{"category": "qa", '
+                    '"turns": ["Why is the sky blue?"]}.'
+                ) from None
+            prompts.append(Prompt(entry.category or "other", entry.turns[0]))
+    if not prompts:
+        raise UserError(f"{path} holds no prompts.")
+    return prompts

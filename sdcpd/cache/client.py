@@ -1,0 +1,63 @@
+"""The cache as a worker sees it: shared memory where it has some, and the store for the rest."""
+
+import contextlib
+from typing import Any, cast
+
+from sdcpd.cache.references import Reference
+from sdcpd.cache.shared_memory import SharedMemory
+from sdcpd.protocol import codec
+from sdcpd.protocol.messages import Tokens
+from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.records import Record
+from sdcpd.transport.exchange import Peer
+
+ATTEMPTS = 5
+
+
+class Cache:
+    def __init__(self, store: Peer, shared_memory: SharedMemory) -> None:
+        self._store = store
+        self._shared_memory = shared_memory
+
+    async def put(self, stem: Reference, data: bytes) -> Reference:
+        """Leases the object to us, in the fastest tier with room. Returns its full name."""
+        if reference := self._shared_memory.put(stem, data):
+            return reference
+        await self._store.call("PUT", f"cache/objects/{stem.key}", data, attempts=ATTEMPTS)
+        return stem
+
+    async def release(self, reference: Reference) -> None:
+        if not self._shared_memory.release(reference):
+            with contextlib.suppress(Problem):  # the lease will run out by itself
+                await self._store.call("DELETE", f"cache/objects/{reference.key}", attempts=1)
+
+    async def get(self, reference: Reference) -> bytes:
+        data = self._shared_memory.get(reference)
+        if data is None:
+            data = await self._store.call(
+                "GET", f"cache/objects/{reference.key}", attempts=ATTEMPTS
+            )
+        return data
+
+    async def tokens(self, given: tuple[int, ...] | str, scope: bytes) -> tuple[int, ...]:
+        """The tokens of a member that holds either them or a reference to them."""
+        if not isinstance(given, str):
+            return given
+        try:
+            data = await self.get(Reference.parse(given, scope))
+            return codec.decode(data, cast(type[Any], Tokens))  # type: ignore[no-any-return]
+        except Problem as problem:
+            code = problem.code if problem.code.is_temporary else Code.UNUSABLE
+            raise Problem(code, f"the referenced tokens cannot be read: {problem}") from None
+
+    async def append(self, log: Reference, index: int, record: Record) -> None:
+        path = f"cache/logs/{log.key}?index={index}"
+        await self._store.call("PUT", path, codec.encode(record), attempts=ATTEMPTS)
+
+    async def read_log(self, log: Reference) -> list[bytes]:
+        records: list[bytes] = []
+        while page := await self._store.ask(
+            list[bytes], "GET", f"cache/logs/{log.key}?from={len(records)}", attempts=ATTEMPTS
+        ):
+            records += page
+        return records

@@ -1,0 +1,60 @@
+"""The rules of a commit log (section 6.8), apart from where its bytes are kept."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+from sdcpd.protocol import codec
+from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.records import Record
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tail:
+    length: int = 0
+    epoch: int = 0
+
+
+class Transaction(Protocol):
+    def tail(self, log: str) -> Tail: ...
+    def record(self, log: str, index: int) -> bytes: ...
+    def add(self, log: str, record: bytes, tail: Tail) -> None:
+        """Stores the record and the tail that it makes."""
+
+
+class LogStorage(Protocol):
+    async def transact(self, work: Callable[[Transaction], T]) -> T:
+        """Runs `work` alone, and returns once its changes are durable."""
+
+
+def append(transaction: Transaction, log: str, index: int, epoch: int, record: bytes) -> None:
+    """Succeeds if `record` becomes, or already is, record number `index`."""
+    tail = transaction.tail(log)
+    # A writer that got no answer repeats its append, and must learn that the first one landed.
+    if index < tail.length and transaction.record(log, index) == record:
+        return
+    if epoch < tail.epoch:
+        raise Problem(Code.STALE_EPOCH, f"the log is fenced at epoch {tail.epoch}")
+    if index != tail.length:
+        raise Problem(Code.CONFLICT, f"the log has {tail.length} records, not {index}")
+    transaction.add(log, record, Tail(index + 1, epoch))
+
+
+def fence(transaction: Transaction, log: str, epoch: int) -> None:
+    """After this no writer of an earlier epoch can append."""
+    tail = transaction.tail(log)
+    if epoch > tail.epoch:
+        transaction.add(log, codec.encode(Record(epoch=epoch)), Tail(tail.length + 1, epoch))
+
+
+def read(transaction: Transaction, log: str, start: int, max_bytes: int) -> list[bytes]:
+    """Records from `start` on, ending with the one that passes `max_bytes`."""
+    records: list[bytes] = []
+    for index in range(start, transaction.tail(log).length):
+        records.append(transaction.record(log, index))
+        max_bytes -= len(records[-1])
+        if max_bytes <= 0:
+            break
+    return records

@@ -1,0 +1,59 @@
+"""Starting and stopping: signals, listening sockets, and models that must be pulled first."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from sdcpd.errors import UserError
+from sdcpd.models.identity import ModelFile
+from sdcpd.models.spec import parse_spec
+from sdcpd.models.store import ModelStore
+from sdcpd.racing import first_of
+from sdcpd.transport.server import listen
+
+
+def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    """Cancels `work` on SIGTERM, SIGHUP or Ctrl-C, and lets it clean up."""
+
+    async def run() -> None:
+        stop = asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await first_of(work, stop.wait())
+
+    asyncio.run(run())
+
+
+def listen_or_explain(host: str, port: int, setting: str) -> socket.socket:
+    try:
+        return listen(host, port)
+    except (OSError, UnicodeError) as error:
+        raise UserError(
+            f"Cannot listen on {host} port {port}: {error}. Free it, or change {setting}."
+        ) from None
+
+
+async def obtain_model(text: str, models_dir: Path) -> ModelFile:
+    spec, store = parse_spec(text), ModelStore(models_dir)
+    if store.find(spec) is None:
+        # A process of its own can be stopped at any moment, and its memory goes with it.
+        pull = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "sdcpd", "pull", "--", text),
+            stdout=asyncio.subprocess.DEVNULL,
+            env=os.environ | {"SDCPD_MODELS_DIR": str(models_dir)},
+        )
+        try:
+            if await pull.wait():
+                raise UserError(f"{spec.name} could not be pulled.")
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                pull.kill()
+            await pull.wait()
+    return await asyncio.to_thread(store.identify, spec)

@@ -1,0 +1,146 @@
+"""A verifier or drafter process. Its WorkerPlan comes as one line of JSON on standard input.
+
+It exits when that input closes, which the kernel sees to even if its supervisor is killed. If it
+cannot start, it writes the reason to standard output and exits with CANNOT_START.
+"""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import os
+import random
+import secrets
+import signal
+import socket
+import sys
+import threading
+from hashlib import sha256
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from sdcpd.cache.client import Cache
+from sdcpd.cache.shared_memory import SharedMemory
+from sdcpd.daemon.logs import log_to_stderr
+from sdcpd.daemon.worker_plan import CANNOT_START, WorkerPlan
+from sdcpd.drafter.service import Drafter
+from sdcpd.engine.kernels.choice import attach_kernels
+from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.model import ModelFailed
+from sdcpd.engine.scheduler import Scheduler, on_own_thread
+from sdcpd.errors import UserError
+from sdcpd.models.identity import ModelFile
+from sdcpd.protocol.messages import Status, StatusRole
+from sdcpd.router.contracts import M_MAX
+from sdcpd.transport.certificates import Credentials
+from sdcpd.transport.client import Client
+from sdcpd.transport.exchange import Peer
+from sdcpd.transport.heartbeat import STATUS_TTL_MS, ticks
+from sdcpd.transport.identity import Role
+from sdcpd.transport.routes import Routes
+from sdcpd.transport.server import serving
+from sdcpd.verifier.service import Verifier
+
+LOOKUP_DIGEST = sha256(b"sdcpd-lookup-1").digest()
+PR_SET_PDEATHSIG = 1
+
+log = logging.getLogger("sdcpd.worker")
+
+
+def _load(plan: WorkerPlan, file: ModelFile, about: Status) -> tuple[LlamaModel, Status]:
+    kernels = attach_kernels(plan.kernels, file.matrix_bytes)
+    # Twice the sessions: the spare sequences keep finished conversations for their next turn.
+    model = LlamaModel(Path(file.path), kernels, plan.context, 2 * plan.sessions, plan.threads)
+    model.time_pass(1)  # the first pass packs the weights
+    log.info("Loaded %s; kernels: %s; threads: %d", file.name, kernels, plan.threads)
+    return model, replace(
+        about,
+        x_name=file.name,
+        x_model=file.digest,
+        x_tokenizer=file.tokenizer_digest,
+        x_kernels=str(kernels),
+        x_context=plan.context,
+    )
+
+
+def _make_verifier(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) -> Verifier:
+    if plan.model is None:
+        raise UserError("A verifier needs a model.")
+    model, about = _load(plan, plan.model, about)
+    if not model.can_cut_back:
+        log.warning("This model's state cannot be cut back, so it is served without speculation.")
+    pass_us = plan.pass_us or model.measure_pass_costs(min(M_MAX + 1, plan.context))
+    about = replace(about, x_pass_us=pass_us, x_takes_drafts=model.can_cut_back)
+    scheduler = Scheduler(model, on_own_thread(model), waits_for_room=True)
+    return Verifier(about, scheduler, cache, router, plan.sessions, secrets.token_bytes)
+
+
+def _make_drafter(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) -> Drafter:
+    scheduler, step_s = None, 0.0
+    about = replace(about, x_name="lookup", x_model=LOOKUP_DIGEST)
+    if plan.model:
+        model, about = _load(plan, plan.model, about)
+        if not model.can_cut_back:
+            raise UserError(
+                f"{plan.model.name} cannot draft: its state cannot be cut back. Leave it out."
+            )
+        step_s = min(model.time_pass(1) for _ in range(3))
+        # Never waits: the session it would wait for may itself be waiting at the verifier.
+        scheduler = Scheduler(model, on_own_thread(model), waits_for_room=False)
+    return Drafter(about, scheduler, step_s, cache, router, plan.sessions, random.Random())
+
+
+async def _serve(plan: WorkerPlan) -> None:
+    credentials = Credentials(Path(plan.credentials))
+    is_verifier = credentials.identity.role == Role.VERIFIER
+    router = Peer(Client(credentials), plan.router)
+    cache = Cache(router, SharedMemory(plan.arenas, plan.own_arena))
+    about = Status(
+        instance=credentials.identity.uri,
+        role=StatusRole.VERIFIER if is_verifier else StatusRole.DRAFTER,
+        load=0,
+        queue=0,
+        ttl_ms=STATUS_TTL_MS,
+        x_boot=secrets.token_bytes(16),
+        x_pid=os.getpid(),
+    )
+    role = (_make_verifier if is_verifier else _make_drafter)(plan, about, cache, router)
+    gc.freeze()  # a full collection of everything imported would stall a round
+    listener = socket.socket(fileno=plan.listener)
+    async with serving(listener, credentials, Routes(role.routes())), asyncio.TaskGroup() as group:
+        group.create_task(role.run())
+        async for _ in ticks():
+            credentials.refresh()
+
+
+def _exit_with_supervisor() -> None:
+    def wait_for_end_of_input() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=wait_for_end_of_input, daemon=True).start()
+    if sys.platform == "linux":  # reaches a frozen worker too
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def main() -> None:
+    line = sys.stdin.buffer.readline()
+    if not line:
+        return
+    plan = msgspec.json.decode(line, type=WorkerPlan)
+    _exit_with_supervisor()
+    log_to_stderr(plan.name, plan.log_level)
+    try:
+        asyncio.run(_serve(plan))
+    except (UserError, ModelFailed) as error:
+        print(error, flush=True)
+        os._exit(CANNOT_START)
+    except BaseException:
+        log.exception("The worker failed")
+        os._exit(1)  # without waiting for a pass to end
+
+
+if __name__ == "__main__":
+    main()

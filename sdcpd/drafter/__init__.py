@@ -1,0 +1,1 @@
+"""The role that proposes tokens, from a small model or from text already seen."""

@@ -1,0 +1,144 @@
+"""A drafter's side of one assignment: propose, take the verdict, and again."""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+
+from sdcpd.cache.client import Cache
+from sdcpd.cache.references import Reference, rows_prefix, scope_of
+from sdcpd.drafter.controller import Average, Controller
+from sdcpd.drafter.drafting import Draft, Drafting
+from sdcpd.protocol.digests import extend_digest, proposal_digest
+from sdcpd.protocol.messages import (
+    Action,
+    Assignment,
+    Output,
+    Phase,
+    Proposal,
+    SelfDecode,
+    SessionState,
+    Status,
+    Verdict,
+)
+from sdcpd.protocol.problems import Code, Problem, to_base64url
+from sdcpd.transport.exchange import Peer
+
+# Ten minutes of waiting at most. Giving up costs only time: the router assigns the session again.
+ATTEMPTS = 60
+
+
+class Rounds:
+    def __init__(
+        self,
+        assignment: Assignment,
+        drafting: Drafting,
+        controller: Controller,
+        verifier: Peer,
+        cache: Cache,
+        status: Callable[[], Status],
+        acceptance: Average,
+        randomness: random.Random,
+    ) -> None:
+        self.is_drafting = False
+        self._assignment, self._drafting, self._controller = assignment, drafting, controller
+        self._verifier, self._cache, self._status = verifier, cache, status
+        self._acceptance, self._random = acceptance, randomness
+        self._path = f"sessions/{to_base64url(assignment.session)}"
+        self._round, self._digest = assignment.round, assignment.digest
+        self._m_cap = max(1, assignment.m_init)
+
+    async def run(self) -> None:
+        """Returns when the verifier needs no more drafts; raises Problem if it refuses ours."""
+        # Only our own verifier reports its costs, and only it has the self-decode route.
+        can_pass = self._assignment.x_pass_us is not None
+        goes_on = True
+        while goes_on:
+            self.is_drafting = True
+            draft = await self._drafting.draft(self._m_cap, may_be_empty=can_pass)
+            self.is_drafting = False
+            try:
+                goes_on = await (self._propose(draft) if draft.steps else self._pass())
+            except Problem as problem:
+                if problem.code == Code.STALE_BASE and problem.state:
+                    await self._resynchronise(problem.state)
+                elif problem.code == Code.LIMIT and len(draft.steps) > 1:
+                    self._m_cap = 1
+                else:
+                    raise
+
+    async def _propose(self, draft: Draft) -> bool:
+        started = _now()
+        try:
+            proposal, verdict = await self._send(draft)
+        except Problem as problem:
+            if problem.code != Code.Q_UNAVAILABLE:
+                raise
+            proposal, verdict = await self._send(draft)  # the same rows, published again
+        # A replayed verdict may be for a proposal that an earlier process made for this round.
+        if verdict.x_proposal in (None, proposal_digest(proposal)):
+            accepted = min(verdict.accepted, len(draft.steps))
+            self._controller.learn_round(draft.steps, accepted, _now() - started)
+            self._acceptance.add(accepted / len(draft.steps))
+        self._advance(verdict.round, verdict.emitted, verdict.digest)
+        self._m_cap = max(1, verdict.m_cap)
+        self._drafting.profile = verdict.x_sampling or self._drafting.profile
+        # Every other action ends our part, one that we do not know included.
+        return verdict.action in (Action.CONTINUE, Action.REDUCE)
+
+    async def _send(self, draft: Draft) -> tuple[Proposal, Verdict]:
+        assignment = self._assignment
+        rows = None
+        if draft.rows:
+            place = f"{assignment.epoch}.{self._round + 1}.{self._random.randbytes(8).hex()}"
+            scope = scope_of(assignment.session, assignment.contract)
+            stem = Reference.within(scope, rows_prefix(assignment.session) + place)
+            rows = await self._cache.put(stem, b"".join(draft.rows))
+        proposal = Proposal(
+            session=assignment.session,
+            epoch=assignment.epoch,
+            round=self._round + 1,
+            drafter=assignment.drafter,
+            base=self._drafting.committed,
+            base_digest=self._digest,
+            tokens=draft.tokens,
+            q_rows=str(rows) if rows else None,
+            status=self._status(),
+        )
+        try:
+            verdict = await self._verifier.ask(
+                Verdict, "POST", "proposals", proposal, attempts=ATTEMPTS
+            )
+        finally:
+            if rows:
+                await self._cache.release(rows)
+        return proposal, verdict
+
+    async def _pass(self) -> bool:
+        """No draft is worth its cost this round, so the verifier decodes a token alone."""
+        started = _now()
+        request = SelfDecode(epoch=self._assignment.epoch, round=self._round + 1, count=1)
+        path = f"{self._path}/self-decode"
+        state = await self._verifier.ask(SessionState, "POST", path, request, attempts=ATTEMPTS)
+        self._controller.learn_round([], 0, _now() - started)
+        self._advance(state.round, state.x_tokens or (), state.digest)
+        return state.x_state == Phase.DRAFTING
+
+    async def _resynchronise(self, state: SessionState) -> None:
+        start = self._drafting.committed
+        tokens: Sequence[int] = ()
+        if state.committed > start:
+            path = f"{self._path}/output?from={start}"
+            output = await self._verifier.ask(Output, "GET", path, attempts=ATTEMPTS)
+            tokens = output.tokens[: state.committed - start]
+        self._advance(state.round, tokens, state.digest)
+
+    def _advance(self, round: int, tokens: Sequence[int], digest: bytes) -> None:
+        # Computed here, never copied: only that shows that we hold the verifier's prefix.
+        if extend_digest(self._digest, tokens) != digest or (round == self._round and not tokens):
+            raise Problem(Code.CONFLICT, "the verifier's prefix does not extend ours")
+        self._round, self._digest = round, digest
+        self._drafting.learn_and_extend(tokens)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

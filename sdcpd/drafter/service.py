@@ -1,0 +1,169 @@
+"""The drafter's routes and its table of assignments."""
+
+import asyncio
+import logging
+import random
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from sdcpd.cache.client import Cache
+from sdcpd.cache.references import scope_of
+from sdcpd.drafter.controller import Average, Controller, Experience
+from sdcpd.drafter.drafting import Drafting
+from sdcpd.drafter.rounds import Rounds
+from sdcpd.engine.scheduler import Scheduler
+from sdcpd.protocol.digests import extend_digest, prompt_digest
+from sdcpd.protocol.messages import Assignment, Rule, Status
+from sdcpd.protocol.problems import Code, Problem, from_base64url
+from sdcpd.transport.exchange import Peer
+from sdcpd.transport.heartbeat import report_status
+from sdcpd.transport.identity import Role, same_uri
+from sdcpd.transport.routes import Call, Route
+
+# The usual ways for an assignment to end early; anything else deserves a line in the log.
+ORDINARY_ENDS = (Code.NOT_ASSIGNED, Code.SESSION_CLOSED, Code.STALE_EPOCH, Code.NOT_FOUND)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Work:
+    assignment: Assignment
+    rounds: Rounds
+    task: asyncio.Task[None]
+
+
+class Drafter:
+    """`about` is the unchanging part of its status; `step_s` a first estimate of a model step."""
+
+    def __init__(
+        self,
+        about: Status,
+        scheduler: Scheduler | None,
+        step_s: float,
+        cache: Cache,
+        router: Peer,
+        max_sessions: int,
+        randomness: random.Random,
+    ) -> None:
+        self._about, self._scheduler = about, scheduler
+        self._cache, self._router = cache, router
+        self._max_sessions, self._random = max_sessions, randomness
+        self._experience = {rule: Experience(step_s) for rule in Rule}
+        self._acceptance = Average(0.0, 64, weight=0)
+        self._work: dict[bytes, _Work] = {}
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "assignments", {Role.ROUTER}, self._assign, Assignment),
+            Route("DELETE", "assignments/*", {Role.ROUTER}, self._withdraw),
+        ]
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                if self._scheduler:
+                    group.create_task(self._scheduler.run())
+                await report_status(self._router, self.status)
+        finally:
+            for work in self._work.values():
+                work.task.cancel()
+
+    def status(self) -> Status:
+        return replace(
+            self._about,
+            load=min(100, 100 * len(self._work) // self._max_sessions),
+            queue=self._scheduler.num_waiting if self._scheduler else 0,
+            accept_milli=round(1000 * self._acceptance.value),
+            x_drafting=tuple(id for id, work in self._work.items() if work.rounds.is_drafting),
+            x_pass_ms=self._scheduler.current_pass_ms if self._scheduler else None,
+        )
+
+    def _brief_status(self) -> Status:
+        """For proposals, where our extensions would only cost time."""
+        full = self.status()
+        return Status(
+            instance=full.instance,
+            role=full.role,
+            load=full.load,
+            queue=full.queue,
+            accept_milli=full.accept_milli,
+            ttl_ms=full.ttl_ms,
+        )
+
+    async def _assign(self, call: Call, assignment: Assignment) -> None:
+        width = self._check(assignment)
+        contract = assignment.contract
+        scope = scope_of(assignment.session, contract)
+        prompt = await self._cache.tokens(assignment.prompt, scope)
+        committed = await self._cache.tokens(assignment.committed_tokens or (), scope)
+        digest = extend_digest(prompt_digest(contract, prompt), committed)
+        if not prompt or (len(committed), digest) != (assignment.committed, assignment.digest):
+            raise Problem(Code.UNUSABLE, "the prompt and committed tokens do not give the digest")
+
+        if held := self._work.get(assignment.session):
+            if _is_repeat_or_older(assignment, held.assignment):
+                return
+            held.task.cancel()
+        elif len(self._work) >= 2 * self._max_sessions:
+            raise Problem(Code.UNAVAILABLE, "the drafter has no room for another session")
+
+        experience = self._experience[Rule(contract.rule)]
+        controller = Controller(experience, assignment.x_pass_us, contract.m_max)
+        drafting = Drafting(
+            contract, prompt, scope, width, self._scheduler, controller, self._random
+        )
+        drafting.extend(committed)
+        drafting.profile = assignment.sampling or drafting.profile
+        verifier = Peer(self._router.network, assignment.verifier)
+        rounds = Rounds(
+            assignment,
+            drafting,
+            controller,
+            verifier,
+            self._cache,
+            self._brief_status,
+            self._acceptance,
+            self._random,
+        )
+        work = _Work(assignment, rounds, asyncio.create_task(rounds.run()))
+        self._work[assignment.session] = work
+        work.task.add_done_callback(lambda _: self._finish(work, drafting))
+
+    def _check(self, assignment: Assignment) -> int:
+        """Returns the target's vocabulary size."""
+        contract, about = assignment.contract, self._about
+        if not same_uri(assignment.drafter, about.instance):
+            raise Problem(Code.UNUSABLE, "the assignment is for another drafter")
+        if about.x_tokenizer not in (None, contract.tokenizer):
+            raise Problem(Code.BAD_CONTRACT, "this drafter's model has another tokenizer")
+        if contract.drafters and about.x_model not in contract.drafters:
+            raise Problem(Code.BAD_CONTRACT, "the contract does not permit this drafter's model")
+        width = assignment.x_vocab or (
+            self._scheduler.model.vocabulary_size if self._scheduler else 0
+        )
+        if not width and contract.rule == Rule.SAMPLED:
+            raise Problem(Code.UNUSABLE, "a drafter without a model needs x_vocab for rule 2")
+        return width
+
+    def _finish(self, work: _Work, drafting: Drafting) -> None:
+        drafting.close()
+        if self._work.get(work.assignment.session) is work:
+            del self._work[work.assignment.session]
+        error = None if work.task.cancelled() else work.task.exception()
+        if isinstance(error, Problem):
+            if error.code not in ORDINARY_ENDS:
+                log.warning("Dropped a session: %s", error)
+        elif error:
+            log.error("Dropped a session", exc_info=error)
+
+    async def _withdraw(self, call: Call) -> None:
+        if work := self._work.get(from_base64url(call.names[0])):
+            work.task.cancel()
+
+
+def _is_repeat_or_older(new: Assignment, held: Assignment) -> bool:
+    if new.x_seq is None or held.x_seq is None:
+        return new == held or (new.epoch, new.round) < (held.epoch, held.round)
+    return (new.epoch, new.x_seq) <= (held.epoch, held.x_seq)

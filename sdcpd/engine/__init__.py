@@ -1,0 +1,1 @@
+"""Runs models. Only this package imports llama.cpp."""

@@ -1,0 +1,1 @@
+"""Our C kernels and the code that loads them."""

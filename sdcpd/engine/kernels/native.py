@@ -1,0 +1,169 @@
+"""Opens the compiled kernels, calls them directly, and checks them against plain arithmetic."""
+
+import ctypes
+import importlib.util
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Type = GGMLQuantizationType
+
+# Best first, each with the CPU features that it needs.
+VARIANTS = {
+    "avx512": {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"},
+    "avx2": {"avx2", "fma", "f16c"},
+}
+# The weight types, each with the offsets of the float16 scales in one of its blocks.
+WEIGHT_TYPES = {
+    Type.Q4_0: [0],
+    Type.Q5_0: [0],
+    Type.Q8_0: [0],
+    Type.Q4_K: [0, 2],
+    Type.Q5_K: [0, 2],
+    Type.Q6_K: [208],
+}
+
+
+def supported_variants() -> list[str]:
+    try:
+        words = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return []
+    return [name for name, features in VARIANTS.items() if features <= words]
+
+
+class _Heads(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("step", ctypes.c_size_t),
+        ("head_step", ctypes.c_size_t),
+    )
+
+
+class _Attention(ctypes.Structure):
+    _fields_ = (
+        ("inputs", _Heads * 3),
+        ("mask", ctypes.c_void_p),
+        ("out", ctypes.c_void_p),
+        ("sizes", ctypes.c_int64 * 5),
+        ("scale", ctypes.c_float),
+    )
+
+
+class Kernels:
+    """Raises OSError if this variant was not built or cannot be loaded."""
+
+    def __init__(self, variant: str) -> None:
+        spec = importlib.util.find_spec(f"sdcpd.engine.kernels.lib{variant}")
+        if spec is None or spec.origin is None:
+            raise OSError(f"this installation has no {variant} kernels")
+        self.path = spec.origin
+        self._library = library = ctypes.CDLL(self.path)
+        pointer, size, integer = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+        for function, result, arguments in (
+            (library.sdcpd_bind, ctypes.c_bool, [pointer]),
+            (library.sdcpd_pack, pointer, [integer, pointer, size, size, integer]),
+            (library.sdcpd_free_matrix, None, [pointer]),
+            (library.sdcpd_matmul, ctypes.c_bool, [pointer, pointer, pointer, size, integer]),
+            (library.sdcpd_attend, ctypes.c_bool, [pointer, integer]),
+        ):
+            function.restype, function.argtypes = result, cast(Any, arguments)
+
+    def bind(self, libllama: int) -> bool:
+        return bool(self._library.sdcpd_bind(libllama))
+
+    def matmul(self, kind: Type, weights: NDArray[np.uint8], rows: Floats, threads: int) -> Floats:
+        out = np.empty((len(rows), len(weights)), np.float32)
+        rows = np.ascontiguousarray(rows)
+        matrix = self._library.sdcpd_pack(
+            kind, weights.ctypes.data, rows.shape[1], len(weights), threads
+        )
+        if not matrix:
+            raise MemoryError
+        done = self._library.sdcpd_matmul(
+            matrix, rows.ctypes.data, out.ctypes.data, len(rows), threads
+        )
+        self._library.sdcpd_free_matrix(matrix)
+        if not done:
+            raise MemoryError
+        return out
+
+    def attend(
+        self,
+        queries: Floats,
+        keys: NDArray[np.float16],
+        values: NDArray[np.float16],
+        visible: NDArray[np.bool_],
+        threads: int,
+    ) -> Floats:
+        """Arrays are [row or cell][head][dimension], and `visible` is [row][cell]."""
+        mask = np.ascontiguousarray(np.where(visible, 0, -np.inf), np.float16)
+        out = np.empty(queries.shape, np.float32)
+        num_rows, num_heads, size = queries.shape
+        arguments = _Attention(
+            tuple(_Heads(a.ctypes.data, *a.strides[:2]) for a in (queries, keys, values)),
+            mask.ctypes.data,
+            out.ctypes.data,
+            (num_rows, len(keys), num_heads, keys.shape[1], size),
+            size**-0.5,
+        )
+        if not self._library.sdcpd_attend(ctypes.byref(arguments), threads):
+            raise MemoryError
+        return out
+
+    def passes_self_check(self) -> bool:
+        random = np.random.default_rng(0)
+        rows = random.standard_normal((3, 256), np.float32)
+        for kind in WEIGHT_TYPES:
+            weights = random_weights(kind, 20, 256, random)
+            if not _close(self.matmul(kind, weights, rows, 2), plain_matmul(kind, weights, rows)):
+                return False
+        queries = random.standard_normal((3, 4, 64), np.float32)
+        keys, values = random.standard_normal((2, 40, 2, 64)).astype(np.float16)
+        visible = np.tri(3, 40, 30, dtype=bool)
+        expected = plain_attention(queries, keys, values, visible)
+        return _close(self.attend(queries, keys, values, visible, 2), expected)
+
+
+def _close(actual: Floats, expected: NDArray[np.float64]) -> bool:
+    return bool(np.abs(actual - expected).max() <= 1e-4 * np.abs(expected).max())
+
+
+def random_weights(
+    kind: Type, num_outputs: int, num_inputs: int, random: np.random.Generator
+) -> NDArray[np.uint8]:
+    block_length, block_bytes = GGML_QUANT_SIZES[kind]
+    shape = (num_outputs, num_inputs // block_length)
+    blocks = random.integers(0, 256, (*shape, block_bytes), np.uint8)
+    for offset in WEIGHT_TYPES[kind]:
+        scales = random.uniform(-0.01, 0.01, (*shape, 1)).astype(np.float16)
+        blocks[..., offset : offset + 2] = scales.view(np.uint8)
+    return blocks.reshape(num_outputs, -1)
+
+
+def plain_matmul(kind: Type, weights: NDArray[np.uint8], rows: Floats) -> NDArray[np.float64]:
+    """The product, with activations rounded to 8 bits in blocks of 32 as the kernels round them."""
+    blocks = rows.reshape(len(rows), -1, 32)
+    top = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-30))
+    rounded = np.rint(blocks * (127 / top)).astype(np.float64) * (top / 127)
+    exact = dequantize(weights, kind).astype(np.float64)
+    return np.asarray(np.einsum("ri,oi->ro", rounded.reshape(rows.shape), exact))
+
+
+def plain_attention(
+    queries: Floats,
+    keys: NDArray[np.float16],
+    values: NDArray[np.float16],
+    visible: NDArray[np.bool_],
+) -> NDArray[np.float64]:
+    group_size = queries.shape[1] // keys.shape[1]
+    k, v = (a.astype(np.float64).repeat(group_size, axis=1) for a in (keys, values))
+    scores = np.einsum("rhd,chd->hrc", queries, k) / np.sqrt(queries.shape[2])
+    scores = np.where(visible, scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    weights /= weights.sum(axis=2, keepdims=True)
+    return np.asarray(np.einsum("hrc,chd->rhd", weights, v))

@@ -1,0 +1,81 @@
+"""llama.cpp as a whole: its log, opening a model file, and quantising one."""
+
+import ctypes
+import logging
+import os
+import re
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from sdcpd.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# The bindings' annotations describe ctypes too narrowly to check calls against.
+llama: Any = llama_cpp.llama_cpp
+VERSION: str = llama_cpp.__version__
+_ERROR_LEVEL = 4
+
+_recent_errors: deque[str] = deque(maxlen=4)
+_listeners: list[Callable[[str], None]] = []
+
+
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _ERROR_LEVEL:
+        _recent_errors.append(line)
+    for listener in _listeners:
+        listener(line)
+    log.debug("llama.cpp: %s", line)
+
+
+_log_callback = llama.llama_log_callback(_on_log)
+llama.llama_log_set(_log_callback, None)
+llama.llama_backend_init()
+
+
+def last_errors() -> str:
+    text = "; ".join(_recent_errors) or "llama.cpp gave no reason"
+    _recent_errors.clear()
+    return text
+
+
+def has_gpu() -> bool:
+    return bool(llama.llama_supports_gpu_offload())
+
+
+def open_model(path: Path, **settings: object) -> Any:
+    params = llama.llama_model_default_params()
+    for name, value in settings.items():
+        setattr(params, name, value)
+    model = llama.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise UserError(
+            f"llama.cpp (llama-cpp-python {VERSION}) cannot load {path}: {last_errors()}. "
+            "If the file is damaged, fetch it again; if its architecture is newer than this "
+            "llama.cpp, choose another model."
+        )
+    return model
+
+
+def quantise(source: Path, target: Path, kind: str, progress: Callable[[int, int], None]) -> None:
+    """`kind` is a name such as Q4_K_M. `progress` gets the tensors begun and their total."""
+
+    def follow(line: str) -> None:
+        if counter := re.match(r"\[\s*(\d+)/\s*(\d+)\]", line):
+            progress(int(counter[1]), int(counter[2]))
+
+    params = llama.llama_model_quantize_default_params()
+    params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    _listeners.append(follow)
+    try:
+        paths = os.fsencode(source), os.fsencode(target)
+        failed = llama.llama_model_quantize(*paths, ctypes.byref(params))
+    finally:
+        _listeners.remove(follow)
+    if failed:
+        raise UserError(f"Quantising to {kind} failed: {last_errors()}")

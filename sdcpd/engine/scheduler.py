@@ -1,0 +1,170 @@
+"""One loop that puts the work of every session into shared forward passes."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdcpd.engine.model import MAX_PASS_ROWS, Chunk, Model, ModelFailed
+from sdcpd.engine.sequences import Sequences, Slot, Tenant
+from sdcpd.errors import InvariantBroken
+from sdcpd.protocol.sampling import Logits
+
+# Prompt tokens in one pass: many when nobody else is waiting, few when other streams would stall.
+LONE_PREFILL_ROWS = 128
+SHARED_PREFILL_ROWS = 32
+# A pass waits this share of its own duration for sessions that are about to need one. Once they
+# share a pass they come back together, so the wait is mostly paid once.
+GATHER_SHARE = 0.75
+
+Forward = Callable[[Sequence[Chunk]], Awaitable[list[Logits]]]
+
+
+class NoRoom(Exception):
+    """Earlier sessions fill the KV memory."""
+
+
+class Released(Exception):
+    """The session ended while its work was waiting."""
+
+
+@dataclass(eq=False)
+class _Job:
+    tokens: list[int]
+    num_logits: int
+    done: asyncio.Future[Logits]
+
+
+def on_own_thread(model: Model) -> Forward:
+    """Keeps the event loop free during a pass. Always the same thread, for OpenMP's sake."""
+    thread = ThreadPoolExecutor(1, "model")
+    return lambda chunks: asyncio.get_running_loop().run_in_executor(thread, model.forward, chunks)
+
+
+class Scheduler:
+    def __init__(self, model: Model, forward: Forward, waits_for_room: bool) -> None:
+        self.model = model
+        self.num_shared_passes = 0
+        self._forward = forward
+        self._waits_for_room = waits_for_room
+        self._sequences = Sequences(model)
+        self._jobs: dict[Tenant, _Job] = {}
+        self._expected: set[Tenant] = set()
+        self._changed = asyncio.Event()
+        self._pass_started: float | None = None
+        self._short_pass_s = 0.0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def current_pass_ms(self) -> int:
+        now = asyncio.get_running_loop().time()
+        return round(1000 * (now - (self._pass_started or now)))
+
+    def admit(self, scope: bytes) -> Tenant:
+        return self._sequences.admit(scope)
+
+    async def evaluate(self, tenant: Tenant, tokens: list[int], num_logits: int) -> Logits:
+        """The logits that follow each of the last `num_logits` of `tokens`."""
+        if tenant in self._jobs or not num_logits <= len(tokens) <= self.model.capacity:
+            raise InvariantBroken(f"cannot evaluate {len(tokens)} tokens for {tenant}")
+        job = _Job(tokens, num_logits, asyncio.get_running_loop().create_future())
+        self._jobs[tenant] = job
+        self._changed.set()
+        try:
+            return await job.done
+        finally:
+            if self._jobs.get(tenant) is job:
+                del self._jobs[tenant]
+
+    def rest(self, tenant: Tenant) -> None:
+        """The session will need no pass for a while, so none should wait for it."""
+        self._expected.discard(tenant)
+        self._changed.set()
+
+    def release(self, tenant: Tenant) -> None:
+        self._finish(tenant, Released())
+        self._sequences.release(tenant)
+        self.rest(tenant)
+
+    async def run(self) -> None:
+        while True:
+            await self._changed.wait()
+            await self._gather()
+            self._changed.clear()
+            if plan := self._plan():
+                await self._run_pass(plan)
+                self._changed.set()
+
+    async def _gather(self) -> None:
+        if not self._jobs or self._expected <= self._jobs.keys():
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(GATHER_SHARE * self._short_pass_s):
+                while not self._expected <= self._jobs.keys():
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    def _plan(self) -> list[tuple[Tenant, _Job, Slot, Chunk]]:
+        plan = []
+        free_rows = MAX_PASS_ROWS
+        others_stream = any(job.num_logits for job in self._jobs.values()) or self._expected
+        is_alone = len(self._jobs.keys() | self._expected) == 1 or not others_stream
+        prefill_rows = LONE_PREFILL_ROWS if is_alone else SHARED_PREFILL_ROWS
+        # By rank, so that no session takes the room of one that is already in the plan.
+        for tenant, job in sorted(self._jobs.items(), key=lambda item: item[0].rank):
+            before_logits = len(job.tokens) - job.num_logits
+            slot = self._sequences.prepare(tenant, job.tokens, before_logits)
+            if slot is None:
+                if not self._waits_for_room:
+                    self._finish(tenant, NoRoom())
+                continue
+            start = len(slot.tokens)
+            backlog = before_logits - start
+            if backlog <= max(prefill_rows, 2) and backlog + job.num_logits <= free_rows:
+                chunk = Chunk(slot.index, start, job.tokens[start:], job.num_logits)
+            else:
+                end = start + max(0, min(backlog, prefill_rows, free_rows))
+                chunk = Chunk(slot.index, start, job.tokens[start:end], 0)
+            if chunk.tokens:
+                plan.append((tenant, job, slot, chunk))
+                free_rows -= len(chunk.tokens)
+                prefill_rows -= len(chunk.tokens) - chunk.num_logits
+            elif start == len(job.tokens):
+                self._finish(tenant, np.empty((0, self.model.vocabulary_size), np.float32))
+        return plan
+
+    async def _run_pass(self, plan: list[tuple[Tenant, _Job, Slot, Chunk]]) -> None:
+        loop = asyncio.get_running_loop()
+        self._expected = {tenant for tenant, _, _, chunk in plan if chunk.num_logits}
+        self.num_shared_passes += len(self._expected) > 1
+        self._pass_started = started = loop.time()
+        try:
+            results = await self._forward([chunk for *_, chunk in plan])
+        except ModelFailed as error:
+            for tenant, _, slot, _ in plan:
+                self._sequences.cut(slot, 0)
+                self._finish(tenant, error)
+            return
+        finally:
+            self._pass_started = None
+        if all(len(chunk.tokens) <= chunk.num_logits + 1 for *_, chunk in plan):
+            self._short_pass_s = min(loop.time() - started, 2 * self._short_pass_s or 1.0)
+        for (tenant, job, slot, chunk), logits in zip(plan, results, strict=True):
+            slot.tokens += chunk.tokens
+            if len(slot.tokens) == len(job.tokens) and self._jobs.get(tenant) is job:
+                self._finish(tenant, logits)
+
+    def _finish(self, tenant: Tenant, result: Logits | Exception) -> None:
+        job = self._jobs.pop(tenant, None)
+        if job is None or job.done.done():
+            return
+        if isinstance(result, Exception):
+            job.done.set_exception(result)
+        else:
+            job.done.set_result(result)

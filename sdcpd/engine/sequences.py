@@ -1,0 +1,113 @@
+"""Shares a model's KV memory among sessions.
+
+Callers always state the whole token list that they want. What a sequence holds beyond the matching
+prefix is dropped, so there is no separate rollback to forget. A finished session's KV stays until
+its room is needed, which spares the next turn of a chat its prefill.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sdcpd.engine.model import Model
+
+
+@dataclass(eq=False)
+class Slot:
+    index: int
+    tokens: list[int] = field(default_factory=list)  # exactly what the model's sequence holds
+    scope: bytes = b""
+    owner: "Tenant | None" = None
+    reserved: int = 0
+    released_at: int = 0
+
+
+@dataclass(eq=False)
+class Tenant:
+    """A session's claim on the pool. The lower `rank` wins the room, so that one can finish."""
+
+    scope: bytes
+    rank: int
+    slot: Slot | None = None
+    # Prompt tokens that were already in memory when it first got a slot.
+    num_cached: int | None = None
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    # Bisection keeps the comparing in C; a Python loop over a long context would show in a round.
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+class Sequences:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._slots = [Slot(index) for index in range(model.num_sequences)]
+        self._counter = itertools.count(1)
+
+    def admit(self, scope: bytes) -> Tenant:
+        return Tenant(scope, next(self._counter))
+
+    def release(self, tenant: Tenant) -> None:
+        """Does not touch the model, so it may be called during a pass."""
+        if slot := tenant.slot:
+            slot.owner, slot.reserved, slot.released_at = None, 0, next(self._counter)
+            tenant.slot = None
+
+    def prepare(self, tenant: Tenant, tokens: list[int], max_kept: int) -> Slot | None:
+        """A slot that holds at most `max_kept` of `tokens` and has room for them all.
+
+        Returns None, having changed nothing, while earlier tenants leave too little.
+        """
+        owners = sorted((s.owner for s in self._slots if s.owner), key=lambda owner: owner.rank)
+        earlier = [owner.slot for owner in owners if owner.rank < tenant.rank and owner.slot]
+        too_long = sum(slot.reserved for slot in earlier) + len(tokens) > self._model.capacity
+        if too_long or len(earlier) == len(self._slots):
+            return None
+        if tenant.slot is None and len(owners) == len(self._slots):
+            self.release(owners.pop())
+        slot = tenant.slot or self._take_slot(tenant, tokens[:max_kept])
+        slot.reserved = len(tokens)
+        self.cut(slot, min(common_length(slot.tokens, tokens), max_kept))
+        if tenant.num_cached is None:
+            tenant.num_cached = len(slot.tokens)
+
+        while sum(s.reserved for s in self._slots) > self._model.capacity:
+            self.release(owners.pop())
+        # Shared prefixes are counted once for each holder, which errs on the safe side.
+        excess = sum(s.reserved or len(s.tokens) for s in self._slots) - self._model.capacity
+        for idle in self._idle_oldest_first() if excess > 0 else ():
+            length = len(idle.tokens)
+            self.cut(idle, max(0, length - max(0, excess)))
+            excess -= length - len(idle.tokens)
+        return slot
+
+    def cut(self, slot: Slot, length: int) -> None:
+        if length < len(slot.tokens) or length == 0:
+            del slot.tokens[self._model.truncate(slot.index, length) :]
+
+    def _idle_oldest_first(self) -> list[Slot]:
+        idle = (slot for slot in self._slots if slot.owner is None)
+        return sorted(idle, key=lambda slot: (bool(slot.tokens), slot.released_at))
+
+    def _take_slot(self, tenant: Tenant, tokens: list[int]) -> Slot:
+        def match(slot: Slot) -> int:
+            return common_length(slot.tokens, tokens) if slot.scope == tenant.scope else 0
+
+        best = max(self._slots, key=lambda slot: (match(slot), slot.owner is None))
+        length = match(best)
+        # Taking a slot over drops its tail, so one with a long tail is only borrowed from.
+        continues_it = best.owner is None and length > 0 and 2 * length >= len(best.tokens)
+        slot = best if continues_it else self._idle_oldest_first()[0]
+        if slot is not best or length == 0:
+            self.cut(slot, 0)
+            if length > 0:
+                slot.tokens = tokens[: self._model.share_prefix(best.index, slot.index, length)]
+        slot.scope, slot.owner, tenant.slot = tenant.scope, tenant, slot
+        return slot

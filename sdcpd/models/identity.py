@@ -1,0 +1,121 @@
+"""What a model file is: its digests, its limits, and whether it can draft for another."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+from msgspec import Struct
+
+from sdcpd.errors import UserError
+from sdcpd.models.gguf_header import read_header
+from sdcpd.protocol.codec import encode
+
+SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+class ModelFile(Struct, frozen=True):
+    name: str
+    path: str
+    digest: bytes
+    tokenizer_digest: bytes
+    trained_context: int
+    file_bytes: int
+    kv_bytes_per_token: int
+    # Bytes of the matrices that a pass multiplies by, for each ggml type.
+    matrix_bytes: dict[int, int]
+
+
+def parts_of(name: str) -> list[str]:
+    """Every file of the model that the named file belongs to, in order."""
+    split = SPLIT_NAME.fullmatch(name)
+    if split is None or int(split[3]) == 0:
+        return [name]
+    return [f"{split[1]}-{i:05}-of-{split[3]}.gguf" for i in range(1, int(split[3]) + 1)]
+
+
+def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
+    parts = [path.with_name(part) for part in parts_of(path.name)]
+    headers = [read_header(part) for part in parts]
+    metadata = headers[0].metadata
+    architecture = metadata.get("general.architecture")
+    context = metadata.get(f"{architecture}.context_length")
+    if not isinstance(context, int) or "tokenizer.ggml.tokens" not in metadata:
+        raise UserError(
+            f"{path} is not a language model (it may be an adapter or a vision projector). "
+            "Give the model's own GGUF file."
+        )
+    tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
+    if "output.weight" in tensors:
+        tensors.pop("token_embd.weight", None)  # only looked up, unless it is the output too
+    matrix_bytes: Counter[int] = Counter()
+    for tensor in tensors.values():
+        if len(tensor.shape) > 1:
+            # Stacks of experts get a type of their own, which no kernel of ours claims.
+            matrix_bytes[tensor.kind if len(tensor.shape) == 2 else -1] += tensor.num_bytes
+    return ModelFile(
+        name=name,
+        path=str(parts[0]),
+        digest=_file_digest(parts, digest_cache),
+        tokenizer_digest=_tokenizer_digest(metadata),
+        trained_context=context,
+        file_bytes=sum(part.stat().st_size for part in parts),
+        kv_bytes_per_token=_kv_bytes_per_token(metadata),
+        matrix_bytes=dict(matrix_bytes),
+    )
+
+
+def check_can_draft(drafter: ModelFile, target: ModelFile) -> None:
+    if drafter.tokenizer_digest != target.tokenizer_digest:
+        raise UserError(
+            f"{drafter.name} cannot draft for {target.name}: their vocabularies differ. Choose a "
+            "smaller model of the same family, or leave --draft out to draft by lookup."
+        )
+
+
+def _tokenizer_digest(metadata: dict[str, Any]) -> bytes:
+    tokens = metadata["tokenizer.ggml.tokens"]
+    kinds = metadata.get("tokenizer.ggml.token_type", [])
+    length = len(tokens)
+    # Sizes of one family often pad the same vocabulary to different widths.
+    while 0 < length <= len(kinds) and (
+        kinds[length - 1] == TokenType.UNUSED or re.fullmatch(r"\[PAD\d+]", tokens[length - 1])
+    ):
+        length -= 1
+    kind, splitter, merges = (
+        metadata.get(f"tokenizer.ggml.{k}") for k in ("model", "pre", "merges")
+    )
+    return hashlib.sha256(encode([kind, splitter or "", tokens[:length], merges or []])).digest()
+
+
+def _kv_bytes_per_token(metadata: dict[str, Any]) -> int:
+    def number(key: str, default: int) -> int:
+        value = metadata.get(f"{metadata['general.architecture']}.{key}", default)
+        return int(max(value) if isinstance(value, list) else value)  # a list has one a layer
+
+    num_heads = number("attention.head_count", 0)
+    head_size = number("embedding_length", 0) // max(num_heads, 1)
+    width = number("attention.key_length", head_size) + number("attention.value_length", head_size)
+    return 2 * number("block_count", 0) * number("attention.head_count_kv", num_heads) * width
+
+
+def _file_digest(parts: list[Path], cache: Path) -> bytes:
+    """Hashing gigabytes takes seconds, so the result is kept by path, size and time of change."""
+    facts = [(os.fsencode(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in parts]
+    entry = cache / hashlib.sha256(encode(facts)).hexdigest()
+    with contextlib.suppress(OSError):
+        if len(digest := entry.read_bytes()) == 32:
+            return digest
+    hasher = hashlib.sha256()
+    for part in parts:
+        with part.open("rb") as file:
+            while block := file.read(1 << 20):
+                hasher.update(block)
+    with contextlib.suppress(OSError):  # a read-only store only costs time
+        cache.mkdir(parents=True, exist_ok=True)
+        entry.write_bytes(hasher.digest())
+    return hasher.digest()

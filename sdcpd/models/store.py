@@ -1,0 +1,141 @@
+"""The folder where pulled models live.
+
+`v1/<owner>/<repo>/<QUANT>/` holds one model's GGUF file or files. It is filled under another name
+and renamed when whole, so a folder with that name is always complete.
+"""
+
+import hashlib
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from sdcpd.errors import UserError
+from sdcpd.models.checkpoint import weight_files
+from sdcpd.models.convert import SETTINGS_FILES, Converter, space_needed
+from sdcpd.models.gguf_header import read_header
+from sdcpd.models.identity import ModelFile, identify
+from sdcpd.models.spec import Folder, GgufFile, Repository, Spec
+
+LOCK_WAIT_S = 6 * 3600
+SPARE_BYTES = 100_000_000
+
+
+class ModelStore:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def find(self, spec: Spec) -> Path | None:
+        """Never uses the network."""
+        if isinstance(spec, GgufFile):
+            return spec.path
+        return min(self._place(spec).glob("*.[gG][gG][uU][fF]"), default=None)
+
+    def identify(self, spec: Spec) -> ModelFile:
+        """Pulls the model first if need be."""
+        return identify(self._pull(spec), spec.name, self._root / "digests")
+
+    def _pull(self, spec: Spec) -> Path:
+        if isinstance(spec, GgufFile):
+            return spec.path
+        if found := self.find(spec):
+            return found
+        place = self._place(spec)
+        try:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            with _lock(place, spec.name):
+                return self.find(spec) or self._fill(spec, place)
+        except OSError as error:
+            raise UserError(f"{spec.name} could not be stored in {self._root}: {error}") from None
+
+    def _place(self, spec: Repository | Folder) -> Path:
+        if isinstance(spec, Repository):
+            return self._root / "v1" / spec.id.lower() / spec.quantisation
+        # Named after the files' sizes and times, so that a changed folder is converted again.
+        stats = sorted(
+            (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in _sources(spec.path)
+        )
+        version = hashlib.sha256(repr((spec.path, stats)).encode()).hexdigest()[:16]
+        return self._root / "v1" / ".local" / version / spec.quantisation
+
+    def _fill(self, spec: Repository | Folder, place: Path) -> Path:
+        # Downloads outlive an interrupted pull, for the next to use; half-written output does not.
+        downloads, output = (
+            place.with_name(f".{place.name}.{n}") for n in ("downloads", "partial")
+        )
+        shutil.rmtree(output, ignore_errors=True)
+        output.mkdir()
+        try:
+            if isinstance(spec, Repository):
+                _fetch(spec, downloads, output)
+            else:
+                converter = Converter(spec.path, spec.quantisation)
+                weight_bytes = sum(path.stat().st_size for path in _sources(spec.path))
+                _check_space(output, space_needed(weight_bytes, spec.quantisation))
+                converter.convert(output / f"{spec.path.name}-{spec.quantisation}.gguf")
+            names = sorted(path.name for path in output.iterdir())
+            for name in names:
+                read_header(output / name)
+                with (output / name).open("rb") as file:
+                    os.fsync(file.fileno())
+            output.rename(place)
+        finally:
+            shutil.rmtree(output, ignore_errors=True)
+        shutil.rmtree(downloads, ignore_errors=True)
+        return place / names[0]
+
+
+def _sources(folder: Path) -> list[Path]:
+    names = [path.name for path in folder.iterdir()]
+    return [folder / name for name in names if name in SETTINGS_FILES or weight_files([name])]
+
+
+def _lock(place: Path, name: str) -> FileLock:
+    lock = FileLock(place.with_name(f".{place.name}.lock"), timeout=LOCK_WAIT_S)
+    try:
+        with lock.acquire(timeout=0):
+            pass
+    except Timeout:
+        print(f"Waiting for another pull of {name}", file=sys.stderr, flush=True)
+    return lock
+
+
+def _fetch(spec: Repository, downloads: Path, output: Path) -> None:
+    # Imported late: it is slow to load, and a daemon whose models are pulled never needs it.
+    from sdcpd.models.hub import HubRepository, choose_gguf
+
+    print(f"Pulling {spec.name}", file=sys.stderr, flush=True)
+    hub = HubRepository(spec.id)
+
+    def bytes_to_fetch(names: list[str]) -> int:
+        return sum(hub.size_of(name) for name in names if not (downloads / name).exists())
+
+    if parts := choose_gguf(spec.id, hub.files, spec.quantisation):
+        _check_space(output, bytes_to_fetch(parts))
+        for path in [hub.download(name, downloads) for name in parts]:
+            path.rename(output / path.name)
+        return
+    weights = weight_files(hub.files)
+    if not weights:
+        raise UserError(f"{spec.id} has neither GGUF files nor model*.safetensors; choose another.")
+    for name in SETTINGS_FILES:
+        if name in hub.files:
+            hub.download(name, downloads)
+    converter = Converter(downloads, spec.quantisation)
+    converted_bytes = space_needed(sum(map(hub.size_of, weights)), spec.quantisation)
+    _check_space(output, bytes_to_fetch(weights) + converted_bytes)
+    for name in weights:
+        hub.download(name, downloads)
+    converter.convert(output / f"{spec.id.split('/')[1]}-{spec.quantisation}.gguf")
+
+
+def _check_space(folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if free_bytes < needed_bytes + SPARE_BYTES:
+        raise UserError(
+            f"This pull needs {(needed_bytes + SPARE_BYTES) / 1e9:.1f} GB while it runs, but the "
+            f"disk of {folder.parent} has {free_bytes / 1e9:.1f} GB free. Free some space, or set "
+            "SDCPD_MODELS_DIR to a folder on another disk."
+        )

@@ -1,0 +1,239 @@
+"""The messages of section 5.2. Members that start with `x_` are our extensions."""
+
+from enum import IntEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+MAX_DRAFT_TOKENS = 64
+MAX_LIST_LENGTH = 1 << 20
+
+Uint32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
+Positive = Annotated[int, Meta(ge=1, lt=1 << 32)]
+Uint = Annotated[int, Meta(ge=0)]
+Percent = Annotated[int, Meta(ge=0, le=100)]
+Milli = Annotated[int, Meta(ge=0, le=1000)]
+Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
+Uri = Annotated[str, Meta(max_length=1024)]
+Tokens = Annotated[tuple[Uint32, ...], Meta(max_length=MAX_LIST_LENGTH)]
+# Microseconds for a forward pass of 1, 2, 3... rows.
+PassCosts = Annotated[tuple[Positive, ...], Meta(min_length=2, max_length=MAX_DRAFT_TOKENS + 1)]
+
+
+class Rule(IntEnum):
+    GREEDY = 1
+    SAMPLED = 2
+    KEYED = 192
+
+
+class Action(IntEnum):
+    CONTINUE = 0
+    REDUCE = 1
+    SWITCH = 2
+    SELF_DECODE = 3
+    FINISH = 4
+    FAIL = 5
+
+
+class Phase(IntEnum):
+    WAITING = 0
+    DRAFTING = 1
+    SELF_DECODING = 2
+    FINISHED = 3
+    FAILED = 4
+
+
+class StatusRole(IntEnum):
+    DRAFTER = 1
+    VERIFIER = 2
+
+
+class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An absent member is None, never its default value, so a contract re-encodes as it came."""
+
+
+class Sampling(Message, frozen=True, kw_only=True):
+    temperature_milli: Uint | None = None
+    top_k: Uint | None = None
+    top_p_milli: Milli | None = None
+    seed: Uint | None = None
+
+
+class Contract(Message, frozen=True, kw_only=True):
+    target: Hash
+    tokenizer: Hash
+    drafters: Annotated[tuple[Hash, ...], Meta(min_length=1)] | None = None
+    rule: Uint
+    sampling: Sampling | None = None
+    m_max: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
+    max_new: Positive
+    stop: Tokens
+    low_rounds: Positive
+    low_ratio: Percent | None = None
+    fallback: Annotated[tuple[Uint, ...], Meta(min_length=1, max_length=MAX_LIST_LENGTH)]
+    self_load: Percent | None = None
+    self_max: Positive | None = None
+    scope: Id | None = None
+
+    def __post_init__(self) -> None:
+        steps = {Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL}
+        if not steps.issuperset(self.fallback):
+            raise ValueError("fallback may hold only reduce, switch, self_decode and fail")
+        if self.rule not in set(Rule):
+            raise ValueError(f"acceptance rule {self.rule} is not supported")
+        if self.rule == Rule.KEYED and (self.sampling is None or self.sampling.seed is None):
+            raise ValueError("rule 192 needs a seed")
+
+
+class Resume(Message, frozen=True, kw_only=True):
+    round: Uint32
+    committed: Uint32
+    digest: Hash
+    committed_tokens: Uri
+    target_kv: Uri | None = None
+
+
+class SessionOpen(Message, frozen=True, kw_only=True):
+    session: Id
+    epoch: Positive
+    contract: Contract
+    prompt: Tokens | Uri
+    prompt_kv: Uri | None = None
+    commit_log: Uri
+    resume: Resume | None = None
+
+
+class SessionState(Message, frozen=True, kw_only=True):
+    session: Id
+    epoch: Uint32
+    round: Uint32
+    committed: Uint32
+    digest: Hash
+    state: Uint | None = None
+    # A Phase. The draft gives `state` no values, so only this copy is acted on.
+    x_state: Uint | None = None
+    # Whether the verifier is working on the session right now.
+    x_busy: bool | None = None
+    # In the answer to a SelfDecode: the output from its round onwards.
+    x_tokens: Tokens | None = None
+
+
+class Assignment(Message, frozen=True, kw_only=True):
+    session: Id
+    epoch: Uint32
+    contract: Contract
+    verifier: Uri
+    drafter: Uri
+    prompt: Tokens | Uri
+    round: Uint32
+    sampling: Sampling | None = None
+    committed: Uint32
+    digest: Hash
+    committed_tokens: Uri | None = None
+    m_init: Uint
+    # Rises with each assignment of a session, so that a delayed one cannot undo a later one.
+    x_seq: Uint32 | None = None
+    # The target's number of logits, which is the width of a draft row.
+    x_vocab: Annotated[int, Meta(ge=1, le=MAX_LIST_LENGTH)] | None = None
+    x_pass_us: PassCosts | None = None
+
+
+class Status(Message, frozen=True, kw_only=True):
+    instance: Uri
+    role: StatusRole
+    load: Percent
+    queue: Uint
+    accept_milli: Milli | None = None
+    cache_mbps: Uint | None = None
+    ttl_ms: Uint
+    # New with every start, which reveals a restart that was quicker than `ttl_ms`.
+    x_boot: Id | None = None
+    x_pid: Uint32 | None = None
+    x_name: Uri | None = None
+    x_model: Hash | None = None
+    x_tokenizer: Hash | None = None
+    x_kernels: Uri | None = None
+    x_context: Uint32 | None = None
+    # Verifiers: what a pass costs, and whether the model's state can be cut back after a draft.
+    x_pass_us: PassCosts | None = None
+    x_takes_drafts: bool | None = None
+    # Verifiers: passes so far that served more than one session.
+    x_shared_passes: Uint | None = None
+    # Drafters: sessions whose next proposal is being computed.
+    x_drafting: tuple[Id, ...] | None = None
+    # How long the current forward pass has been running.
+    x_pass_ms: Uint | None = None
+
+
+class Proposal(Message, frozen=True, kw_only=True):
+    session: Id
+    epoch: Uint32
+    round: Uint32
+    drafter: Uri
+    base: Uint32
+    base_digest: Hash
+    tokens: Annotated[tuple[Uint32, ...], Meta(min_length=1, max_length=MAX_LIST_LENGTH)]
+    q_rows: Uri | None = None
+    draft_kv: Uri | None = None
+    status: Status
+
+
+class Verdict(Message, frozen=True, kw_only=True):
+    session: Id
+    epoch: Uint32
+    round: Uint32
+    accepted: Uint32
+    emitted: Tokens
+    committed: Uint32
+    digest: Hash
+    action: Uint
+    m_cap: Uint
+    low: Uint
+    load: Percent
+    # Which proposal this verdict answered; a replay may answer another drafter's.
+    x_proposal: Hash | None = None
+    # The profile for the next round, once a policy has changed it.
+    x_sampling: Sampling | None = None
+
+
+class Counts(Message, frozen=True, kw_only=True):
+    cached: Uint32 = 0
+    drafted: Uint32 = 0
+    accepted: Uint32 = 0
+
+
+class Output(Message, frozen=True, kw_only=True):
+    session: Id
+    epoch: Uint32
+    start: Uint32 = field(name="from")
+    tokens: Tokens
+    final: bool
+    finish: Uint | None = None
+    x_reason: str | None = None
+    x_counts: Counts | None = None
+
+
+class Event(Message, frozen=True, kw_only=True):
+    session: Id
+    epoch: Uint32
+    kind: Uint
+    committed: Uint32
+    digest: Hash
+    # The assignment that this event ended.
+    x_seq: Uint32 | None = None
+
+
+class Policy(Message, frozen=True, kw_only=True):
+    session: Id
+    from_round: Positive
+    sampling: Sampling
+    x_epoch: Uint32 | None = None
+
+
+class SelfDecode(Message, frozen=True, kw_only=True):
+    """Our extension: asks the verifier for up to `count` rounds without drafts, from `round`."""
+
+    epoch: Uint32
+    round: Positive
+    count: Annotated[int, Meta(ge=1, le=1024)]

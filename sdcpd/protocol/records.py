@@ -1,0 +1,65 @@
+"""What a commit log holds (section 6.8), and how to read one back.
+
+A record with nothing but an epoch is a fence. One with a `round` is a commit, whose five plain
+members are the draft's; the rest lets a new verifier carry on exactly where the last one stopped.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from sdcpd.protocol.codec import decode
+from sdcpd.protocol.ladder import Ladder
+from sdcpd.protocol.messages import (
+    Contract,
+    Hash,
+    Id,
+    Message,
+    Policy,
+    Sampling,
+    Tokens,
+    Uint32,
+)
+
+
+class Header(Message, frozen=True, kw_only=True):
+    session: Id
+    contract: Contract
+    prompt: Tokens
+
+
+class Judgement(Message, frozen=True, kw_only=True):
+    """The parts of a verdict that the commit itself does not hold."""
+
+    proposal: Hash
+    drafted: Uint32
+    accepted: Uint32
+    action: Uint32
+    load: Uint32
+    sampling: Sampling | None = None
+
+
+class Ending(Message, frozen=True, kw_only=True):
+    finish: Uint32
+    reason: str
+
+
+class Record(Message, frozen=True, kw_only=True):
+    epoch: Uint32
+    round: Uint32 | None = None
+    emitted: Tokens = ()
+    committed: Uint32 | None = None
+    digest: Hash | None = None
+    x_open: Header | None = None
+    x_ladder: Ladder | None = None
+    x_verdict: Judgement | None = None
+    x_policy: Policy | None = None
+    x_end: Ending | None = None
+
+
+def read_records(stored: Iterable[bytes]) -> Iterator[Record]:
+    """Skips what a deposed writer left behind a fence. Our own store never lets that in."""
+    epoch = 0
+    for data in stored:
+        record = decode(data, Record)
+        if record.epoch >= epoch:
+            epoch = record.epoch
+            yield record

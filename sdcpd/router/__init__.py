@@ -1,0 +1,1 @@
+"""The role that admits requests, assigns drafters and recovers sessions."""

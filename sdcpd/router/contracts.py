@@ -1,0 +1,64 @@
+"""From a request to a session contract."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from sdcpd.protocol.messages import Action, Contract, Rule, Sampling
+from sdcpd.protocol.sampling import is_greedy
+
+M_MAX = 16
+# Even at an acceptance of 0.4, this many misses in a row come once in a thousand rounds.
+LOW_ROUNDS = 12
+SELF_DECODE_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    digest: bytes
+    tokenizer_digest: bytes
+    vocabulary_size: int
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: tuple[int, ...]
+    max_new: int
+    stop: tuple[int, ...]
+    sampling: Sampling
+    scope: bytes
+    speculative: bool = True
+
+
+def choose_rule(profile: Sampling, forced: Rule | None) -> Rule:
+    if forced:
+        return forced
+    if is_greedy(profile):
+        return Rule.GREEDY
+    # Under rule 2 a seed would not fix the text, which also depends on where rounds end.
+    return Rule.SAMPLED if profile.seed is None else Rule.KEYED
+
+
+def make_contract(
+    job: Job, target: Target, rule: Rule, can_switch: bool, spare_seed: int
+) -> Contract:
+    profile = job.sampling
+    if rule == Rule.KEYED and profile.seed is None:
+        profile = replace(profile, seed=spare_seed)
+    # Enough self-decoding to finish the answer, so that no drafter can make the ladder run out.
+    periods = -(-job.max_new // SELF_DECODE_TOKENS)
+    fallback = [Action.REDUCE, *[Action.SWITCH] * can_switch, *[Action.SELF_DECODE] * periods]
+    return Contract(
+        target=target.digest,
+        tokenizer=target.tokenizer_digest,
+        rule=int(rule),
+        sampling=profile,
+        m_max=M_MAX,
+        max_new=job.max_new,
+        stop=job.stop,
+        low_rounds=LOW_ROUNDS,
+        fallback=tuple(map(int, fallback)),
+        self_load=100,
+        self_max=SELF_DECODE_TOKENS,
+        scope=job.scope,
+    )

@@ -1,0 +1,93 @@
+"""The instances that have reported their status, and the choice among them."""
+
+import asyncio
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+
+from sdcpd.protocol.messages import Contract, Rule, Status, StatusRole
+from sdcpd.protocol.problems import Code, Problem
+
+MAX_INSTANCES = 256
+MAX_TTL_S = 60
+# Sessions on one drafter share its passes, so it keeps getting them until it is this much fuller.
+LOAD_BAND = 50
+
+
+@dataclass(eq=False)
+class Instance:
+    """One life of one worker. After a restart or an expiry it is another Instance."""
+
+    uri: str
+    status: Status
+    silent_s: float = 0.0
+    lost: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def has_extensions(self) -> bool:
+        return self.status.x_boot is not None
+
+
+class Registry:
+    def __init__(self, trusted_drafters: Sequence[str]) -> None:
+        """`trusted_drafters` is in order of preference. Others get greedy sessions only."""
+        self.instances: dict[str, Instance] = {}
+        self.trusted_drafters = list(trusted_drafters)
+        self._reported = asyncio.Event()
+
+    def report(self, uri: str, status: Status) -> None:
+        known = self.instances.get(uri)
+        if known and known.status.x_boot == status.x_boot:
+            known.status, known.silent_s = status, 0.0
+            return
+        if not known and len(self.instances) >= MAX_INSTANCES:
+            raise Problem(Code.UNAVAILABLE, f"a router takes {MAX_INSTANCES} instances at most")
+        self.forget(uri)
+        self.instances[uri] = Instance(uri, status)
+        self._reported.set()
+        self._reported = asyncio.Event()
+
+    def forget(self, uri: str) -> None:
+        if instance := self.instances.pop(uri, None):
+            instance.lost.set()
+
+    def age(self, seconds: float) -> None:
+        for instance in list(self.instances.values()):
+            instance.silent_s += seconds
+            if instance.silent_s >= min(instance.status.ttl_ms, 1000 * MAX_TTL_S) / 1000:
+                self.forget(instance.uri)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Checks again whenever an instance joins."""
+        while not condition():
+            await self._reported.wait()
+
+    def of_role(self, role: StatusRole) -> list[Instance]:
+        return [instance for instance in self.instances.values() if instance.status.role == role]
+
+    def choose_verifier(self, context: int, preferred: str) -> Instance | None:
+        """Others stand by, because KV that is worth reusing lies with the one in use."""
+        able = [
+            instance
+            for instance in self.of_role(StatusRole.VERIFIER)
+            if (instance.status.x_context or context) >= context
+        ]
+        return min(able, key=lambda i: (i.uri != preferred, i.status.load, i.uri), default=None)
+
+    def drafters_for(self, rule: int) -> list[Instance]:
+        drafters = self.of_role(StatusRole.DRAFTER)
+        return [d for d in drafters if rule == Rule.GREEDY or d.uri in self.trusted_drafters]
+
+    def choose_drafter(self, contract: Contract, excluded: Container[str]) -> Instance | None:
+        def rank(drafter: Instance) -> tuple[int, bool, int, int]:
+            trusted, status = self.trusted_drafters, drafter.status
+            has_no_model = drafter.has_extensions and status.x_tokenizer is None
+            preference = trusted.index(drafter.uri) if drafter.uri in trusted else len(trusted)
+            return status.load // LOAD_BAND, has_no_model, preference, status.load
+
+        able = [
+            drafter
+            for drafter in self.drafters_for(contract.rule)
+            if drafter.uri not in excluded
+            and (not contract.drafters or drafter.status.x_model in contract.drafters)
+        ]
+        return min(able, key=rank, default=None)

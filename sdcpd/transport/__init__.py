@@ -1,0 +1,1 @@
+"""HTTP/2 over mutual TLS, and the certificates that give each instance its identity."""

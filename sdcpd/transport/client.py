@@ -1,0 +1,114 @@
+"""Sends requests over one lasting connection to each peer."""
+
+import asyncio
+from collections import defaultdict
+
+from h2.exceptions import H2Error
+
+from sdcpd.transport.certificates import Credentials
+from sdcpd.transport.exchange import Request, Response
+from sdcpd.transport.http2 import Connection, Incoming
+from sdcpd.transport.identity import BaseUri
+
+# A host that lost power sends no reset, so a connection this silent is replaced.
+SILENCE_LIMIT_S = 20
+
+
+class _ClientConnection(Connection):
+    def __init__(self, base: BaseUri) -> None:
+        super().__init__(client_side=True)
+        self._base = base
+        self._waiting: dict[int, asyncio.Future[Response]] = {}
+        self._unanswered_since: float | None = None
+
+    async def exchange(self, request: Request) -> Response:
+        loop = asyncio.get_running_loop()
+        headers = [
+            (":method", request.method),
+            (":scheme", "https"),
+            (":authority", self._base.authority),
+            (":path", self._base.path + request.path),
+        ]
+        if request.media_type:
+            headers.append(("content-type", request.media_type))
+        try:
+            stream = self.h2.get_next_available_stream_id()
+            self.send(stream, headers, request.body)
+        except H2Error as error:
+            self.close()
+            raise ConnectionError(f"HTTP/2 refused the request: {error!r}") from None
+        self._unanswered_since = self._unanswered_since or loop.time()
+        self._waiting[stream] = loop.create_future()
+        try:
+            return await self._waiting[stream]
+        except asyncio.CancelledError:
+            self.reset(stream)
+            if self._unanswered_since and loop.time() - self._unanswered_since > SILENCE_LIMIT_S:
+                self.close()
+            raise
+        finally:
+            del self._waiting[stream]
+
+    def on_message(self, stream: int, message: Incoming) -> None:
+        self._unanswered_since = None
+        status = message.headers.get(":status", "")
+        if not (status.isascii() and status.isdigit() and len(status) == 3):
+            self._fail(stream, "the response has no valid status")
+        elif (answer := self._waiting.get(stream)) and not answer.done():
+            media_type = message.headers.get("content-type", "")
+            answer.set_result(Response(int(status), bytes(message.body), media_type))
+
+    def on_oversized(self, stream: int) -> None:
+        self.reset(stream)
+        self._fail(stream, "the response is too large")
+
+    def on_reset(self, stream: int) -> None:
+        self._fail(stream, "the peer reset the stream")
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        for stream in self._waiting:
+            self._fail(stream, f"the connection was lost ({error or 'closed by the peer'})")
+
+    def _fail(self, stream: int, reason: str) -> None:
+        if (answer := self._waiting.get(stream)) and not answer.done():
+            answer.set_exception(ConnectionError(reason))
+
+
+class Client:
+    """The real Network."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._connections: dict[str, _ClientConnection] = {}
+        self._connecting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def send(self, base_uri: str, request: Request) -> Response:
+        async with self._connecting[base_uri]:
+            connection = self._connections.get(base_uri)
+            if connection is None or not connection.is_open:
+                connection = self._connections[base_uri] = await self._connect(base_uri)
+        return await connection.exchange(request)
+
+    async def _connect(self, base_uri: str) -> _ClientConnection:
+        try:
+            base = BaseUri.parse(base_uri)
+        except ValueError as error:
+            raise ConnectionError(str(error)) from None
+        _, connection = await asyncio.get_running_loop().create_connection(
+            lambda: _ClientConnection(base),
+            base.host,
+            base.port,
+            ssl=self._credentials.client_context,
+        )
+        # Instances on one host share its name, so the host name check alone proves nothing.
+        if not connection.is_open or connection.peer.uri != str(base):
+            connection.close()
+            raise ConnectionError(
+                "the server's certificate names another instance, or it lacks HTTP/2"
+            )
+        return connection
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()

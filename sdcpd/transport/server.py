@@ -1,0 +1,108 @@
+"""Serves one instance's routes to peers that hold a certificate of our authority."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+
+from h2.exceptions import H2Error
+
+from sdcpd.protocol.problems import Code, Problem
+from sdcpd.transport.certificates import Credentials
+from sdcpd.transport.exchange import MAX_BODY_BYTES, Handler, Request, Response
+from sdcpd.transport.http2 import MAX_STREAMS, Connection, Incoming
+from sdcpd.transport.identity import BaseUri
+
+HANDSHAKE_TIMEOUT_S = 10
+MAX_CONNECTIONS = 256
+# Counted apart from streams, because a handler outlives a stream that the peer resets.
+MAX_HANDLERS = 4 * MAX_STREAMS
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+    return socket.create_server((host, port), family=family, backlog=MAX_CONNECTIONS)
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    listener: socket.socket, credentials: Credentials, handler: Handler
+) -> AsyncIterator[None]:
+    shared = _Shared(handler, BaseUri.parse(credentials.identity.uri).path)
+    server = await asyncio.get_running_loop().create_server(
+        lambda: _ServerConnection(shared),
+        sock=listener,
+        ssl=credentials.server_context,
+        ssl_handshake_timeout=HANDSHAKE_TIMEOUT_S,
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        for connection in list(shared.connections):
+            connection.close()
+        for task in shared.handlers:
+            task.cancel()
+        await asyncio.gather(*shared.handlers, return_exceptions=True)
+
+
+class _Shared:
+    def __init__(self, handler: Handler, base_path: str) -> None:
+        self.handler = handler
+        self.base_path = base_path
+        self.connections: set[Connection] = set()
+        self.handlers: set[asyncio.Task[None]] = set()
+
+
+class _ServerConnection(Connection):
+    def __init__(self, shared: _Shared) -> None:
+        super().__init__(client_side=False)
+        self._shared = shared
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        # asyncio sets this only on sockets that were made with IPPROTO_TCP. Without it, a reply
+        # that follows another waits 40 ms for an acknowledgement.
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        super().connection_made(transport)
+        self._shared.connections.add(self)
+        if len(self._shared.connections) > MAX_CONNECTIONS:
+            self.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._shared.connections.discard(self)
+
+    def on_message(self, stream: int, message: Incoming) -> None:
+        path = message.headers.get(":path", "")
+        if not path.startswith(self._shared.base_path):
+            return self._refuse(stream, Code.NOT_FOUND, "the path is outside this base URI")
+        if len(self._shared.handlers) >= MAX_HANDLERS:
+            return self._refuse(stream, Code.UNAVAILABLE, "too many requests are in progress")
+        request = Request(
+            message.headers.get(":method", ""),
+            path.removeprefix(self._shared.base_path),
+            bytes(message.body),
+            message.headers.get("content-type", ""),
+        )
+        # Never cancelled when the peer goes away: a round that has begun must run to its commit.
+        task = asyncio.create_task(self._answer(stream, request))
+        self._shared.handlers.add(task)
+        return task.add_done_callback(self._shared.handlers.discard)
+
+    def on_oversized(self, stream: int) -> None:
+        self._refuse(stream, Code.TOO_LARGE, f"a body may hold {MAX_BODY_BYTES} bytes at most")
+
+    async def _answer(self, stream: int, request: Request) -> None:
+        self._respond(stream, await self._shared.handler(self.peer, request))
+
+    def _refuse(self, stream: int, code: Code, detail: str) -> None:
+        self._respond(stream, Response.refusing(Problem(code, detail)))
+
+    def _respond(self, stream: int, response: Response) -> None:
+        headers = [(":status", str(response.status)), ("cache-control", "no-store")]
+        if response.media_type:
+            headers.append(("content-type", response.media_type))
+        if response.status in (429, 503):
+            headers.append(("retry-after", "1"))
+        with contextlib.suppress(H2Error):  # the peer has stopped waiting
+            self.send(stream, headers, response.body)

@@ -1,0 +1,1 @@
+"""The role that runs the target model and alone commits output."""

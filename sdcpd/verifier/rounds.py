@@ -1,0 +1,318 @@
+"""Runs one session's rounds: score, decide, write the log, and only then reveal."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from sdcpd.cache.client import Cache
+from sdcpd.cache.references import Reference, rows_prefix, scope_of
+from sdcpd.engine.model import ModelFailed
+from sdcpd.engine.scheduler import Released, Scheduler
+from sdcpd.errors import InvariantBroken
+from sdcpd.protocol import acceptance, ladder
+from sdcpd.protocol.messages import (
+    Action,
+    Assignment,
+    Output,
+    Phase,
+    Policy,
+    Proposal,
+    Resume,
+    Rule,
+    SelfDecode,
+    SessionState,
+    Verdict,
+)
+from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.records import Header, Record, read_records
+from sdcpd.protocol.sampling import Logits, Weights
+from sdcpd.transport.exchange import Peer
+from sdcpd.transport.identity import Identity, Role
+from sdcpd.verifier.session import Session
+
+POLL_TIMEOUT_S = 15
+EVENT_ATTEMPTS = 30
+# Refused proposals never move the ladder, so this is what gets a broken drafter replaced.
+MAX_REFUSALS_IN_A_ROW = 3
+DRAFTERS_FAULT = (Code.LIMIT, Code.BAD_PROPOSAL, Code.Q_UNAVAILABLE)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Surroundings:
+    """What all of a verifier's sessions share."""
+
+    scheduler: Scheduler
+    cache: Cache
+    router: Peer
+    random_bytes: Callable[[int], bytes]
+    # The load that the other sessions make.
+    other_load: Callable[[], int]
+    background: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self.background.add(task)
+        task.add_done_callback(self.background.discard)
+
+
+class LiveSession:
+    def __init__(self, session: Session, commit_log: Reference, around: Surroundings) -> None:
+        self.session = session
+        self.unpolled_s = 0.0
+        self.is_opening = False
+        self._log, self._log_length = commit_log, 0
+        self._around = around
+        self._scope = scope_of(session.id, session.contract)
+        self._tenant = around.scheduler.admit(self._scope)
+        self._lock = asyncio.Lock()
+        self._advanced = asyncio.Event()
+        self._is_recovered = False
+        self._is_cancelled = False
+        # Why this verifier no longer serves the session. Its log has the truth.
+        self._abandoned: Problem | None = None
+        self._refusals = 0
+
+    @property
+    def is_active(self) -> bool:
+        return self.session.ending is None and self._abandoned is None
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._abandoned is not None
+
+    def state(self) -> SessionState:
+        self._check_served()
+        return replace(self.session.state(), x_busy=self._lock.locked())
+
+    def abandon(self, reason: Problem) -> None:
+        self._abandoned = self._abandoned or reason
+        self._around.scheduler.release(self._tenant)
+        self._wake_pollers()
+
+    def _check_served(self) -> None:
+        if self._abandoned:
+            raise Problem(self._abandoned.code, str(self._abandoned))
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[Session]:
+        """One thing happens to a session at a time, in the order asked."""
+        async with self._lock:
+            self._check_served()
+            try:
+                yield self.session
+            except InvariantBroken:
+                self.abandon(Problem(Code.NOT_FOUND, "the verifier dropped the session"))
+                raise
+
+    async def open(self, resume: Resume | None) -> SessionState:
+        async with self._turn() as session:
+            if not self._is_recovered:
+                self.is_opening = True
+                try:
+                    await self._recover(resume)
+                    self._is_recovered = True
+                    if not session.ending:
+                        # The last token goes in with the first round, which needs its logits.
+                        await self._score(session.tokens[:-1], 0)
+                finally:
+                    self.is_opening = False
+                    if not self._is_recovered:
+                        self.abandon(Problem(Code.NOT_FOUND, "the session could not be opened"))
+                cached = min(self._tenant.num_cached or 0, session.prompt_length)
+                session.counts = replace(session.counts, cached=cached)
+        return self.state()
+
+    async def _recover(self, resume: Resume | None) -> None:
+        session = self.session
+        prompt = tuple(session.tokens)
+        header = Header(session=session.id, contract=session.contract, prompt=prompt)
+        stored = await self._around.cache.read_log(self._log)
+        self._log_length = len(stored)
+        records = list(read_records(stored))
+        if records and records[-1].epoch > session.epoch:
+            raise Problem(Code.STALE_EPOCH, f"the log is fenced at epoch {records[-1].epoch}")
+        if any(record.x_open not in (None, header) for record in records):
+            raise Problem(Code.CONFLICT, "the commit log is another session's")
+        try:
+            for record in records:
+                session.apply(record)
+        except InvariantBroken as error:
+            raise Problem(Code.CONFLICT, f"the commit log does not fit: {error}") from None
+        reached = (session.round, session.committed, session.digest)
+        if resume and reached != (resume.round, resume.committed, resume.digest):
+            raise Problem(Code.CONFLICT, "`resume` disagrees with the commit log")
+        # A session read back from its own epoch has lost its assignment with the old process.
+        session.phase = session.phase if session.ending else Phase.WAITING
+        if not any(record.x_open for record in records):
+            await self._commit(Record(epoch=session.epoch, x_open=header))
+
+    async def assign(self, assignment: Assignment, drafter: str) -> SessionState:
+        # Waits for a round in flight, so the answer is what the new drafter must build on.
+        async with self._turn() as session:
+            session.assign(assignment, drafter)
+            self._refusals = 0
+        return self.state()
+
+    async def set_policy(self, policy: Policy) -> SessionState:
+        async with self._turn() as session:
+            if record := session.policy_record(policy):
+                await self._commit(record)
+        return self.state()
+
+    async def cancel(self, reason: str) -> None:
+        self._is_cancelled = True
+        self._around.scheduler.release(self._tenant)  # interrupts a prefill
+        async with self._turn() as session:
+            if not session.ending:
+                await self._commit(session.failure_record(reason))
+
+    async def poll(self, start: int) -> Output:
+        self._check_served()
+        if start > self.session.committed:
+            raise Problem(Code.MALFORMED, f"only {self.session.committed} tokens are committed")
+        self.unpolled_s = 0
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(POLL_TIMEOUT_S):
+                while self.is_active and start == self.session.committed:
+                    await self._advanced.wait()
+        self._check_served()
+        return self.session.output(start)
+
+    async def propose(self, caller: str, proposal: Proposal) -> Verdict:
+        # Checked before queueing too, so that a stranger never waits behind a round.
+        self.session.check_drafter(caller)
+        async with self._turn() as session:
+            session.check_drafter(caller)
+            session.check_epoch(proposal.epoch)
+            if verdict := session.stored_verdict(proposal.round):
+                return verdict
+            try:
+                session.check_proposal(proposal, self._around.scheduler.model.vocabulary_size)
+                q = (
+                    await self._fetch_rows(proposal)
+                    if session.contract.rule == Rule.SAMPLED
+                    else []
+                )
+            except Problem as problem:
+                self._count_refusal(problem)
+                raise
+            self._refusals = 0
+            await self._run_round(proposal, q)
+            if session.phase == Phase.WAITING:
+                self._tell_router(Action.SWITCH)
+            elif session.phase == Phase.SELF_DECODING:
+                self._around.spawn(self._self_decode_period())
+            verdict = session.stored_verdict(proposal.round)
+            if verdict is None:
+                raise InvariantBroken("a committed proposal has no verdict")
+            return verdict
+
+    def _count_refusal(self, problem: Problem) -> None:
+        self._refusals += problem.code in DRAFTERS_FAULT
+        if self._refusals >= MAX_REFUSALS_IN_A_ROW and self.session.phase == Phase.DRAFTING:
+            self.session.phase = Phase.WAITING
+            self._tell_router(Action.SWITCH)
+
+    async def _fetch_rows(self, proposal: Proposal) -> list[Weights]:
+        try:
+            rows = Reference.parse(proposal.q_rows or "", self._scope)
+        except Problem as problem:
+            raise Problem(Code.BAD_PROPOSAL, str(problem)) from None
+        if not rows.name.startswith(rows_prefix(self.session.id)):
+            raise Problem(
+                Code.BAD_PROPOSAL, f"q_rows must be named {rows_prefix(self.session.id)}*"
+            )
+        try:
+            data = await self._around.cache.get(rows)
+        except Problem as problem:
+            raise Problem(Code.Q_UNAVAILABLE, str(problem)) from None
+        width = self._around.scheduler.model.vocabulary_size
+        return acceptance.read_rows(data, proposal.tokens, width)
+
+    async def self_decode(self, caller: Identity, request: SelfDecode) -> SessionState:
+        """A repeat decodes nothing, since its round has passed, and reports what followed."""
+        for round in range(request.round, request.round + request.count):
+            async with self._turn() as session:
+                if caller.role == Role.DRAFTER:
+                    session.check_drafter(caller.uri)
+                session.check_epoch(request.epoch)
+                if session.ending or round != session.round + 1:
+                    break
+                if caller.role == Role.DRAFTER:
+                    session.check_drafting()
+                else:
+                    session.phase = Phase.WAITING
+                await self._run_round(None, [])
+        return replace(self.state(), x_tokens=self.session.output_since_round(request.round))
+
+    async def _self_decode_period(self) -> None:
+        contract = self.session.contract
+        round = self.session.round
+        last_round = round + (contract.self_max or contract.max_new)
+        with contextlib.suppress(Problem):  # the session has ended, or is another verifier's
+            while True:
+                async with self._turn() as session:
+                    if session.phase != Phase.SELF_DECODING or session.round != round:
+                        return None  # an assignment ended the period
+                    await self._run_round(None, [])
+                    round += 1
+                    may_go_on = ladder.may_self_decode(contract, self._around.other_load())
+                    if self.is_active and (round >= last_round or not may_go_on):
+                        session.phase = Phase.WAITING
+                        return self._tell_router(Action.SELF_DECODE)
+
+    async def _run_round(self, proposal: Proposal | None, q: list[Weights]) -> None:
+        session = self.session
+        # Tokens beyond `max_new` could never be committed, and might not fit in the context.
+        draft = proposal.tokens[: session.room] if proposal else ()
+        logits = await self._score([*session.tokens, *draft], len(draft) + 1)
+        decided = session.decide(draft, q, logits, self._around.random_bytes)
+        await self._commit(session.round_record(decided, proposal, self._around.other_load()))
+
+    async def _score(self, tokens: list[int], num_logits: int) -> Logits:
+        try:
+            if self._is_cancelled or not self.is_active:
+                raise Released
+            return await self._around.scheduler.evaluate(self._tenant, tokens, num_logits)
+        except Released:
+            self._check_served()
+            raise Problem(Code.SESSION_CLOSED, "the session was cancelled") from None
+        except ModelFailed as error:
+            await self._commit(self.session.failure_record(f"the model failed: {error}"))
+            raise Problem(Code.SESSION_CLOSED, f"the model failed: {error}") from None
+
+    async def _commit(self, record: Record) -> None:
+        try:
+            await self._around.cache.append(self._log, self._log_length, record)
+        except Problem as problem:
+            # The record may or may not be in the log. Deciding the round again could contradict
+            # it, so the session is left to the router, which fences the log and reads it.
+            code = problem.code if problem.code == Code.STALE_EPOCH else Code.NOT_FOUND
+            log.warning("Giving up a session: %s", problem)
+            self.abandon(Problem(code, f"the verifier gave the session up: {problem}"))
+        self._check_served()
+        self._log_length += 1
+        self.session.apply(record)
+        self._wake_pollers()
+        if ending := self.session.ending:
+            self._around.scheduler.release(self._tenant)
+            self._tell_router(ending.finish)
+
+    def _wake_pollers(self) -> None:
+        self._advanced.set()
+        self._advanced = asyncio.Event()
+
+    def _tell_router(self, kind: int) -> None:
+        event = self.session.event(kind)
+
+        async def send() -> None:
+            with contextlib.suppress(Problem):  # the router's watchdog will notice instead
+                await self._around.router.call("POST", "events", event, attempts=EVENT_ATTEMPTS)
+
+        self._around.spawn(send())

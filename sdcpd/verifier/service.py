@@ -1,0 +1,208 @@
+"""The verifier's routes and its table of sessions."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from sdcpd.cache.client import Cache
+from sdcpd.cache.references import Reference, scope_of
+from sdcpd.engine.scheduler import Scheduler
+from sdcpd.protocol.messages import (
+    Assignment,
+    Output,
+    Policy,
+    Proposal,
+    SelfDecode,
+    SessionOpen,
+    SessionState,
+    Status,
+    Verdict,
+)
+from sdcpd.protocol.problems import Code, Problem, from_base64url
+from sdcpd.transport.exchange import Peer
+from sdcpd.transport.heartbeat import report_status, ticks
+from sdcpd.transport.identity import BaseUri, Role, same_uri
+from sdcpd.transport.routes import Call, Route
+from sdcpd.verifier.rounds import LiveSession, Surroundings
+from sdcpd.verifier.session import Session
+
+# An open session that nobody polls is closed after this long, and a closed one is forgotten.
+UNPOLLED_LIMIT_S = 60
+MAX_REMEMBERED_SESSIONS = 4096
+# Requests for a round in one tick. A model gives far fewer rounds than these.
+SESSION_ROUNDS_PER_TICK = 1000
+DRAFTER_ROUNDS_PER_TICK = 4000
+
+
+class Verifier:
+    """`about` is the unchanging part of its status, which names its model and tokenizer."""
+
+    def __init__(
+        self,
+        about: Status,
+        scheduler: Scheduler,
+        cache: Cache,
+        router: Peer,
+        max_sessions: int,
+        random_bytes: Callable[[int], bytes],
+    ) -> None:
+        self._about = about
+        self._model = scheduler.model
+        self._max_sessions = max_sessions
+        self._around = Surroundings(scheduler, cache, router, random_bytes, lambda: self._load(-1))
+        self._sessions: dict[bytes, LiveSession] = {}
+        self._active: set[LiveSession] = set()
+        self._rounds_this_tick: Counter[bytes | str] = Counter()
+
+    def routes(self) -> list[Route]:
+        router, drafter = {Role.ROUTER}, {Role.DRAFTER}
+        return [
+            Route("POST", "proposals", drafter, self._propose, Proposal, Code.NOT_ASSIGNED),
+            Route("GET", "sessions/*/output", router | drafter, self._output),
+            Route(
+                "POST", "sessions/*/self-decode", router | drafter, self._self_decode, SelfDecode
+            ),
+            Route("POST", "sessions", router, self._open, SessionOpen),
+            Route("PUT", "sessions/*/drafter", router, self._assign, Assignment),
+            Route("POST", "sessions/*/policy", router, self._policy, Policy),
+            Route("GET", "sessions/*", router, self._state),
+            Route("DELETE", "sessions/*", router, self._cancel),
+        ]
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._around.scheduler.run())
+                group.create_task(report_status(self._around.router, self.status))
+                async for seconds in ticks():
+                    self._age(seconds)
+        finally:
+            for task in self._around.background:
+                task.cancel()
+
+    def status(self) -> Status:
+        scheduler = self._around.scheduler
+        return replace(
+            self._about,
+            load=self._load(),
+            queue=scheduler.num_waiting,
+            x_pass_ms=scheduler.current_pass_ms,
+            x_shared_passes=scheduler.num_shared_passes,
+        )
+
+    def _count_active(self) -> int:
+        self._active = {live for live in self._active if live.is_active}
+        return len(self._active)
+
+    def _load(self, adjustment: int = 0) -> int:
+        return max(0, min(100, 100 * (self._count_active() + adjustment) // self._max_sessions))
+
+    def _age(self, seconds: float) -> None:
+        self._rounds_this_tick.clear()
+        surplus = len(self._sessions) - MAX_REMEMBERED_SESSIONS
+        for id, live in list(self._sessions.items()):
+            live.unpolled_s += 0 if live.is_opening else seconds
+            is_overdue = live.unpolled_s >= UNPOLLED_LIMIT_S
+            if live.is_active and is_overdue:
+                live.unpolled_s = 0
+                self._around.spawn(_close_quietly(live))
+            elif not live.is_active and (is_overdue or surplus > 0):
+                del self._sessions[id]
+                surplus -= 1
+
+    def _find(self, id: bytes) -> LiveSession:
+        if live := self._sessions.get(id):
+            return live
+        raise Problem(Code.NOT_FOUND, "there is no such session")
+
+    def _named(self, call: Call, id_in_body: bytes | None = None) -> LiveSession:
+        id = from_base64url(call.names[0])
+        if id_in_body not in (None, id):
+            raise Problem(Code.MALFORMED, "the path and the body name different sessions")
+        return self._find(id)
+
+    async def _open(self, call: Call, request: SessionOpen) -> SessionState:
+        contract = request.contract
+        if (contract.target, contract.tokenizer) != (self._about.x_model, self._about.x_tokenizer):
+            raise Problem(Code.BAD_CONTRACT, "the contract names another target or tokenizer")
+        scope = scope_of(request.session, contract)
+        commit_log = Reference.parse(request.commit_log, scope)
+        prompt = await self._around.cache.tokens(request.prompt, scope)
+        if not prompt or max(prompt) >= self._model.vocabulary_size:
+            raise Problem(
+                Code.UNUSABLE, "the prompt is empty or holds an id outside the vocabulary"
+            )
+        if len(prompt) + contract.max_new > self._model.capacity:
+            raise Problem(Code.UNUSABLE, f"prompt and max_new exceed {self._model.capacity} tokens")
+
+        session = Session(request.session, request.epoch, contract, prompt)
+        if known := self._sessions.get(session.id):
+            if known.session.first_digest != session.first_digest:
+                raise Problem(Code.CONFLICT, "the session exists with another contract or prompt")
+            if request.epoch < known.session.epoch:
+                known.session.check_epoch(request.epoch)
+            if request.epoch == known.session.epoch and not known.is_abandoned:
+                return await known.open(request.resume)
+            if request.epoch > known.session.epoch and request.resume is None:
+                raise Problem(Code.CONFLICT, "a later epoch needs `resume`")
+            known.abandon(Problem(Code.STALE_EPOCH, f"the epoch is now {request.epoch}"))
+        # Twice the limit, because the router admits a request while another's cancel is under way.
+        if self._count_active() >= 2 * self._max_sessions:
+            raise Problem(Code.UNAVAILABLE, "the verifier has no room for another session")
+        live = self._sessions[session.id] = LiveSession(session, commit_log, self._around)
+        self._active.add(live)
+        return await live.open(request.resume)
+
+    async def _assign(self, call: Call, assignment: Assignment) -> SessionState:
+        try:
+            drafter = str(BaseUri.parse(assignment.drafter))
+        except ValueError as error:
+            raise Problem(Code.MALFORMED, str(error)) from None
+        return await self._named(call, assignment.session).assign(assignment, drafter)
+
+    async def _propose(self, call: Call, proposal: Proposal) -> Verdict:
+        live = self._find(proposal.session)
+        if not same_uri(proposal.drafter, call.caller.uri):
+            raise Problem(Code.NOT_ASSIGNED, "`drafter` is not the URI in the certificate")
+        self._admit_round(call, live)
+        return await live.propose(call.caller.uri, proposal)
+
+    async def _self_decode(self, call: Call, request: SelfDecode) -> SessionState:
+        live = self._named(call)
+        if call.caller.role == Role.DRAFTER:
+            self._admit_round(call, live)
+        return await live.self_decode(call.caller, request)
+
+    def _admit_round(self, call: Call, live: LiveSession) -> None:
+        # After the identity check, so that a stranger cannot use up a session's allowance.
+        live.session.check_drafter(call.caller.uri)
+        counts = self._rounds_this_tick
+        counts.update((live.session.id, call.caller.uri))
+        if (
+            counts[live.session.id] > SESSION_ROUNDS_PER_TICK
+            or counts[call.caller.uri] > DRAFTER_ROUNDS_PER_TICK
+        ):
+            raise Problem(Code.RATE_LIMITED, "too many rounds; slow down")
+
+    async def _output(self, call: Call) -> Output:
+        live = self._named(call)
+        if call.caller.role == Role.DRAFTER:
+            live.session.check_drafter(call.caller.uri)
+        return await live.poll(call.number("from"))
+
+    async def _policy(self, call: Call, policy: Policy) -> SessionState:
+        return await self._named(call, policy.session).set_policy(policy)
+
+    async def _state(self, call: Call) -> SessionState:
+        return self._named(call).state()
+
+    async def _cancel(self, call: Call) -> None:
+        await self._named(call).cancel("cancelled")
+
+
+async def _close_quietly(live: LiveSession) -> None:
+    with contextlib.suppress(Problem):
+        await live.cancel("nobody was reading the output")

@@ -1,0 +1,275 @@
+"""One session as the verifier sees it. Its output changes only by applying log records."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from sdcpd.errors import InvariantBroken
+from sdcpd.protocol import acceptance, ladder, sampling
+from sdcpd.protocol.digests import extend_digest, prompt_digest, proposal_digest
+from sdcpd.protocol.messages import (
+    Action,
+    Assignment,
+    Contract,
+    Counts,
+    Event,
+    Output,
+    Phase,
+    Policy,
+    Proposal,
+    Rule,
+    Sampling,
+    SessionState,
+    Verdict,
+)
+from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.records import Ending, Judgement, Record
+from sdcpd.protocol.sampling import Logits, Weights
+
+MAX_PENDING_POLICIES = 64
+PHASE_AFTER = {Action.SWITCH: Phase.WAITING, Action.SELF_DECODE: Phase.SELF_DECODING}
+
+
+class Session:
+    def __init__(self, id: bytes, epoch: int, contract: Contract, prompt: Sequence[int]) -> None:
+        self.id, self.epoch, self.contract = id, epoch, contract
+        self.prompt_length = len(prompt)
+        self.tokens = list(prompt)  # the committed prefix
+        self.first_digest = self.digest = prompt_digest(contract, prompt)
+        self.phase = Phase.WAITING
+        self.ending: Ending | None = None
+        self.ladder = ladder.Ladder(m_cap=contract.m_max)
+        self.counts = Counts()
+        # The drafter named last. It may propose only while the phase is DRAFTING.
+        self.drafter: str | None = None
+        self.assignment_seq: int | None = None
+        self._committed_after = [0]  # by round
+        self._verdicts: dict[int, Verdict] = {}
+        self._policies: list[Policy] = []
+
+    @property
+    def round(self) -> int:
+        return len(self._committed_after) - 1
+
+    @property
+    def committed(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def room(self) -> int:
+        return self.contract.max_new - self.committed
+
+    def state(self) -> SessionState:
+        return SessionState(
+            session=self.id,
+            epoch=self.epoch,
+            round=self.round,
+            committed=self.committed,
+            digest=self.digest,
+            state=self.phase,
+            x_state=self.phase,
+        )
+
+    def output(self, start: int) -> Output:
+        return Output(
+            session=self.id,
+            epoch=self.epoch,
+            start=start,
+            tokens=tuple(self.tokens[self.prompt_length + start :]),
+            final=self.ending is not None,
+            finish=self.ending.finish if self.ending else None,
+            x_reason=self.ending.reason if self.ending else None,
+            x_counts=self.counts,
+        )
+
+    def output_since_round(self, round: int) -> tuple[int, ...]:
+        return self.output(self._committed_after[min(round - 1, self.round)]).tokens
+
+    def event(self, kind: int) -> Event:
+        return Event(
+            session=self.id,
+            epoch=self.epoch,
+            kind=kind,
+            committed=self.committed,
+            digest=self.digest,
+            x_seq=self.assignment_seq,
+        )
+
+    def _updated_profile(self, round: int) -> Sampling | None:
+        return next((p.sampling for p in reversed(self._policies) if p.from_round <= round), None)
+
+    # What may happen. Section 6.3 fixes the order of these checks.
+
+    def check_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            raise Problem(Code.STALE_EPOCH, f"the epoch is {self.epoch}", self.state())
+
+    def check_open(self) -> None:
+        if self.ending:
+            raise Problem(Code.SESSION_CLOSED, f"the session has ended: {self.ending.reason}")
+
+    def check_drafter(self, caller: str) -> None:
+        if caller != self.drafter:
+            raise Problem(Code.NOT_ASSIGNED, "the session is not assigned to this drafter")
+
+    def check_drafting(self) -> None:
+        self.check_open()
+        if self.phase != Phase.DRAFTING:
+            raise Problem(Code.NOT_ASSIGNED, "this drafter was released from the session")
+
+    def stored_verdict(self, round: int) -> Verdict | None:
+        return self._verdicts.get(round)
+
+    def check_proposal(self, proposal: Proposal, vocabulary_size: int) -> None:
+        self.check_drafting()
+        base = (proposal.round, proposal.base, proposal.base_digest)
+        if base != (self.round + 1, self.committed, self.digest):
+            raise Problem(Code.STALE_BASE, "the proposal does not extend the prefix", self.state())
+        if len(proposal.tokens) > self.ladder.m_cap:
+            raise Problem(Code.LIMIT, f"at most {self.ladder.m_cap} tokens may be proposed")
+        if max(proposal.tokens) >= vocabulary_size:
+            raise Problem(Code.BAD_PROPOSAL, f"token ids must be below {vocabulary_size}")
+        if self.contract.rule == Rule.SAMPLED and proposal.q_rows is None:
+            raise Problem(Code.BAD_PROPOSAL, "rule 2 needs q_rows")
+
+    def assign(self, assignment: Assignment, drafter: str) -> None:
+        self.check_epoch(assignment.epoch)
+        if assignment.contract != self.contract:
+            raise Problem(Code.BAD_CONTRACT, "the contract is not the session's")
+        seq, last_seq = assignment.x_seq, self.assignment_seq
+        if self.ending or (seq is not None and last_seq is not None and seq <= last_seq):
+            return
+        self.drafter, self.assignment_seq, self.phase = drafter, seq, Phase.DRAFTING
+        self.ladder = replace(
+            self.ladder, m_cap=max(1, min(assignment.m_init, self.contract.m_max))
+        )
+
+    # Records to append. Nothing changes until they are applied.
+
+    def policy_record(self, policy: Policy) -> Record | None:
+        """None for a policy that is already in force."""
+        self.check_epoch(self.epoch if policy.x_epoch is None else policy.x_epoch)
+        policy = replace(policy, x_epoch=None)
+        if policy in self._policies:
+            return None
+        self.check_open()
+        if policy.from_round <= self.round:
+            raise Problem(Code.CONFLICT, f"round {self.round} is already committed", self.state())
+        if self.contract.rule == Rule.KEYED and policy.sampling.seed is None:
+            raise Problem(Code.UNUSABLE, "rule 192 needs a seed")
+        if sum(p.from_round > self.round for p in self._policies) >= MAX_PENDING_POLICIES:
+            raise Problem(Code.UNUSABLE, f"at most {MAX_PENDING_POLICIES} policies may be pending")
+        return Record(epoch=self.epoch, x_policy=policy)
+
+    def failure_record(self, reason: str) -> Record:
+        return Record(epoch=self.epoch, x_end=Ending(finish=Action.FAIL, reason=reason))
+
+    def decide(
+        self,
+        draft: Sequence[int],
+        q: Sequence[Weights],
+        logits: Logits,
+        random_bytes: Callable[[int], bytes],
+    ) -> list[int]:
+        """The accepted tokens and one more. `logits` has one row more than the draft."""
+        round, first_index = self.round + 1, self.committed + 1
+        profile = self._updated_profile(round) or self.contract.sampling or Sampling()
+        seed = profile.seed
+
+        def p(i: int) -> Weights:
+            return sampling.distribution(logits[i], profile)
+
+        def uniform(position: int, purpose: int) -> float:
+            if seed is None:
+                return sampling.uniform_from(random_bytes(8))
+            return sampling.seeded_uniform(seed, self.id, round, position, purpose)
+
+        # At temperature 0 every rule comes down to the greedy one.
+        if self.contract.rule == Rule.GREEDY or sampling.is_greedy(profile):
+            return acceptance.accept_matching(draft, lambda i: int(logits[i].argmax()))
+        if self.contract.rule == Rule.KEYED and seed is not None:
+            return acceptance.accept_matching(
+                draft, lambda i: sampling.keyed_token(p(i), seed, first_index + i)
+            )
+        return acceptance.accept_sampled(draft, q, p, uniform)
+
+    def round_record(self, decided: Sequence[int], proposal: Proposal | None, load: int) -> Record:
+        emitted = acceptance.cut_at_end(decided, self.contract.stop, self.room)
+        record = Record(
+            epoch=self.epoch,
+            round=self.round + 1,
+            emitted=emitted,
+            committed=self.committed + len(emitted),
+            digest=extend_digest(self.digest, emitted),
+            x_end=self._natural_ending(emitted),
+        )
+        if proposal is None:
+            return record
+        drafted, accepted = len(proposal.tokens), min(len(decided) - 1, len(emitted))
+        after, action = ladder.after_round(self.ladder, self.contract, drafted, accepted, load)
+        if record.x_end:
+            action = Action.FINISH
+        elif action == Action.FAIL:
+            record = replace(record, x_end=Ending(finish=action, reason="the ladder ran out"))
+        judgement = Judgement(
+            proposal=proposal_digest(proposal),
+            drafted=drafted,
+            accepted=accepted,
+            action=action,
+            load=load,
+            sampling=self._updated_profile(self.round + 2),
+        )
+        after = ladder.limit_for_load(after, self.contract, load)
+        return replace(record, x_ladder=after, x_verdict=judgement)
+
+    def _natural_ending(self, emitted: Sequence[int]) -> Ending | None:
+        if emitted and emitted[-1] in self.contract.stop:
+            return Ending(finish=Action.FINISH, reason="stop")
+        return Ending(finish=Action.FINISH, reason="length") if len(emitted) >= self.room else None
+
+    def apply(self, record: Record) -> None:
+        """Call only with a record that is in the log."""
+        ending = record.x_end
+        if record.round is not None:
+            digest = extend_digest(self.digest, record.emitted)
+            if (record.round, record.digest) != (self.round + 1, digest) or self.ending:
+                raise InvariantBroken(f"round {record.round} does not follow round {self.round}")
+            # A verifier that knows only the draft does not log how a session ended.
+            ending = ending or self._natural_ending(record.emitted)
+            self.tokens += record.emitted
+            self.digest = digest
+            self._committed_after.append(self.committed)
+        self.ladder = record.x_ladder or self.ladder
+        if record.x_verdict:
+            self._note_verdict(record, record.x_verdict)
+        if policy := record.x_policy:
+            self._policies = [p for p in self._policies if p.from_round < policy.from_round]
+            self._policies.append(policy)
+        if ending and not self.ending:
+            self.ending = ending
+            self.phase = Phase.FINISHED if ending.finish == Action.FINISH else Phase.FAILED
+
+    def _note_verdict(self, record: Record, judgement: Judgement) -> None:
+        self.counts = replace(
+            self.counts,
+            drafted=self.counts.drafted + judgement.drafted,
+            accepted=self.counts.accepted + judgement.accepted,
+        )
+        if record.epoch != self.epoch:
+            return  # its drafter will get a new assignment, not a replay
+        self.phase = PHASE_AFTER.get(Action(judgement.action), self.phase)
+        self._verdicts[self.round] = Verdict(
+            session=self.id,
+            epoch=self.epoch,
+            round=self.round,
+            accepted=judgement.accepted,
+            emitted=record.emitted,
+            committed=self.committed,
+            digest=self.digest,
+            action=judgement.action,
+            m_cap=self.ladder.m_cap,
+            low=self.ladder.low_streak,
+            load=judgement.load,
+            x_proposal=judgement.proposal,
+            x_sampling=judgement.sampling,
+        )

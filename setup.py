@@ -1,0 +1,30 @@
+"""Builds the C kernels. Everything else about the package is in pyproject.toml."""
+
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("sdcpd/engine/kernels")
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+VARIANTS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]}
+
+
+def kernels(variant: str) -> Extension:
+    # A plain shared library, opened with ctypes; it has no Python entry point.
+    return Extension(
+        f"sdcpd.engine.kernels.lib{variant}",
+        sources=sorted(map(str, SOURCES.glob("*.c"))),
+        depends=sorted(map(str, SOURCES.glob("*.h"))),
+        # With contraction on, the compiler could round two copies of one formula differently.
+        extra_compile_args=[
+            *("-O3", "-std=gnu11", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"),
+            *VARIANTS[variant],
+        ],
+        extra_link_args=["-fopenmp", "-ldl"],
+    )
+
+
+has_kernels = sys.platform == "linux" and platform.machine() == "x86_64"
+setup(ext_modules=[kernels(variant) for variant in VARIANTS] if has_kernels else [])
