@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 
@@ -29,7 +30,7 @@ from sdcpd.drafter.service import Drafter
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import ModelFailed
-from sdcpd.engine.scheduler import Scheduler, on_own_thread
+from sdcpd.engine.scheduler import Scheduler, on_thread
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.protocol.messages import Status, StatusRole
@@ -47,6 +48,9 @@ LOOKUP_DIGEST = sha256(b"sdcpd-lookup-1").digest()
 PR_SET_PDEATHSIG = 1
 
 log = logging.getLogger("sdcpd.worker")
+# Loading runs here too. OpenMP keeps a team for each thread that calls it, and with more members
+# than cores it stops spinning between operations, which adds half to a small model's pass.
+_model_thread = ThreadPoolExecutor(1, "model")
 
 
 def _load(plan: WorkerPlan, file: ModelFile, about: Status) -> tuple[LlamaModel, Status]:
@@ -73,7 +77,7 @@ def _make_verifier(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) 
         log.warning("This model's state cannot be cut back, so it is served without speculation.")
     pass_us = plan.pass_us or model.measure_pass_costs(min(M_MAX + 1, plan.context))
     about = replace(about, x_pass_us=pass_us, x_takes_drafts=model.can_cut_back)
-    scheduler = Scheduler(model, on_own_thread(model), waits_for_room=True)
+    scheduler = Scheduler(model, on_thread(_model_thread, model), waits_for_room=True)
     return Verifier(about, scheduler, cache, router, plan.sessions, secrets.token_bytes)
 
 
@@ -88,7 +92,7 @@ def _make_drafter(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) -
             )
         step_s = min(model.time_pass(1) for _ in range(3))
         # Never waits: the session it would wait for may itself be waiting at the verifier.
-        scheduler = Scheduler(model, on_own_thread(model), waits_for_room=False)
+        scheduler = Scheduler(model, on_thread(_model_thread, model), waits_for_room=False)
     return Drafter(about, scheduler, step_s, cache, router, plan.sessions, random.Random())
 
 
@@ -106,7 +110,8 @@ async def _serve(plan: WorkerPlan) -> None:
         x_boot=secrets.token_bytes(16),
         x_pid=os.getpid(),
     )
-    role = (_make_verifier if is_verifier else _make_drafter)(plan, about, cache, router)
+    make = _make_verifier if is_verifier else _make_drafter
+    role = _model_thread.submit(make, plan, about, cache, router).result()
     gc.freeze()  # a full collection of everything imported would stall a round
     listener = socket.socket(fileno=plan.listener)
     async with serving(listener, credentials, Routes(role.routes())), asyncio.TaskGroup() as group:

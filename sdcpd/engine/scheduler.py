@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,9 +38,8 @@ class _Job:
     done: asyncio.Future[Logits]
 
 
-def on_own_thread(model: Model) -> Forward:
-    """Keeps the event loop free during a pass. Always the same thread, for OpenMP's sake."""
-    thread = ThreadPoolExecutor(1, "model")
+def on_thread(thread: Executor, model: Model) -> Forward:
+    """Keeps the event loop free during a pass."""
     return lambda chunks: asyncio.get_running_loop().run_in_executor(thread, model.forward, chunks)
 
 
