@@ -23,6 +23,8 @@ def kernels(variant: str) -> Extension:
             *VARIANTS[variant],
         ],
         extra_link_args=["-fopenmp", "-ldl"],
+        # A compiler without OpenMP still gives a working sdcpd, whose log says what it lacks.
+        optional=True,
     )
 
 

@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Literal
+from typing import Literal, Protocol
 
 from sdcpd.api.errors import ApiError, context_overflow
 from sdcpd.api.prompts import PromptEncoder
@@ -22,18 +22,28 @@ from sdcpd.router.session import GenerationFailed
 log = logging.getLogger(__name__)
 
 
+class Observer(Protocol):
+    def first_tokens(self, waited_s: float) -> None: ...
+    def more_tokens(self, count: int, waited_s: float) -> None: ...
+
+
 class Answer:
     """One answer in the making. Its figures are final once `text()` has ended."""
 
     def __init__(
-        self, job: Job, generation: Generation, tokenizer: Tokenizer, stream: TextStream
+        self,
+        job: Job,
+        generation: Generation,
+        tokenizer: Tokenizer,
+        stream: TextStream,
+        observer: Observer,
     ) -> None:
         self.id = secrets.token_hex(12)
         self.job, self.generation = job, generation
         self.num_tokens = 0
         self.counts = Counts()
         self.finish_reason: Literal["stop", "length"] | None = None
-        self._tokenizer, self._stream = tokenizer, stream
+        self._tokenizer, self._stream, self._observer = tokenizer, stream, observer
         self._started = self._first_token_at = self._last_token_at = time.perf_counter()
         self._num_in_first_round = 0
 
@@ -41,10 +51,7 @@ class Answer:
         """Yields once for each batch of committed tokens that adds text."""
         try:
             async for output in self.generation.outputs():
-                self._last_token_at = time.perf_counter()
-                if not self.num_tokens:
-                    self._first_token_at = self._last_token_at
-                    self._num_in_first_round = len(output.tokens)
+                self._note_arrival(len(output.tokens))
                 self.counts = output.x_counts or self.counts
                 if text := self._read(output.tokens, output.final):
                     yield text
@@ -52,6 +59,15 @@ class Answer:
                     return
         except GenerationFailed as failure:
             raise ApiError(str(failure), status=503) from None
+
+    def _note_arrival(self, count: int) -> None:
+        now = time.perf_counter()
+        if self.num_tokens:
+            self._observer.more_tokens(count, now - self._last_token_at)
+        else:
+            self._observer.first_tokens(now - self._started)
+            self._first_token_at, self._num_in_first_round = now, count
+        self._last_token_at = now
 
     def _read(self, tokens: tuple[int, ...], is_final: bool) -> str:
         text = ""
@@ -88,9 +104,11 @@ class Answer:
 
 
 class ServedModel:
-    def __init__(self, router: Router, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(
+        self, router: Router, tokenizer: Tokenizer, context: int, observer: Observer
+    ) -> None:
         self.context = context
-        self._router, self._tokenizer = router, tokenizer
+        self._router, self._tokenizer, self._observer = router, tokenizer, observer
         self._encoder = PromptEncoder(tokenizer)
         self._answers: dict[str, tuple[bytes, Answer]] = {}
 
@@ -115,7 +133,9 @@ class ServedModel:
                 generation = stack.enter_context(self._router.start(job))
             except Overloaded as error:
                 raise ApiError(str(error), status=429) from None
-            answer = Answer(job, generation, self._tokenizer, TextStream(request.stop_strings))
+            answer = Answer(
+                job, generation, self._tokenizer, TextStream(request.stop_strings), self._observer
+            )
             self._answers[answer.id] = scope, answer
             stack.callback(self._answers.pop, answer.id)
             stack.callback(_log_answer, answer)

@@ -28,6 +28,7 @@ class Backend(Protocol):
 
     def health(self) -> str: ...
     def status(self) -> dict[str, Any]: ...
+    def metrics(self) -> bytes: ...
 
 
 class FrontEnd:
@@ -46,6 +47,7 @@ class FrontEnd:
                 web.get("/v1/models/{name:.+}", self._models),
                 web.get("/health", self._health),
                 web.get("/status", self._status),
+                web.get("/metrics", self._metrics),
             ]
         )
         return application
@@ -114,6 +116,10 @@ class FrontEnd:
 
     async def _status(self, request: web.Request) -> web.Response:
         return web.json_response(self._backend.status())
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=self._backend.metrics(), headers=headers)
 
 
 async def _read_body(request: web.Request) -> bytes:

@@ -23,6 +23,7 @@ from sdcpd.cache.store import Store
 from sdcpd.daemon.config import Config
 from sdcpd.daemon.hardware import available_bytes, choose_context, default_threads
 from sdcpd.daemon.lifetime import listen_or_explain, obtain_model
+from sdcpd.daemon.metrics import Metrics
 from sdcpd.daemon.status import describe_instances
 from sdcpd.daemon.supervisor import Supervisor
 from sdcpd.daemon.worker_plan import WorkerPlan
@@ -72,6 +73,7 @@ class Daemon:
         self._router: Router | None = None
         self._router_uri: str | None = None
         self._supervisors: list[Supervisor] = []
+        self._metrics = Metrics(self._registry, self._supervisors)
         self._certificates: dict[Path, Identity] = {}
         self._resources = contextlib.AsyncExitStack()
 
@@ -103,6 +105,9 @@ class Daemon:
                 *describe_instances(self._supervisors, self._registry),
             ],
         }
+
+    def metrics(self) -> bytes:
+        return self._metrics.render()
 
     async def run(self) -> None:
         async with self._resources:
@@ -228,7 +233,7 @@ class Daemon:
         credentials = Credentials(folder)
         client = self._resources.enter_context(contextlib.closing(Client(credentials)))
         store = Store(self._logs, SharedMemory(arenas))
-        self._router = router = Router(
+        self._router = self._metrics.router = router = Router(
             Target(target.digest, target.tokenizer_digest, tokenizer.size),
             self._registry,
             store,
@@ -242,7 +247,7 @@ class Daemon:
         await self._resources.enter_async_context(serving(listener, credentials, routes))
 
         async def open_for_requests() -> None:
-            served = ServedModel(router, tokenizer, context)
+            served = ServedModel(router, tokenizer, context, self._metrics)
             await self._supervisors[0].has_started.wait()
             self.served = served
             gc.freeze()  # a full collection of everything imported would stall every stream

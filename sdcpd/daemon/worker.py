@@ -110,8 +110,11 @@ async def _serve(plan: WorkerPlan) -> None:
         x_boot=secrets.token_bytes(16),
         x_pid=os.getpid(),
     )
-    make = _make_verifier if is_verifier else _make_drafter
-    role = _model_thread.submit(make, plan, about, cache, router).result()
+
+    def make() -> Verifier | Drafter:
+        return (_make_verifier if is_verifier else _make_drafter)(plan, about, cache, router)
+
+    role = _model_thread.submit(make).result()
     gc.freeze()  # a full collection of everything imported would stall a round
     listener = socket.socket(fileno=plan.listener)
     async with serving(listener, credentials, Routes(role.routes())), asyncio.TaskGroup() as group:

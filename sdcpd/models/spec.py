@@ -1,5 +1,6 @@
 """How users name a model: a GGUF file, `owner/repo[:QUANT]`, or `folder[:QUANT]`."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,16 +47,17 @@ Spec = GgufFile | Repository | Folder
 
 
 def parse_spec(text: str) -> Spec:
-    whole = Path(text).expanduser()
-    if whole.is_file():
+    # os.path, because pathlib raises for a name that is too long or an unknown ~user.
+    whole = Path(os.path.expanduser(text))
+    if os.path.isfile(whole):
         return GgufFile(whole.absolute())
     if text.lower().endswith(".gguf"):
-        raise UserError(f"The model file {whole} does not exist.")
+        raise UserError(f"The model file {whole} does not exist, or this user cannot reach it.")
     place, _, quantisation = text.rpartition(":")
     if not place or not _QUANTISATION.fullmatch(quantisation):
         place, quantisation = text, DEFAULT_QUANTISATION
-    folder = Path(place).expanduser()
-    if (folder / "config.json").is_file():
+    folder = Path(os.path.expanduser(place))
+    if os.path.isfile(folder / "config.json"):
         return Folder(folder.resolve(), quantisation.upper())
     place = re.sub(r"^(https://)?(huggingface|hf)\.co/", "", place).rstrip("/")
     if _REPOSITORY.fullmatch(place):

@@ -139,6 +139,15 @@ class Assignment(Message, frozen=True, kw_only=True):
     x_pass_us: PassCosts | None = None
 
 
+class Totals(Message, frozen=True, kw_only=True):
+    accepted: Uint
+    self_decoded: Uint
+    stale_bases: Uint
+    # Verdicts for drafts of 1, 2, 3... tokens, and with action 0, 1, 2...
+    draft_lengths: Annotated[tuple[Uint, ...], Meta(max_length=MAX_DRAFT_TOKENS)]
+    actions: Annotated[tuple[Uint, ...], Meta(max_length=256)]
+
+
 class Status(Message, frozen=True, kw_only=True):
     instance: Uri
     role: StatusRole
@@ -160,6 +169,7 @@ class Status(Message, frozen=True, kw_only=True):
     x_takes_drafts: bool | None = None
     # Verifiers: passes so far that served more than one session.
     x_shared_passes: Uint | None = None
+    x_totals: Totals | None = None
     # Drafters: sessions whose next proposal is being computed.
     x_drafting: tuple[Id, ...] | None = None
     # How long the current forward pass has been running.

@@ -33,6 +33,7 @@ from sdcpd.protocol.sampling import Logits, Weights
 from sdcpd.transport.exchange import Peer
 from sdcpd.transport.identity import Identity, Role
 from sdcpd.verifier.session import Session
+from sdcpd.verifier.tally import Tally
 
 POLL_TIMEOUT_S = 15
 EVENT_ATTEMPTS = 30
@@ -53,6 +54,7 @@ class Surroundings:
     random_bytes: Callable[[int], bytes]
     # The load that the other sessions make.
     other_load: Callable[[], int]
+    tally: Tally = field(default_factory=Tally)
     background: set[asyncio.Task[None]] = field(default_factory=set)
 
     def spawn(self, work: Coroutine[None, None, None]) -> None:
@@ -214,6 +216,7 @@ class LiveSession:
             return verdict
 
     def _count_refusal(self, problem: Problem) -> None:
+        self._around.tally.num_stale_bases += problem.code == Code.STALE_BASE
         self._refusals += problem.code in DRAFTERS_FAULT
         if self._refusals >= MAX_REFUSALS_IN_A_ROW and self.session.phase == Phase.DRAFTING:
             self.session.phase = Phase.WAITING
@@ -299,6 +302,7 @@ class LiveSession:
         self._check_served()
         self._log_length += 1
         self.session.apply(record)
+        self._around.tally.add(record)
         self._wake_pollers()
         if ending := self.session.ending:
             self._around.scheduler.release(self._tenant)

@@ -91,6 +91,7 @@ class Verifier:
             queue=scheduler.num_waiting,
             x_pass_ms=scheduler.current_pass_ms,
             x_shared_passes=scheduler.num_shared_passes,
+            x_totals=self._around.tally.totals(),
         )
 
     def _count_active(self) -> int:

@@ -1,0 +1,89 @@
+import asyncio
+from functools import partial
+
+import cbor2
+import lmdb
+import pytest
+
+from sdcpd.cache import commit_log
+from sdcpd.cache.lmdb_logs import LmdbLogs
+from sdcpd.errors import UserError
+from sdcpd.protocol.problems import Code, Problem
+
+
+def append(logs, log, index, **record):
+    data = cbor2.dumps({"epoch": 1} | record)
+    return logs.transact(partial(commit_log.append, log=log, index=index, epoch=1, record=data))
+
+
+async def read(logs, log):
+    stored = await logs.transact(partial(commit_log.read, log=log, start=0, max_bytes=1 << 30))
+    return [cbor2.loads(record) for record in stored]
+
+
+async def test_rival_appends_in_one_flush_have_one_winner(tmp_path):
+    logs = LmdbLogs(tmp_path)
+    outcomes = await asyncio.gather(
+        *(append(logs, f"log{n % 2}", 0, round=n) for n in range(6)), return_exceptions=True
+    )
+    assert outcomes[:2] == [None, None]
+    assert [outcome.code for outcome in outcomes[2:]] == [Code.CONFLICT] * 4
+    assert await read(logs, "log1") == [{"epoch": 1, "round": 1}]
+    logs.close()
+
+
+async def test_the_next_start_keeps_every_record_and_closes_what_was_open(tmp_path):
+    logs = LmdbLogs(tmp_path)
+    await append(logs, "open", 0, round=1)
+    await append(logs, "ended", 0, x_end={"finish": 4, "reason": "stop"})
+    logs.close()
+
+    logs = LmdbLogs(tmp_path)
+    await logs.close_abandoned()
+    first, fence, ending = await read(logs, "open")
+    assert (first["round"], fence, ending["x_end"]["finish"]) == (1, {"epoch": 2}, 5)
+    assert len(await read(logs, "ended")) == 1
+    await logs.collect(live=())
+    assert await read(logs, "ended")
+    await logs.collect(live={"open"}, retention_s=0)
+    assert await read(logs, "open") and not await read(logs, "ended")
+    logs.close()
+
+
+async def test_format_1_as_documented_opens(tmp_path):
+    record = cbor2.dumps({"epoch": 1, "round": 1})
+    with lmdb.open(str(tmp_path), max_dbs=3, lib_version=0) as environment:
+        for name, key, value in [
+            (b"meta", b"format", b"1"),
+            (b"tails", b"log", bytes.fromhex("00000001 00000001 0000000000000000")),
+            (b"records", b"log\0\0\0\0\0", record),
+        ]:
+            with environment.begin(environment.open_db(name), write=True) as transaction:
+                transaction.put(key, value)
+    logs = LmdbLogs(tmp_path)
+    await append(logs, "log", 1, round=2)
+    assert [record["round"] for record in await read(logs, "log")] == [1, 2]
+    logs.close()
+
+
+def test_a_later_format_is_refused_and_left_as_it_is(tmp_path):
+    with (
+        lmdb.open(str(tmp_path), max_dbs=3, lib_version=0) as environment,
+        environment.begin(environment.open_db(b"meta"), write=True) as transaction,
+    ):
+        transaction.put(b"format", b"2")
+    before = (tmp_path / "data.mdb").read_bytes()
+    with pytest.raises(UserError, match="newer sdcpd"):
+        LmdbLogs(tmp_path)
+    assert (tmp_path / "data.mdb").read_bytes() == before
+
+
+async def test_a_full_map_fails_the_append_and_keeps_the_log(tmp_path):
+    logs = LmdbLogs(tmp_path, map_bytes=1 << 18)
+    await append(logs, "log", 0, round=1)
+    with pytest.raises(Problem) as raised:
+        await append(logs, "log", 1, padding=bytes(1 << 19))
+    assert raised.value.code == Code.STORAGE_FAILED
+    await append(logs, "log", 1, round=2)
+    assert len(await read(logs, "log")) == 2
+    logs.close()

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+from gguf import dequantize
+
+from sdcpd.engine import library
+from sdcpd.engine.kernels import choice, native
+from sdcpd.engine.kernels.native import WEIGHT_TYPES, Kernels, Type
+
+
+@pytest.fixture(params=native.VARIANTS)
+def kernels(request):
+    if request.param not in native.supported_variants():
+        pytest.skip(f"this processor has no {request.param}")
+    return Kernels(request.param)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+def test_matmul_matches_plain_arithmetic_whatever_the_shape(kernels, kind):
+    random = np.random.default_rng(0)
+    for num_outputs, num_inputs in ((1, 256), (17, 512), (100, 2048)):
+        weights = native.random_weights(kind, num_outputs, num_inputs, random)
+        rows = random.standard_normal((70, num_inputs), np.float32)
+        rows[1], rows[2, :32] = 0, 1e4
+        whole = kernels.matmul(kind, weights, rows, 2)
+        assert_close(whole[3:], native.plain_matmul(kind, weights, rows[3:]))
+        assert_close(whole[:3], native.plain_matmul(kind, weights, rows[:3]))
+        assert_close(whole[3:], rows[3:] @ dequantize(weights, kind).T, tolerance=0.02)
+        for count in range(1, 35):
+            part = kernels.matmul(kind, weights, rows[5 : 5 + count], 1 + count % 3)
+            assert np.array_equal(part, whole[5 : 5 + count])
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("byte", [0x00, 0xFF, 0x80, 0x7F])
+def test_extreme_weights_and_activations_do_not_overflow(kernels, kind, byte):
+    weights = np.full_like(native.random_weights(kind, 8, 256, np.random.default_rng(0)), byte)
+    blocks = weights.reshape(-1, native.GGML_QUANT_SIZES[kind][1])
+    for offset in WEIGHT_TYPES[kind]:
+        blocks[:, offset : offset + 2] = np.array([0.01], np.float16).view(np.uint8)
+    rows = np.array([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64], np.float32)
+    assert_close(kernels.matmul(kind, weights, rows, 1), native.plain_matmul(kind, weights, rows))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(4, 4, 64), (9, 3, 64), (8, 1, 128), (2, 1, 256)]
+)
+def test_attention_matches_plain_arithmetic_whatever_the_order_of_cells(
+    kernels, heads, kv_heads, size
+):
+    random = np.random.default_rng(0)
+    queries = 2 * random.standard_normal((21, heads, size), np.float32)
+    keys, values = random.standard_normal((2, 301, kv_heads, size)).astype(np.float16)
+    # Two sequences, the second with a sliding window.
+    visible = np.zeros((21, 301), bool)
+    visible[:18, :200] = np.tri(18, 200, 182)
+    visible[18:, 200:] = np.tri(3, 101, 98) - np.tri(3, 101, 40)
+    whole = kernels.attend(queries, keys, values, visible, 2)
+    assert_close(whole, native.plain_attention(queries, keys, values, visible), 1e-4)
+
+    order = random.permutation(301)
+    shuffled = kernels.attend(queries, keys[order], values[order], visible[:, order], 3)
+    assert np.array_equal(shuffled, whole)
+    for row in (0, 17, 19):
+        alone = kernels.attend(queries[row : row + 1], keys, values, visible[row : row + 1], 1)
+        assert np.array_equal(alone[0], whole[row])
+
+
+def wrong_matmul(self, kind, weights, rows, threads):
+    return 1.01 * native.plain_matmul(kind, weights, rows)
+
+
+@pytest.mark.skipif(not native.supported_variants(), reason="our kernels need AVX2")
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        (library, "has_gpu", lambda: True, "uses a GPU"),
+        (choice, "supported_variants", list, "need x86-64 Linux with AVX2"),
+        (choice, "WEIGHT_TYPES", {}, "do not cover"),
+        (choice, "supported_variants", lambda: ["unbuilt"], "has no unbuilt kernels"),
+        (library, "VERSION", "9.9", "need llama-cpp-python"),
+        (Kernels, "matmul", wrong_matmul, "failed their self-check"),
+        (Kernels, "bind", lambda self, handle: False, "binary interface"),
+    ],
+)
+def test_anything_amiss_falls_back_and_says_why(monkeypatch, owner, name, value, reason):
+    monkeypatch.setattr(owner, name, value)
+    path = choice.attach_kernels("auto", {Type.Q4_0: 100})
+    assert path.variant is None
+    assert str(path).startswith("llama.cpp (") and reason in str(path)

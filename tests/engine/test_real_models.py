@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.tokenizer import Tokenizer
+from tests.support.daemon import sdcpd
+from tests.support.plain_llama import mean_divergence, plain_logits
+from tests.support.real_engine import all_logits, in_new_process, logits_under_every_schedule
+from tests.support.texts import STORY
+
+pytestmark = pytest.mark.skipif(not supported_variants(), reason="our kernels need AVX2")
+
+
+@pytest.fixture(scope="module")
+def tokens(model_135m):
+    return Tokenizer(model_135m).encode(STORY, False)
+
+
+@pytest.fixture(scope="module")
+def files(model_135m, original_135m, tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    return {"Q8_0": model_135m} | {
+        kind: Path(sdcpd("pull", f"{original_135m}:{kind}", models_dir=store).stdout.strip())
+        for kind in ("Q4_0", "Q4_K_M")
+    }
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M"])
+def test_a_positions_logits_are_the_same_bits_under_every_schedule(files, tokens, kind):
+    first, *others = in_new_process(logits_under_every_schedule, files[kind], tokens).items()
+    for schedule, logits in others:
+        assert np.array_equal(logits, first[1]), schedule
+
+
+def test_our_kernels_are_as_accurate_as_llama_cpps(files, original_135m, tokens):
+    reference = plain_logits(original_135m, tokens)
+    for kind, path in files.items():
+        ours, theirs = (
+            mean_divergence(reference, in_new_process(all_logits, path, setting, tokens))
+            for setting in ("auto", "off")
+        )
+        print(kind, ours, theirs)
+        # Rounding alone moves a figure from so few positions by about a thousandth of a nat.
+        assert ours < 1.05 * theirs + 0.001, kind

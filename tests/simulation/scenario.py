@@ -1,0 +1,183 @@
+"""One seeded run of the real roles under faults, and what must hold after it."""
+
+import asyncio
+import random
+from collections import Counter
+
+import cbor2
+
+from sdcpd.protocol import sampling
+from sdcpd.protocol.messages import Sampling
+from sdcpd.router.session import GenerationFailed
+from sdcpd.transport.identity import Role
+from tests.support.cluster import GREEDY, Cluster, job
+from tests.support.toy_model import STOP, WIDTH, ToyModel, decode_plainly, logits_after
+from tests.support.virtual_time import run_virtually
+
+RECOVERY_LIMIT_S = 180
+# Fewer than would make the router blame the request, which test_recovery.py covers.
+MAX_VERIFIER_FAULTS = 3
+
+
+class Scenario:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.cluster = Cluster(seed=seed, max_sessions=self.random.choice((2, 8)))
+        self.world = self.cluster.world
+        self.workers = {}  # URI -> how to start it again
+        self.requests = []
+        self.seen = Counter()
+
+    async def run(self):
+        async with self.cluster:
+            self._start_workers()
+            clients = [
+                self.cluster.node.spawn(self._client(self._random_job()))
+                for _ in range(self.random.randint(1, 4))
+            ]
+            self.world.chances = {
+                fault: self.random.choice((0, 0.01, 0.06))
+                for fault in ("drop", "reset", "delay", "repeat")
+            }
+            for _ in range(self.random.randint(1, 7)):
+                await asyncio.sleep(self.random.expovariate(self.random.choice((5, 1, 0.3))))
+                if not all(client.done() for client in clients):
+                    await self._fault()
+            self._heal()
+            _, unfinished = await asyncio.wait(clients, timeout=RECOVERY_LIMIT_S)
+            assert not unfinished, "a session did not end once the faults had stopped"
+            # Lets a deposed verifier that has only now woken up try its append.
+            await asyncio.sleep(1)
+            self._check_logs()
+            for client in clients:
+                client.result()
+            for node in self.world.nodes.values():
+                assert node is self.cluster.node or not node.running.done(), node.running.result()
+        return self
+
+    def _start_workers(self):
+        cluster, choose = self.cluster, self.random.choice
+        capacity = choose((80, 4096))
+
+        def verifier(node):
+            cluster.start_verifier(ToyModel(capacity=capacity), 0.1, node=node)
+
+        def drafter(noise, trusted):
+            return lambda node: cluster.start_drafter(
+                "lookup" if noise is None else ToyModel(noise, capacity), 0.004, trusted, node
+            )
+
+        plans = [(Role.VERIFIER, verifier)] * choose((1, 2)) + [
+            (Role.DRAFTER, drafter(choose((None, 0.5, 1.0, 50.0)), choose((True, True, False))))
+            for _ in range(choose((0, 1, 2, 2)))
+        ]
+        for role, start in plans:
+            node = self.world.add_node(role)
+            self.workers[node.uri] = start
+            start(node)
+
+    def _random_job(self):
+        choose = self.random.choice
+        seeded = Sampling(temperature_milli=900, seed=self.random.getrandbits(64))
+        return job(
+            max_new=self.random.randint(1, 50),
+            sampling=choose((GREEDY, seeded, Sampling(top_k=3))),
+            prompt=[1, 2, *(self.random.randrange(WIDTH) for _ in range(choose((0, 3, 20))))],
+            stop=choose(((), (STOP,))),
+            speculative=self.random.random() < 0.9,
+        )
+
+    async def _client(self, request):
+        await asyncio.sleep(self.random.uniform(0, 1))
+        received = []
+        self.requests.append((request, received))
+        leaves_after_s = self.random.uniform(0, 3) if self.random.random() < 0.1 else None
+        try:
+            async with asyncio.timeout(leaves_after_s):
+                await self.cluster.generate(request, received)
+        except TimeoutError:
+            self.seen["client left"] += 1
+            _check_is_targets(request, received)
+        except GenerationFailed as failure:
+            raise AssertionError(f"a healthy request failed: {failure}") from None
+        else:
+            _check_is_targets(request, received)
+            assert len(received) == request.max_new or received[-1] in request.stop
+
+    async def _fault(self):
+        if self.random.random() < 0.1:
+            return await self._sleep_whole_machine()
+        node = self.world.nodes[self.random.choice(list(self.workers))]
+        if not node.is_alive or node.is_frozen:
+            return self._revive(node)
+        if node.role == Role.VERIFIER:
+            self.seen["verifier faults"] += 1
+            if self.seen["verifier faults"] > MAX_VERIFIER_FAULTS:
+                return None
+        fault = self.random.choice(("kill", "restart", "freeze", "long freeze"))
+        self.seen[f"{fault} {node.role}"] += 1
+        (node.freeze if "freeze" in fault else node.kill)()
+        if fault == "long freeze":
+            await asyncio.sleep(self.random.uniform(4, 8))
+        if fault in ("restart", "long freeze"):
+            self._revive(node)
+        return None
+
+    async def _sleep_whole_machine(self):
+        self.seen["sleep"] += 1
+        awake = [p for p in (*self.world.nodes.values(), self.world.wires) if not p.is_frozen]
+        for process in awake:
+            process.freeze()
+        await asyncio.sleep(3600)
+        self.random.shuffle(awake)
+        for process in awake:
+            process.thaw()
+
+    def _revive(self, node):
+        if node.is_alive:
+            node.thaw()
+        else:
+            self.workers[node.uri](self.world.add_node(node.role, node.uri))
+
+    def _heal(self):
+        self.world.chances = {}
+        for uri in self.workers:
+            self._revive(self.world.nodes[uri])
+
+    def _check_logs(self):
+        logged = []
+        for stored in self.world.logs.records.values():
+            records = [cbor2.loads(record) for record in stored]
+            epochs = [record["epoch"] for record in records]
+            assert epochs == sorted(epochs), "a fenced epoch committed"
+            commits = [record for record in records if "round" in record]
+            assert [c["round"] for c in commits] == list(range(1, len(commits) + 1))
+            prompts = [record["x_open"]["prompt"] for record in records if "x_open" in record]
+            logged.append((prompts, [token for commit in commits for token in commit["emitted"]]))
+            self.seen["failovers with output"] += len({c["epoch"] for c in commits}) > 1
+        for request, received in self.requests:
+            assert not received or any(
+                prompts == [list(request.prompt)] and tokens[: len(received)] == received
+                for prompts, tokens in logged
+            ), "tokens were released that the log does not hold"
+        for exchange in self.cluster.traffic:
+            if exchange.response and exchange.response.status >= 400:
+                assert exchange.response.status != 500, exchange
+                self.seen[exchange.answer.get("title") or exchange.answer["x_code"]] += 1
+
+
+def _check_is_targets(request, received):
+    if request.sampling.top_k is None:
+        expected = decode_plainly(request.prompt, request.max_new, request.sampling, request.stop)
+        assert received == expected[: len(received)], "the output is not the target's"
+    for index, token in enumerate(received):
+        logits = logits_after([*request.prompt, *received[:index]])
+        assert sampling.distribution(logits, request.sampling)[token] > 0
+
+
+def simulate(seed):
+    try:
+        return run_virtually(Scenario(seed).run())
+    except BaseException as error:
+        error.add_note(f"simulation seed {seed}")
+        raise

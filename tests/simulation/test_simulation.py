@@ -1,0 +1,50 @@
+import os
+from collections import Counter
+
+import pytest
+
+from sdcpd.cache import commit_log
+from sdcpd.cache.commit_log import Tail
+from tests.simulation.scenario import simulate
+
+NUM_SEEDS = int(os.environ.get("SIMULATION_SEEDS", "400"))
+
+
+@pytest.mark.timeout(0)
+def test_answers_survive_any_mix_of_faults():
+    seen = Counter()
+    for seed in range(NUM_SEEDS):
+        seen += simulate(seed).seen
+    hard_paths = {
+        "failovers with output",
+        "kill drafter",
+        "long freeze verifier",
+        "sleep",
+        "client left",
+        "sdcp-stale-epoch",
+        "sdcp-not-assigned",
+    }
+    assert hard_paths <= seen.keys()
+
+
+def test_a_seed_replays_exactly():
+    def transcript(seed):
+        return [(e.caller, e.request, e.response) for e in simulate(seed).cluster.traffic]
+
+    for seed in range(10):
+        assert transcript(seed) == transcript(seed)
+
+
+def test_the_simulation_catches_a_log_that_ignores_its_fence(monkeypatch):
+    honest = commit_log.append
+
+    def append(transaction, log, index, epoch, record):
+        tail = transaction.tail(log)
+        if epoch >= tail.epoch:
+            return honest(transaction, log, index, epoch, record)
+        return transaction.add(log, record, Tail(tail.length + 1, tail.epoch))
+
+    monkeypatch.setattr(commit_log, "append", append)
+    with pytest.raises(AssertionError, match="a fenced epoch committed"):
+        for seed in range(400):
+            simulate(seed)

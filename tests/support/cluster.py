@@ -1,0 +1,198 @@
+"""The real router, verifier and drafter around toy models, in either world of networks.py."""
+
+import asyncio
+import json
+import random
+from dataclasses import dataclass
+
+import cbor2
+
+from sdcpd.cache.client import Cache
+from sdcpd.cache.shared_memory import SharedMemory
+from sdcpd.cache.store import Store
+from sdcpd.drafter.service import Drafter
+from sdcpd.engine.scheduler import Scheduler
+from sdcpd.protocol.messages import Sampling, Status, StatusRole
+from sdcpd.router.contracts import Job, Target
+from sdcpd.router.registry import Registry
+from sdcpd.router.service import Router
+from sdcpd.transport.exchange import Peer, Request, Response
+from sdcpd.transport.heartbeat import STATUS_TTL_MS
+from sdcpd.transport.identity import Role
+from sdcpd.transport.routes import Routes
+from sdcpd.verifier.service import Verifier
+from tests.support.networks import SimulatedWorld
+from tests.support.toy_model import WIDTH, ToyModel
+
+TARGET, TOKENIZER, DRAFT_MODEL = b"t" * 32, b"k" * 32, b"d" * 32
+SCOPE = b"s" * 16
+PROMPT = (3, 1, 4, 1, 5)
+GREEDY = Sampling(temperature_milli=0)
+# Extra rows are cheap, so that drafters draft.
+PASS_US = tuple(50_000 + 500 * row for row in range(17))
+
+
+def job(max_new=40, sampling=GREEDY, prompt=PROMPT, stop=(), scope=SCOPE, **options):
+    return Job(tuple(prompt), max_new, stop, sampling, scope, **options)
+
+
+def read_body(body, media_type):
+    readers = {"application/sdcp+cbor": cbor2.loads, "application/problem+json": json.loads}
+    return readers[media_type](body) if media_type in readers else body
+
+
+@dataclass
+class Exchange:
+    caller: str
+    server: str
+    request: Request
+    response: Response | None = None
+
+    @property
+    def sent(self):
+        return read_body(self.request.body, self.request.media_type)
+
+    @property
+    def answer(self):
+        return read_body(self.response.body, self.response.media_type)
+
+
+async def until(condition, limit_s=20):
+    async with asyncio.timeout(limit_s):
+        while not (result := condition()):
+            await asyncio.sleep(0.005)
+    return result
+
+
+class Cluster:
+    """Use with `async with`. `traffic` has every request that any instance received."""
+
+    def __init__(self, world=None, seed=0, max_sessions=8, forced_rule=None):
+        self.world = world or SimulatedWorld(seed)
+        self.random = random.Random(seed)
+        self.traffic = []
+        self._max_sessions = max_sessions
+        self.node = self.world.add_node(Role.ROUTER)
+        self.store = Store(self.world.logs, SharedMemory())
+        self.registry = Registry([])
+        self.router = Router(
+            Target(TARGET, TOKENIZER, WIDTH),
+            self.registry,
+            self.store,
+            self.node.network,
+            max_sessions,
+            self.random.randbytes,
+            forced_rule,
+        )
+
+    async def __aenter__(self):
+        self.serve(self.node, Routes(self.store.routes() + self.router.routes()))
+        self.node.spawn(self.router.run())
+        return self
+
+    async def __aexit__(self, *_):
+        await self.world.close()
+
+    def serve(self, node, handler):
+        async def record(caller, request):
+            exchange = Exchange(caller.uri, node.uri, request)
+            self.traffic.append(exchange)
+            exchange.response = await handler(caller, request)
+            return exchange.response
+
+        node.serve(record)
+
+    def exchanges(self, path_end, server=None):
+        return [
+            e
+            for e in self.traffic
+            if e.request.path.partition("?")[0].endswith(path_end)
+            and (server is None or e.server == server.uri)
+        ]
+
+    def _about(self, node, role, model, **extensions):
+        return Status(
+            instance=node.uri,
+            role=role,
+            load=0,
+            queue=0,
+            ttl_ms=STATUS_TTL_MS,
+            x_boot=self.random.randbytes(16),
+            x_model=model,
+            **extensions,
+        )
+
+    def _run(self, node, service):
+        node.service = service
+        self.serve(node, Routes(service.routes()))
+        node.running = node.spawn(service.run())
+        return node
+
+    def _scheduler(self, node, model, pass_s, waits_for_room):
+        node.model, node.gate = model, asyncio.Event()
+        node.gate.set()
+
+        async def forward(chunks):
+            await asyncio.sleep(pass_s(chunks) if callable(pass_s) else pass_s)
+            await node.gate.wait()
+            return model.forward(chunks)
+
+        return Scheduler(model, forward, waits_for_room)
+
+    def start_verifier(self, model=None, pass_s=0.001, pass_us=PASS_US, node=None, memory=None):
+        node = node or self.world.add_node(Role.VERIFIER)
+        model = model or ToyModel()
+        about = self._about(
+            node,
+            StatusRole.VERIFIER,
+            TARGET,
+            x_tokenizer=TOKENIZER,
+            x_pass_us=pass_us,
+            x_takes_drafts=model.can_cut_back,
+        )
+        router = Peer(node.network, self.node.uri)
+        node.num_draws = 0
+
+        def random_bytes(count):
+            node.num_draws += 1
+            return self.random.randbytes(count)
+
+        scheduler = self._scheduler(node, model, pass_s, True)
+        cache = Cache(router, memory or SharedMemory())
+        return self._run(
+            node, Verifier(about, scheduler, cache, router, self._max_sessions, random_bytes)
+        )
+
+    def start_drafter(
+        self, model=None, step_s=0.0, trusted=True, node=None, randomness=None, memory=None
+    ):
+        """`model` is a ToyModel, or "lookup"."""
+        node = node or self.world.add_node(Role.DRAFTER)
+        if trusted and node.uri not in self.registry.trusted_drafters:
+            self.registry.trusted_drafters.append(node.uri)
+        scheduler = None
+        if model != "lookup":
+            scheduler = self._scheduler(node, model or ToyModel(noise=0.8), step_s, False)
+        about = self._about(
+            node, StatusRole.DRAFTER, DRAFT_MODEL, x_tokenizer=TOKENIZER if scheduler else None
+        )
+        router = Peer(node.network, self.node.uri)
+        cache = Cache(router, memory or SharedMemory())
+        randomness = randomness or random.Random(self.random.random())
+        return self._run(
+            node,
+            Drafter(about, scheduler, step_s, cache, router, self._max_sessions, randomness),
+        )
+
+    async def joined(self, *nodes):
+        await until(lambda: all(node.uri in self.registry.instances for node in nodes))
+
+    async def generate(self, job, received=None):
+        """Tokens are added to `received` as they arrive."""
+        received = [] if received is None else received
+        with self.router.start(job) as generation:
+            self.generation = generation
+            async for output in generation.outputs():
+                received += output.tokens
+                self.last_output = output
+        return received

@@ -1,0 +1,145 @@
+"""Runs sdcpd as a user would: through its command line."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import openai
+import psutil
+
+COMMAND = (sys.executable, "-P", "-m", "sdcpd")
+
+
+def environment(settings):
+    """Names in lower case are sdcpd's settings; others are passed as they are."""
+    return os.environ | {
+        f"SDCPD_{name.upper()}" if name.islower() else name: str(value)
+        for name, value in settings.items()
+    }
+
+
+def sdcpd(*arguments, status=0, input=None, **settings):
+    command = [*COMMAND, *map(str, arguments)]
+    done = subprocess.run(
+        command, env=environment(settings), capture_output=True, text=True, input=input
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def start_sdcpd(*arguments, log, **settings):
+    with log.open("ab") as file:
+        command = [*COMMAND, *map(str, arguments)]
+        return subprocess.Popen(command, env=environment(settings), stdout=file, stderr=file)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, limit_s=60):
+    deadline = time.monotonic() + limit_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def user_says(text):
+    return [{"role": "user", "content": text}]
+
+
+class Daemon:
+    def __init__(self, folder, model, *drafts, flags=(), **settings):
+        self.state, self.log = folder / "state", folder / "log"
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.key = str(settings.get("api_keys", "none")).split(",")[0]
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+        self._flags = ["--port", self.port, "--state-dir", self.state, *flags]
+        self._flags += ["--model", model] if model else []
+        self._flags += [word for draft in drafts for word in ("--draft", draft)]
+        self._settings = settings
+
+    def launch(self):
+        self.process = start_sdcpd("serve", *self._flags, log=self.log, **self._settings)
+        return self
+
+    def __enter__(self):
+        self.launch()
+        try:
+            wait_for(self._is_ready, 300)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def _is_ready(self):
+        assert self.process.poll() is None, self.log.read_text()
+        return self.health() == 200
+
+    def __exit__(self, *_):
+        self.stop()
+        print(log := self.log.read_text())
+        assert "Traceback" not in log
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+
+    def send(self, path, body=None, headers=None, method=None):
+        """Returns the response whatever its status."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        usual = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        request = urllib.request.Request(
+            self.url + path, data, usual | (headers or {}), method=method
+        )
+        try:
+            return urllib.request.urlopen(request, timeout=600)
+        except urllib.error.HTTPError as refusal:
+            return refusal
+
+    def health(self):
+        with contextlib.suppress(OSError), self.send("/health") as response:
+            return response.status
+
+    def status(self):
+        with self.send("/status") as response:
+            return json.load(response)
+
+    def instances(self, role):
+        return [each for each in self.status()["instances"] if each["role"] == role]
+
+    def wait_until_whole(self):
+        wait_for(lambda: all(each["state"] == "ready" for each in self.status()["instances"]))
+
+    def processes(self):
+        own = psutil.Process(self.process.pid)
+        return [own, *own.children(recursive=True)]
+
+    def chat(self, text, *, extra=None, **options):
+        messages = user_says(text) if isinstance(text, str) else text
+        return self.client.chat.completions.create(
+            model="any", messages=messages, extra_body=extra, **{"temperature": 0} | options
+        )
+
+    def say(self, text, **options):
+        return self.chat(text, **options).choices[0].message.content

@@ -1,0 +1,89 @@
+"""A model whose output is known: each distribution is a table entry picked by the whole prefix."""
+
+import functools
+
+import numpy as np
+
+from sdcpd.engine.model import MAX_PASS_ROWS
+from sdcpd.protocol import sampling
+from sdcpd.protocol.messages import Sampling
+
+WIDTH = 16
+STOP = 0
+STATES = 4093
+
+
+@functools.cache
+def logit_table(noise=0.0):
+    """With `noise`, a drafter's: the larger, the more often it disagrees with the target."""
+    table = 2 * np.random.default_rng(1).standard_normal((STATES, WIDTH))
+    table += noise * np.random.default_rng(2).standard_normal(table.shape)
+    table[:, STOP] -= 3
+    return table.astype(np.float32)
+
+
+def state_of(tokens, state=1):
+    """Far more states than table entries, so that greedy output does not fall into a cycle."""
+    for token in tokens:
+        state = (48271 * state + token + 7) % (2**31 - 1)
+    return state
+
+
+def logits_after(tokens, noise=0.0):
+    return logit_table(noise)[state_of(tokens) % STATES]
+
+
+def decode_plainly(prompt, count, profile=None, stop=()):
+    """The target alone, one token at a time: greedy, or by rule 192 with a seeded profile."""
+    profile = profile or Sampling(temperature_milli=0)
+    output = []
+    while len(output) < count and not (output and output[-1] in stop):
+        p = sampling.distribution(logits_after([*prompt, *output]), profile)
+        output.append(sampling.keyed_token(p, profile.seed or 0, len(output) + 1))
+    return output
+
+
+class ToyModel:
+    """Implements Model, and fails on any use that would corrupt a real model's KV memory."""
+
+    def __init__(self, noise=0.0, capacity=4096, num_sequences=16, can_cut_back=True):
+        self.vocabulary_size = WIDTH
+        self.capacity, self.num_sequences, self.can_cut_back = capacity, num_sequences, can_cut_back
+        self.passes = []
+        self._table = logit_table(noise)
+        self._states = [[] for _ in range(num_sequences)]
+
+    def row(self, state, token):
+        return self._table[state % STATES]
+
+    def forward(self, chunks):
+        assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= MAX_PASS_ROWS
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        self.passes.append(list(chunks))
+        results = []
+        for chunk in chunks:
+            states = self._states[chunk.sequence]
+            assert chunk.start == len(states)
+            rows = []
+            for token in chunk.tokens:
+                assert 0 <= token < self.vocabulary_size
+                states.append(state_of([token], states[-1] if states else 1))
+                rows.append(self.row(states[-1], token))
+            wanted = rows[len(rows) - chunk.num_logits :]
+            results.append(np.array(wanted, np.float32).reshape(-1, self.vocabulary_size))
+        assert sum(map(len, self._states)) <= self.capacity
+        return results
+
+    def truncate(self, sequence, length):
+        length = length if self.can_cut_back else 0
+        del self._states[sequence][length:]
+        return length
+
+    def share_prefix(self, source, empty, length):
+        assert not self._states[empty] and length <= len(self._states[source])
+        self._states[empty] = self._states[source][: length if self.can_cut_back else 0]
+        return len(self._states[empty])
+
+    @property
+    def num_rows_computed(self):
+        return sum(len(chunk.tokens) for chunks in self.passes for chunk in chunks)
