@@ -18,8 +18,10 @@ def kernels(variant: str) -> Extension:
         sources=sorted(map(str, SOURCES.glob("*.c"))),
         depends=sorted(map(str, SOURCES.glob("*.h"))),
         # With contraction on, the compiler could round two copies of one formula differently.
+        # Without -fno-tree-ter, GCC reorders the matmul's steps and runs out of registers.
         extra_compile_args=[
             *("-O3", "-std=gnu11", "-fopenmp", "-ffp-contract=off", "-fvisibility=hidden"),
+            "-fno-tree-ter",
             *VARIANTS[variant],
         ],
         extra_link_args=["-fopenmp", "-ldl"],

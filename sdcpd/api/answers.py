@@ -125,7 +125,7 @@ class ServedModel:
             max_new=min(request.max_tokens or room, room),
             stop=self._tokenizer.end_tokens,
             sampling=request.sampling,
-            scope=scope if request.uses_cache else secrets.token_bytes(16),
+            scope=scope if request.uses_cache else None,
             speculative=request.speculative,
         )
         with contextlib.ExitStack() as stack:

@@ -1,5 +1,6 @@
 """Benchmark prompts in Spec-Bench's format: a JSON object a line, with `category` and `turns`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,7 @@ from sdcpd.errors import UserError
 from sdcpd.text_files import decode_text
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+REWRITE_PROMPTS = Path(__file__).with_name("rewrite.jsonl")
 MAX_FILE_BYTES = 64 << 20
 
 
@@ -17,6 +19,19 @@ MAX_FILE_BYTES = 64 << 20
 class Prompt:
     task: str
     text: str
+
+
+def background(prompts: Sequence[Prompt], index: int, num_characters: int) -> str:
+    """The other prompts, as text with which to lengthen prompt number `index`."""
+    others = [*prompts[index + 1 :], *prompts[:index]] or prompts
+    text = "".join(f"{prompt.text}\n\n" for prompt in others)
+    return (text * (num_characters // len(text) + 1))[: max(0, num_characters)]
+
+
+def lengthened(prompts: Sequence[Prompt], index: int, num_characters: int) -> Prompt:
+    earlier = background(prompts, index, num_characters)
+    text = f"Earlier requests, all dealt with:\n\n{earlier}\n\nThe new request:\n\n"
+    return Prompt(prompts[index].task, text + prompts[index].text)
 
 
 class _Line(msgspec.Struct):

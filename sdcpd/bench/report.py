@@ -17,6 +17,7 @@ class Row:
     task: str
     server: str
     prompts: int
+    mean_prompt_tokens: int
     tokens: int
     tokens_per_second: float | None
     decode_ratio: float | None
@@ -51,6 +52,7 @@ def summarise(samples: Sequence[Sample], servers: Sequence[str]) -> list[Row]:
                     task,
                     server,
                     prompts=len(own),
+                    mean_prompt_tokens=sum(s.prompt_tokens for s in own) // len(own),
                     tokens=tokens,
                     tokens_per_second=_decode_rate(own),
                     decode_ratio=_divide(_decode_rate(own), _decode_rate(baseline)),

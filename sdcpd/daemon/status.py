@@ -22,6 +22,8 @@ def describe_instances(
             "model": plan.model.name if plan.model else "lookup",
             "state": "starting",
             "restarts": supervisor.num_restarts,
+            "file_bytes": plan.model.file_bytes if plan.model else 0,
+            "kv_bytes": plan.model.kv_bytes_per_token * plan.context if plan.model else 0,
         }
         described.append(own | (_reported(instance.status) if instance else {}))
     local = {supervisor.uri for supervisor in supervisors}
@@ -44,10 +46,12 @@ def _reported(status: Status) -> dict[str, Any]:
         "kernels": status.x_kernels,
         "load": status.load,
         "queue": status.queue,
+        "model_seconds": (status.x_model_ms or 0) / 1000,
     }
     if status.role == StatusRole.VERIFIER:
         return common | {
             "speculates": status.x_takes_drafts,
+            "identical_output": status.x_exact,
             "shared_passes": status.x_shared_passes,
         }
     return common | {"acceptance": (status.accept_milli or 0) / 1000}

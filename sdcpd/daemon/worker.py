@@ -26,6 +26,7 @@ from sdcpd.cache.client import Cache
 from sdcpd.cache.shared_memory import SharedMemory
 from sdcpd.daemon.logs import log_to_stderr
 from sdcpd.daemon.worker_plan import CANNOT_START, WorkerPlan
+from sdcpd.drafter.experience import Experience
 from sdcpd.drafter.service import Drafter
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.llama import LlamaModel
@@ -65,6 +66,7 @@ def _load(plan: WorkerPlan, file: ModelFile, about: Status) -> tuple[LlamaModel,
         x_model=file.digest,
         x_tokenizer=file.tokenizer_digest,
         x_kernels=str(kernels),
+        x_exact=model.is_exact,
         x_context=plan.context,
     )
 
@@ -82,7 +84,7 @@ def _make_verifier(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) 
 
 
 def _make_drafter(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) -> Drafter:
-    scheduler, step_s = None, 0.0
+    scheduler, experience = None, Experience(0, 0)
     about = replace(about, x_name="lookup", x_model=LOOKUP_DIGEST)
     if plan.model:
         model, about = _load(plan, plan.model, about)
@@ -90,10 +92,12 @@ def _make_drafter(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) -
             raise UserError(
                 f"{plan.model.name} cannot draft: its state cannot be cut back. Leave it out."
             )
-        step_s = min(model.time_pass(1) for _ in range(3))
+        rows = min(32, plan.context)
+        step_s, rows_s = (min(model.time_pass(n, 1) for _ in range(3)) for n in (1, rows))
+        experience = Experience(step_s, rows_s / rows)
         # Never waits: the session it would wait for may itself be waiting at the verifier.
         scheduler = Scheduler(model, on_thread(_model_thread, model), waits_for_room=False)
-    return Drafter(about, scheduler, step_s, cache, router, plan.sessions, random.Random())
+    return Drafter(about, scheduler, experience, cache, router, plan.sessions, random.Random())
 
 
 async def _serve(plan: WorkerPlan) -> None:

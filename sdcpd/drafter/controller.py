@@ -5,62 +5,22 @@ is expected to add is worth more than the time it takes, at the rate the session
 Every cost and every chance of acceptance is measured as the drafter runs.
 """
 
-from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from itertools import pairwise
 
-from sdcpd.drafter.lookup import MATCH_LENGTHS, Match
+from sdcpd.drafter.experience import Average, Experience
+from sdcpd.drafter.lookup import Match
+from sdcpd.protocol.speed import LONGEST_DRAFT_WEIGHED, PassCosts, best_rate
 
-CONFIDENCE_EDGES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
-# This and the other first estimates below count for a few samples, and soon give way.
-FIRST_MODEL_CHANCE = 0.7
-FIRST_WEIGHT = 8
-# For a verifier that reports no costs, an extra row is taken to be cheap.
-UNKNOWN_PASS_US = (50_000, 52_500)
+# How far past the next token to look, since one that does not pay may lead to some that do.
+LOOK_AHEAD = 4
 
 
 class Source(Enum):
     MODEL = "model"
     LOOKUP = "lookup"
-
-
-class Average:
-    """A plain mean at first, then a moving one over about `memory` samples."""
-
-    def __init__(self, value: float, memory: int, weight: int = FIRST_WEIGHT) -> None:
-        self.value, self._memory, self._weight = value, memory, weight
-
-    def add(self, sample: float) -> None:
-        self._weight = min(self._weight + 1, self._memory)
-        self.value += (sample - self.value) / self._weight
-
-    def add_time(self, sample: float) -> None:
-        """A prefill or a stall says nothing about the next round, so it counts for little."""
-        self.add(min(sample, 2 * self.value))
-
-
-class Experience:
-    """What a drafter has learnt over all its sessions of one kind, greedy or sampled."""
-
-    def __init__(self, step_s: float) -> None:
-        self.step_s = Average(step_s, 16, weight=1)
-        self.quickest_step_s = step_s
-        self.lookup_chances = [Average(length / (length + 3), 100) for length in MATCH_LENGTHS]
-        middles = [edge - 0.075 for edge in (*CONFIDENCE_EDGES, 1.025)]
-        self._model_chances = {
-            (band, agrees): Average(0.5 + middle / 2 if agrees else 0.1 + 0.85 * middle, 200)
-            for band, middle in enumerate(middles)
-            for agrees in (False, True)
-        }
-
-    def learn_step(self, seconds: float) -> None:
-        self.step_s.add_time(seconds)
-        self.quickest_step_s = min(self.quickest_step_s, seconds)
-
-    def model_chance(self, confidence: float, lookup_agrees: bool) -> Average:
-        """For a token to which the model gave probability `confidence`."""
-        return self._model_chances[bisect(CONFIDENCE_EDGES, confidence), lookup_agrees]
 
 
 @dataclass(frozen=True)
@@ -71,28 +31,44 @@ class Drafted:
 
 
 class Controller:
-    """One session's estimates. `pass_us` is the verifier's cost for 1, 2, 3... rows."""
+    """One session's estimates."""
 
-    def __init__(self, experience: Experience, pass_us: Sequence[int] | None, m_max: int) -> None:
-        self.experience = experience
-        costs = [us / 1e6 for us in pass_us or UNKNOWN_PASS_US]
-        while len(costs) <= m_max:
-            costs.append(costs[-1] + max(0.0, costs[-1] - costs[-2]))
-        self._pass_s = costs
-        # The measured round trip over the reported cost; it grows with context and load.
+    def __init__(self, experience: Experience, rule: int, costs: PassCosts) -> None:
+        self.experience, self.chances = experience, experience.chances(rule)
+        # Sessions in the verifier's passes. Each is taken to draft as this one does, so that what
+        # a row costs the others is counted too.
+        self.num_sharing = 1
+        self._costs = costs
+        # The measured round trip over the reported cost; it grows with the context.
         self._slowdown = Average(1.0, 16, weight=1)
-        self._model_chance = Average(FIRST_MODEL_CHANCE, 48, weight=16)
+        self._model_chance = Average(experience.model_chance.value, 48, weight=16)
+        self._lookup_share = Average(0.2, 48)
         self._round_tokens = Average(1.5, 32)
-        self._round_s = Average(costs[0], 32)
+        # In passes without a draft, so that it holds when the load or the context changes.
+        self._round_cost = Average(1.0, 32)
+
+    def _verifying_s(self, length: int) -> float:
+        return self._slowdown.value * self._costs.seconds(self.num_sharing * (length + 1))
+
+    def pays_to_catch_up(self, backlog: int, room: int) -> bool:
+        """Whether the model will win back the time to read `backlog` tokens that it lacks."""
+        round_s = [self._verifying_s(length) for length in range(LONGEST_DRAFT_WEIGHED + 1)]
+        rate = best_rate(self._model_chance.value, self.experience.step_s.value, round_s)
+        num_helped = min(room, self.experience.output_length.value) * (1 - self._lookup_share.value)
+        saved_s = num_helped * (round_s[0] - 1 / rate)
+        return saved_s > self.num_sharing * backlog * self.experience.row_s.value
 
     def next_source(
         self, drafted: Sequence[Drafted], limit: int, match: Match | None, has_model: bool
     ) -> Source | None:
+        length = len(drafted) + 1
+        if length > limit:
+            return None
         survival = 1.0
         for earlier in drafted:
             survival *= earlier.chance.value
         options: dict[Source, tuple[float, float]] = {}
-        lookup_chance = self.experience.lookup_chances[match.strength].value if match else 0.0
+        lookup_chance = self.chances.of_match(match).value if match else 0.0
         if match:
             options[Source.LOOKUP] = (lookup_chance, 0.0)
         if has_model:
@@ -100,50 +76,49 @@ class Controller:
             chance = max(self._model_chance.value, lookup_chance)
             options[Source.MODEL] = (chance, self.experience.step_s.value)
 
-        rate = self._round_tokens.value / self._round_s.value
+        rate = self._round_tokens.value / (self._round_cost.value * self._verifying_s(0))
+        round_s = [
+            self._verifying_s(n) for n in range(length - 1, min(limit, length + LOOK_AHEAD) + 1)
+        ]
+        first_row_s, *later_rows_s = (b - a for a, b in pairwise(round_s))
 
-        def gain(length: int, survival: float, step_s: float) -> float:
-            """Of the token that makes the draft `length` long, net of its time."""
-            row_s = self._slowdown.value * (self._pass_s[length] - self._pass_s[length - 1])
-            return survival - rate * (step_s + row_s)
-
-        def best_sequel(length: int, survival: float, chance: float, step_s: float) -> float:
+        def best_sequel(survival: float, chance: float, step_s: float) -> float:
             best = total = 0.0
-            for longer in range(length + 1, min(limit, length + 4) + 1):
+            for row_s in later_rows_s:
                 survival *= chance
-                total += gain(longer, survival, step_s)
+                total += survival - rate * (step_s + row_s)
                 best = max(best, total)
             return best
 
-        length = len(drafted) + 1
         worth = {
-            source: gain(length, survival * chance, step_s)
-            + max(best_sequel(length, survival * chance, *sequel) for sequel in options.values())
+            source: survival * chance
+            - rate * (step_s + first_row_s)
+            + max(best_sequel(survival * chance, *sequel) for sequel in options.values())
             for source, (chance, step_s) in options.items()
-            if length <= limit
         }
         best = max(worth, key=worth.__getitem__, default=None)
         return best if best and worth[best] > 0 else None
 
     def learn_round(self, drafted: Sequence[Drafted], accepted: int, round_trip_s: float) -> None:
         """Also for a round without a draft."""
-        pass_s = self._pass_s[len(drafted)]
-        self._slowdown.add_time(round_trip_s / pass_s)
+        experience, verifying_s = self.experience, self._verifying_s(len(drafted))
+        self._slowdown.add_time(self._slowdown.value * round_trip_s / verifying_s)
         num_steps = sum(token.source is Source.MODEL for token in drafted)
-        self._round_s.add(self._slowdown.value * pass_s + num_steps * self.experience.step_s.value)
+        round_s = self._verifying_s(len(drafted)) + num_steps * experience.step_s.value
+        self._round_cost.add(round_s / self._verifying_s(0))
         self._round_tokens.add(accepted + 1)
         # Tokens after the first rejected one were never judged.
         for position, token in enumerate(drafted[: accepted + 1]):
             if token.source is Source.MODEL:
-                token.chance.add(position < accepted)
-                self._model_chance.add(position < accepted)
+                for average in (token.chance, self._model_chance, experience.model_chance):
+                    average.add(position < accepted)
         if num_steps == 0:
-            # An unused model gives no evidence, so doubt about it fades until it is tried again.
-            self._model_chance.value += (FIRST_MODEL_CHANCE - self._model_chance.value) / 200
-            step_s = self.experience.step_s
-            step_s.value += (self.experience.quickest_step_s - step_s.value) / 20
+            experience.forget_a_little()
+            self._model_chance.drift(experience.model_chance.value, 50)
 
     def learn_lookup(self, match: Match | None, committed_token: int) -> None:
         """Every committed token shows whether lookup would have been right, used or not."""
+        is_right = match is not None and match.token == committed_token
+        self._lookup_share.add(is_right)
         if match:
-            self.experience.lookup_chances[match.strength].add(match.token == committed_token)
+            self.chances.of_match(match).add(is_right)

@@ -1,19 +1,27 @@
 """Makes one session's drafts."""
 
-import asyncio
+import contextlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from sdcpd.clock import now
 from sdcpd.drafter.controller import Controller, Drafted, Source
-from sdcpd.drafter.lookup import Match, as_text, look_up
+from sdcpd.drafter.lookup import Match, as_passage, as_text, look_up
 from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.scheduler import NoRoom, Scheduler
 from sdcpd.protocol import acceptance, sampling
 from sdcpd.protocol.messages import Contract, Rule, Sampling
 from sdcpd.protocol.sampling import Logits
+
+# The model reads a prompt in slices of this size between rounds, so the stream never waits long.
+CATCH_UP_ROWS = 128
+# A model that drafted the last round lacks its own last token and the verifier's.
+USUAL_BACKLOG = 2
+# Logits further below the best are left out of its confidence, which need not be exact.
+RIVAL_MARGIN = 8
 
 
 @dataclass
@@ -27,13 +35,15 @@ class Draft:
 
 
 class Drafting:
-    """`scheduler` is None when there is only lookup. `width` is the target's vocabulary."""
+    """`scheduler` is None when there is only lookup. `width` is the target's vocabulary, and
+    `passages` the text outside the session that lookup may use."""
 
     def __init__(
         self,
         contract: Contract,
         prompt: Sequence[int],
         scope: bytes,
+        passages: str,
         width: int,
         scheduler: Scheduler | None,
         controller: Controller,
@@ -43,6 +53,7 @@ class Drafting:
         self._contract, self._width = contract, width
         self._controller, self._random = controller, randomness
         self._model = (scheduler, scheduler.admit(scope)) if scheduler else None
+        self._prompt, self._passages = prompt, passages
         self._prompt_length = len(prompt)
         self._text = ""
         self._fed: list[int] = []
@@ -52,10 +63,13 @@ class Drafting:
     def committed(self) -> int:
         return len(self._text) - self._prompt_length
 
-    def close(self) -> None:
+    def close(self) -> str:
+        """Returns the output as a passage for later sessions."""
         if self._model:
             scheduler, tenant = self._model
             scheduler.release(tenant)
+        self._controller.experience.output_length.add(self.committed)
+        return as_passage(self._prompt, list(map(ord, self._text[self._prompt_length :])))
 
     def extend(self, tokens: Sequence[int]) -> None:
         self._text += as_text(tokens)
@@ -63,7 +77,7 @@ class Drafting:
 
     def learn_and_extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            self._controller.learn_lookup(look_up(self._text), token)
+            self._controller.learn_lookup(look_up(self._text, self._passages), token)
             self.extend([token])
 
     def _readable(self, tokens: Sequence[int]) -> list[int]:
@@ -75,12 +89,10 @@ class Drafting:
         # The verifier adds a token of its own, so the last one of the output needs no draft.
         limit = min(m_cap, self._contract.m_max, self._contract.max_new - self.committed - 1)
         draft = Draft()
-        has_model = (
-            self._model is not None and len(self._fed) + limit <= self._model[0].model.capacity
-        )
+        has_model = await self._catch_up(limit)
         # Whether to go on never depends on a token that is then withheld: that would bias rule 2.
         while not (draft.steps and draft.steps[-1].token in self._contract.stop):
-            match = look_up(self._text + as_text(draft.tokens))
+            match = look_up(self._text + as_text(draft.tokens), self._passages)
             source = self._controller.next_source(draft.steps, limit, match, has_model)
             if source is Source.LOOKUP and match:
                 self._add_looked_up(draft, match)
@@ -94,8 +106,26 @@ class Drafting:
             self._add_looked_up(draft, look_up(self._text) or Match(token=0, strength=0))
         return draft
 
+    async def _catch_up(self, limit: int) -> bool:
+        """Returns whether the model is near enough to the end of the text to draft this round."""
+        if self._model is None or len(self._fed) + limit > self._model[0].model.capacity:
+            return False
+        scheduler, tenant = self._model
+        held = scheduler.num_reusable(tenant, self._fed)
+        backlog, room = len(self._fed) - held, self._contract.max_new - self.committed
+        if backlog > USUAL_BACKLOG and not self._controller.pays_to_catch_up(backlog, room):
+            return False
+        if backlog <= CATCH_UP_ROWS:
+            return True
+        started = now()
+        with contextlib.suppress(NoRoom, ModelFailed):
+            await scheduler.evaluate(tenant, self._fed[: held + CATCH_UP_ROWS], 0)
+            row_s = (now() - started) / CATCH_UP_ROWS / self._controller.num_sharing
+            self._controller.experience.row_s.add_time(row_s)
+        return False
+
     def _add_looked_up(self, draft: Draft, match: Match) -> None:
-        chance = self._controller.experience.lookup_chances[match.strength]
+        chance = self._controller.chances.of_match(match)
         draft.steps.append(Drafted(match.token, Source.LOOKUP, chance))
         if self._contract.rule == Rule.SAMPLED:
             draft.rows.append(acceptance.publish_row(sampling.one_hot(match.token, self._width))[0])
@@ -105,22 +135,20 @@ class Drafting:
         if self._model is None:
             return False
         scheduler, tenant = self._model
-        clock = asyncio.get_running_loop().time
-        started = clock()
+        started = now()
         tokens = self._fed + self._readable(draft.tokens)
-        is_up_to_date = tenant.slot is not None and len(tokens) - len(tenant.slot.tokens) <= 2
+        is_up_to_date = len(tokens) - scheduler.num_reusable(tenant, tokens) <= USUAL_BACKLOG
         try:
             logits = await scheduler.evaluate(tenant, tokens, 1)
         except (NoRoom, ModelFailed):
             return False
         token, confidence = self._choose(self._as_wide_as_target(logits[0]), draft)
-        experience = self._controller.experience
         agrees = match is not None and match.token == token
         draft.steps.append(
-            Drafted(token, Source.MODEL, experience.model_chance(confidence, agrees))
+            Drafted(token, Source.MODEL, self._controller.chances.of_model(confidence, agrees))
         )
         if is_up_to_date:  # catching up is paid once, so it says nothing of the next step
-            experience.learn_step(clock() - started)
+            self._controller.experience.learn_step(now() - started)
         return True
 
     def _as_wide_as_target(self, logits: Logits) -> Logits:
@@ -133,7 +161,8 @@ class Drafting:
         rule, profile = self._contract.rule, self.profile
         if rule == Rule.GREEDY or (rule == Rule.KEYED and sampling.is_greedy(profile)):
             token = int(logits.argmax())
-            return token, float(1 / np.exp(logits - logits[token]).sum())
+            rivals = logits[logits > logits[token] - RIVAL_MARGIN]
+            return token, float(1 / np.exp(rivals - logits[token]).sum())
         q = sampling.distribution(logits, profile)
         if rule == Rule.KEYED:
             # The verifier's own noise, which makes the same token likely.

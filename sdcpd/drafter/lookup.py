@@ -1,9 +1,12 @@
 """Predicts the next token from what followed the longest earlier match of the text's end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
+MAX_SCOPES = 64
+MAX_REMEMBERED_TOKENS = 32_768  # for each scope
+_BOUNDARY = chr(0x10FFFF)
 
 
 @dataclass(frozen=True)
@@ -11,20 +14,47 @@ class Match:
     token: int
     # An index into MATCH_LENGTHS.
     strength: int
+    # False for a match in the prediction or an earlier output, which deserves a trust of its own.
+    is_in_session: bool = True
 
 
 def as_text(tokens: Iterable[int]) -> str:
     """One character a token, so that `str.rfind` does the searching and no index is needed."""
-    return "".join(chr(token % 0x110000) for token in tokens)
+    return "".join(chr(token % ord(_BOUNDARY)) for token in tokens)
 
 
-def look_up(text: str) -> Match | None:
-    match, end = None, len(text) - 1
+def as_passage(prompt: Sequence[int], output: Sequence[int]) -> str:
+    """An output behind the end of its prompt, so that even its first token can be found."""
+    return as_text([*prompt[-MATCH_LENGTHS[-1] :], *output]) + _BOUNDARY if output else ""
+
+
+def look_up(text: str, passages: str = "") -> Match | None:
+    """Among equally long matches the latest wins, and `text` comes after `passages`."""
+    whole = passages + text
+    match, end = None, len(whole) - 1
     for strength, length in enumerate(MATCH_LENGTHS):
-        start = text.rfind(text[-length:], 0, end) if length < len(text) else -1
+        start = whole.rfind(text[-length:], 0, end) if length <= len(text) else -1
         if start < 0:
             break
         # A longer match ends where a shorter one does, so none lies beyond this one.
         end = start + length
-        match = Match(ord(text[end]), strength)
+        if whole[end] != _BOUNDARY:
+            match = Match(ord(whole[end]), strength, end >= len(passages))
     return match
+
+
+class EarlierOutputs:
+    """The latest outputs of the scopes that were active last. Nothing passes between scopes."""
+
+    def __init__(self) -> None:
+        self._passages: dict[bytes, str] = {}
+
+    def of(self, scope: bytes | None) -> str:
+        return self._passages.get(scope or b"", "")
+
+    def add(self, scope: bytes | None, passage: str) -> None:
+        if scope is not None:
+            earlier = self._passages.pop(scope, "")
+            self._passages[scope] = (earlier + passage)[-MAX_REMEMBERED_TOKENS:]
+        if len(self._passages) > MAX_SCOPES:
+            del self._passages[next(iter(self._passages))]

@@ -1,13 +1,14 @@
 """A drafter's side of one assignment: propose, take the verdict, and again."""
 
-import asyncio
 import random
 from collections.abc import Callable, Sequence
 
 from sdcpd.cache.client import Cache
 from sdcpd.cache.references import Reference, rows_prefix, scope_of
-from sdcpd.drafter.controller import Average, Controller
+from sdcpd.clock import now
+from sdcpd.drafter.controller import Controller
 from sdcpd.drafter.drafting import Draft, Drafting
+from sdcpd.drafter.experience import Average
 from sdcpd.protocol.digests import extend_digest, proposal_digest
 from sdcpd.protocol.messages import (
     Action,
@@ -67,7 +68,7 @@ class Rounds:
                     raise
 
     async def _propose(self, draft: Draft) -> bool:
-        started = _now()
+        started = now()
         try:
             proposal, verdict = await self._send(draft)
         except Problem as problem:
@@ -77,9 +78,10 @@ class Rounds:
         # A replayed verdict may be for a proposal that an earlier process made for this round.
         if verdict.x_proposal in (None, proposal_digest(proposal)):
             accepted = min(verdict.accepted, len(draft.steps))
-            self._controller.learn_round(draft.steps, accepted, _now() - started)
+            self._controller.learn_round(draft.steps, accepted, now() - started)
             self._acceptance.add(accepted / len(draft.steps))
         self._advance(verdict.round, verdict.emitted, verdict.digest)
+        self._note_load(verdict.load)
         self._m_cap = max(1, verdict.m_cap)
         self._drafting.profile = verdict.x_sampling or self._drafting.profile
         # Every other action ends our part, one that we do not know included.
@@ -115,13 +117,17 @@ class Rounds:
 
     async def _pass(self) -> bool:
         """No draft is worth its cost this round, so the verifier decodes a token alone."""
-        started = _now()
+        started = now()
         request = SelfDecode(epoch=self._assignment.epoch, round=self._round + 1, count=1)
         path = f"{self._path}/self-decode"
         state = await self._verifier.ask(SessionState, "POST", path, request, attempts=ATTEMPTS)
-        self._controller.learn_round([], 0, _now() - started)
+        self._controller.learn_round([], 0, now() - started)
         self._advance(state.round, state.x_tokens or (), state.digest)
+        self._note_load(state.x_load or 0)
         return state.x_state == Phase.DRAFTING
+
+    def _note_load(self, load: int) -> None:
+        self._controller.num_sharing = 1 + round(load * (self._assignment.x_sessions or 0) / 100)
 
     async def _resynchronise(self, state: SessionState) -> None:
         start = self._drafting.committed
@@ -138,7 +144,3 @@ class Rounds:
             raise Problem(Code.CONFLICT, "the verifier's prefix does not extend ours")
         self._round, self._digest = round, digest
         self._drafting.learn_and_extend(tokens)
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()

@@ -9,13 +9,16 @@ from msgspec.structs import replace
 
 from sdcpd.cache.client import Cache
 from sdcpd.cache.references import scope_of
-from sdcpd.drafter.controller import Average, Controller, Experience
+from sdcpd.drafter.controller import Controller
 from sdcpd.drafter.drafting import Drafting
+from sdcpd.drafter.experience import Average, Experience
+from sdcpd.drafter.lookup import EarlierOutputs, as_passage
 from sdcpd.drafter.rounds import Rounds
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.protocol.digests import extend_digest, prompt_digest
 from sdcpd.protocol.messages import Assignment, Rule, Status
 from sdcpd.protocol.problems import Code, Problem, from_base64url
+from sdcpd.protocol.speed import PassCosts
 from sdcpd.transport.exchange import Peer
 from sdcpd.transport.heartbeat import report_status
 from sdcpd.transport.identity import Role, same_uri
@@ -35,13 +38,13 @@ class _Work:
 
 
 class Drafter:
-    """`about` is the unchanging part of its status; `step_s` a first estimate of a model step."""
+    """`about` is the unchanging part of its status."""
 
     def __init__(
         self,
         about: Status,
         scheduler: Scheduler | None,
-        step_s: float,
+        experience: Experience,
         cache: Cache,
         router: Peer,
         max_sessions: int,
@@ -50,7 +53,8 @@ class Drafter:
         self._about, self._scheduler = about, scheduler
         self._cache, self._router = cache, router
         self._max_sessions, self._random = max_sessions, randomness
-        self._experience = {rule: Experience(step_s) for rule in Rule}
+        self._experience = experience
+        self._earlier = EarlierOutputs()
         self._acceptance = Average(0.0, 64, weight=0)
         self._work: dict[bytes, _Work] = {}
 
@@ -71,13 +75,21 @@ class Drafter:
                 work.task.cancel()
 
     def status(self) -> Status:
-        return replace(
+        status = replace(
             self._about,
             load=min(100, 100 * len(self._work) // self._max_sessions),
             queue=self._scheduler.num_waiting if self._scheduler else 0,
             accept_milli=round(1000 * self._acceptance.value),
             x_drafting=tuple(id for id, work in self._work.items() if work.rounds.is_drafting),
-            x_pass_ms=self._scheduler.current_pass_ms if self._scheduler else None,
+        )
+        if self._scheduler is None:
+            return status
+        return replace(
+            status,
+            x_step_us=round(1e6 * self._experience.step_s.value),
+            x_alpha_milli=round(1000 * self._experience.model_chance.value),
+            x_pass_ms=self._scheduler.current_pass_ms,
+            x_model_ms=round(1000 * self._scheduler.model.busy_s),
         )
 
     def _brief_status(self) -> Status:
@@ -109,10 +121,11 @@ class Drafter:
         elif len(self._work) >= 2 * self._max_sessions:
             raise Problem(Code.UNAVAILABLE, "the drafter has no room for another session")
 
-        experience = self._experience[Rule(contract.rule)]
-        controller = Controller(experience, assignment.x_pass_us, contract.m_max)
+        controller = Controller(self._experience, contract.rule, PassCosts(assignment.x_pass_us))
+        predicted = [token for token in assignment.x_prediction or () if token < width]
+        passages = self._earlier.of(contract.scope) + as_passage(prompt, predicted)
         drafting = Drafting(
-            contract, prompt, scope, width, self._scheduler, controller, self._random
+            contract, prompt, scope, passages, width, self._scheduler, controller, self._random
         )
         drafting.extend(committed)
         drafting.profile = assignment.sampling or drafting.profile
@@ -148,7 +161,7 @@ class Drafter:
         return width
 
     def _finish(self, work: _Work, drafting: Drafting) -> None:
-        drafting.close()
+        self._earlier.add(work.assignment.contract.scope, drafting.close())
         if self._work.get(work.assignment.session) is work:
             del self._work[work.assignment.session]
         error = None if work.task.cancelled() else work.task.exception()

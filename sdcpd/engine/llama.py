@@ -1,5 +1,6 @@
 """A GGUF model running on llama.cpp."""
 
+import ctypes
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +13,9 @@ from sdcpd.engine.model import MAX_PASS_ROWS, Chunk, ModelFailed
 from sdcpd.errors import UserError
 from sdcpd.protocol.sampling import Logits
 
+# What our kernels leave to ggml in such a pass takes less time than starting its threads would.
+LIGHT_PASS_ROWS = 8
+
 
 class LlamaModel:
     """Implements Model. Not safe for two threads at once."""
@@ -19,7 +23,7 @@ class LlamaModel:
     def __init__(
         self, path: Path, kernels: KernelPath, capacity: int, num_sequences: int, threads: int
     ) -> None:
-        ours = kernels.variant is not None
+        ours = kernels.ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
         self._model = model = open_model(path, use_extra_bufts=not ours, n_gpu_layers=-1)
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
@@ -32,6 +36,7 @@ class LlamaModel:
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = params.swa_full = params.no_perf = True
         if ours:
+            ours.use_threads(threads)
             # On AUTO, llama.cpp would turn it off on seeing it claimed by an accelerator.
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
         elif not has_gpu():
@@ -51,10 +56,13 @@ class LlamaModel:
 
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self.capacity = capacity
+        self.busy_s = 0.0
         self.num_sequences = num_sequences
         self.can_cut_back = not (
             llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
         )
+        self.is_exact = kernels.does_all_sums and self.can_cut_back
+        self._threads = threads
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
         batch = self._batch
@@ -71,14 +79,22 @@ class LlamaModel:
                 batch.seq_id[row][0] = chunk.sequence
                 batch.logits[row] = offset >= first_with_logits
                 row += 1
-        if status := llama.llama_decode(self._context, batch):
+        is_light = self.is_exact and batch.n_tokens <= LIGHT_PASS_ROWS
+        threads = 1 if is_light else self._threads
+        llama.llama_set_n_threads(self._context, threads, threads)
+        started = time.perf_counter()
+        status = llama.llama_decode(self._context, batch)
+        llama.llama_synchronize(self._context)
+        self.busy_s += time.perf_counter() - started
+        if status:
             raise ModelFailed(f"llama_decode returned {status}: {last_errors()}")
 
-        ends = np.cumsum([chunk.num_logits for chunk in chunks])
-        logits = np.empty((ends[-1], self.vocabulary_size), np.float32)
-        if len(logits):
-            logits[:] = np.ctypeslib.as_array(llama.llama_get_logits(self._context), logits.shape)
-        return np.split(logits, ends[:-1])
+        results = [np.empty((c.num_logits, self.vocabulary_size), np.float32) for c in chunks]
+        address = ctypes.cast(llama.llama_get_logits(self._context), ctypes.c_void_p).value or 0
+        for logits in results:
+            ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
+            address += logits.nbytes
+        return results
 
     def truncate(self, sequence: int, length: int) -> int:
         if length > 0 and self.can_cut_back:
@@ -97,11 +113,11 @@ class LlamaModel:
         llama.llama_memory_seq_cp(self._memory, source, empty, 0, length)
         return self.truncate(empty, length)
 
-    def time_pass(self, num_rows: int) -> float:
+    def time_pass(self, num_rows: int, num_logits: int | None = None) -> float:
         """Seconds for one pass, on sequence 0, which must be empty and is left so."""
         tokens = [row % self.vocabulary_size for row in range(num_rows)]
         started = time.perf_counter()
-        self.forward([Chunk(0, 0, tokens, num_rows)])
+        self.forward([Chunk(0, 0, tokens, num_logits or num_rows)])
         elapsed = time.perf_counter() - started
         self.truncate(0, 0)
         return elapsed

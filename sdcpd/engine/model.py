@@ -29,6 +29,8 @@ class Model(Protocol):
     capacity: int
     num_sequences: int
     can_cut_back: bool
+    # Spent computing passes since it was loaded.
+    busy_s: float
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
         """One pass of at most MAX_PASS_ROWS tokens. Returns a 2-D array for each chunk."""

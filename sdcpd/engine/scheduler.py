@@ -68,6 +68,9 @@ class Scheduler:
     def admit(self, scope: bytes) -> Tenant:
         return self._sequences.admit(scope)
 
+    def num_reusable(self, tenant: Tenant, tokens: list[int]) -> int:
+        return self._sequences.num_reusable(tenant, tokens)
+
     async def evaluate(self, tenant: Tenant, tokens: list[int], num_logits: int) -> Logits:
         """The logits that follow each of the last `num_logits` of `tokens`."""
         if tenant in self._jobs or not num_logits <= len(tokens) <= self.model.capacity:

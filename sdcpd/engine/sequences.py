@@ -60,6 +60,12 @@ class Sequences:
             slot.owner, slot.reserved, slot.released_at = None, 0, next(self._counter)
             tenant.slot = None
 
+    def num_reusable(self, tenant: Tenant, tokens: list[int]) -> int:
+        """How many of `tokens` would need no computing."""
+        slots = [tenant.slot] if tenant.slot else self._slots
+        lengths = (common_length(s.tokens, tokens) for s in slots if s.scope == tenant.scope)
+        return max(lengths, default=0)
+
     def prepare(self, tenant: Tenant, tokens: list[int], max_kept: int) -> Slot | None:
         """A slot that holds at most `max_kept` of `tokens` and has room for them all.
 

@@ -18,7 +18,7 @@ Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Uri = Annotated[str, Meta(max_length=1024)]
 Tokens = Annotated[tuple[Uint32, ...], Meta(max_length=MAX_LIST_LENGTH)]
 # Microseconds for a forward pass of 1, 2, 3... rows.
-PassCosts = Annotated[tuple[Positive, ...], Meta(min_length=2, max_length=MAX_DRAFT_TOKENS + 1)]
+PassTimes = Annotated[tuple[Positive, ...], Meta(min_length=2, max_length=MAX_DRAFT_TOKENS + 1)]
 
 
 class Rule(IntEnum):
@@ -117,6 +117,7 @@ class SessionState(Message, frozen=True, kw_only=True):
     x_busy: bool | None = None
     # In the answer to a SelfDecode: the output from its round onwards.
     x_tokens: Tokens | None = None
+    x_load: Percent | None = None
 
 
 class Assignment(Message, frozen=True, kw_only=True):
@@ -136,7 +137,11 @@ class Assignment(Message, frozen=True, kw_only=True):
     x_seq: Uint32 | None = None
     # The target's number of logits, which is the width of a draft row.
     x_vocab: Annotated[int, Meta(ge=1, le=MAX_LIST_LENGTH)] | None = None
-    x_pass_us: PassCosts | None = None
+    x_pass_us: PassTimes | None = None
+    # The number of sessions that make the verifier's load 100.
+    x_sessions: Positive | None = None
+    # What the client expects the output to be, for lookup.
+    x_prediction: Tokens | None = None
 
 
 class Totals(Message, frozen=True, kw_only=True):
@@ -163,17 +168,24 @@ class Status(Message, frozen=True, kw_only=True):
     x_model: Hash | None = None
     x_tokenizer: Hash | None = None
     x_kernels: Uri | None = None
+    # Whether a position's logits are the same bits in any batch.
+    x_exact: bool | None = None
     x_context: Uint32 | None = None
     # Verifiers: what a pass costs, and whether the model's state can be cut back after a draft.
-    x_pass_us: PassCosts | None = None
+    x_pass_us: PassTimes | None = None
+    x_sessions: Positive | None = None
     x_takes_drafts: bool | None = None
     # Verifiers: passes so far that served more than one session.
     x_shared_passes: Uint | None = None
     x_totals: Totals | None = None
     # Drafters: sessions whose next proposal is being computed.
     x_drafting: tuple[Id, ...] | None = None
-    # How long the current forward pass has been running.
+    # Drafters with a model: what one of its tokens costs, and how often one is accepted.
+    x_step_us: Uint | None = None
+    x_alpha_milli: Milli | None = None
+    # How long the current forward pass has been running, and all passes so far.
     x_pass_ms: Uint | None = None
+    x_model_ms: Uint | None = None
 
 
 class Proposal(Message, frozen=True, kw_only=True):

@@ -26,8 +26,10 @@ class Job:
     max_new: int
     stop: tuple[int, ...]
     sampling: Sampling
-    scope: bytes
+    # None to share nothing with other sessions, and leave nothing for them.
+    scope: bytes | None
     speculative: bool = True
+    prediction: tuple[int, ...] = ()
 
 
 def choose_rule(profile: Sampling, forced: Rule | None) -> Rule:

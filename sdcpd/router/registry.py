@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from sdcpd.protocol.messages import Contract, Rule, Status, StatusRole
 from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.speed import LONGEST_DRAFT_WEIGHED, PassCosts, best_rate
 
 MAX_INSTANCES = 256
 MAX_TTL_S = 60
-# Sessions on one drafter share its passes, so it keeps getting them until it is this much fuller.
-LOAD_BAND = 50
+# Sessions on one drafter share its passes, so a full one is still this share as fast as when idle.
+SPEED_WHEN_FULL = 0.5
 
 
 @dataclass(eq=False)
@@ -25,6 +26,14 @@ class Instance:
     @property
     def has_extensions(self) -> bool:
         return self.status.x_boot is not None
+
+
+def speed_up(drafter: Status, pass_us: Sequence[int] | None) -> float:
+    """What the drafter's model gains on a verifier with these costs; 1 if it reports no figures."""
+    costs = PassCosts(pass_us)
+    round_s = [costs.seconds(length + 1) for length in range(LONGEST_DRAFT_WEIGHED + 1)]
+    acceptance, step_s = (drafter.x_alpha_milli or 0) / 1000, (drafter.x_step_us or 0) / 1e6
+    return best_rate(acceptance, step_s, round_s) * round_s[0]
 
 
 class Registry:
@@ -77,12 +86,14 @@ class Registry:
         drafters = self.of_role(StatusRole.DRAFTER)
         return [d for d in drafters if rule == Rule.GREEDY or d.uri in self.trusted_drafters]
 
-    def choose_drafter(self, contract: Contract, excluded: Container[str]) -> Instance | None:
-        def rank(drafter: Instance) -> tuple[int, bool, int, int]:
+    def choose_drafter(
+        self, contract: Contract, excluded: Container[str], pass_us: Sequence[int] | None = None
+    ) -> Instance | None:
+        def rank(drafter: Instance) -> tuple[float, int]:
             trusted, status = self.trusted_drafters, drafter.status
-            has_no_model = drafter.has_extensions and status.x_tokenizer is None
+            rate = speed_up(status, pass_us) * (1 - (1 - SPEED_WHEN_FULL) * status.load / 100)
             preference = trusted.index(drafter.uri) if drafter.uri in trusted else len(trusted)
-            return status.load // LOAD_BAND, has_no_model, preference, status.load
+            return -rate, preference
 
         able = [
             drafter

@@ -140,13 +140,15 @@ class Tenure:
         """Keeps somebody working on the session. Only the end of the output ends this."""
         passed_over: str | None = None
         with contextlib.suppress(_SessionEnded):
+            if self.verifier.has_extensions:  # the first token waits for no drafter
+                state = await self._go_without_drafter(state, count=1)
             while True:
                 _raise_if_ended(state)
                 if drafter := self._choose_drafter(passed_over):
                     state = await self._draft_with(drafter, state)
                     passed_over = drafter.uri if self._wants_another else None
                 else:
-                    state = await self._go_without_drafter(state)
+                    state = await self._go_without_drafter(state, SELF_DECODE_TOKENS)
                     passed_over = None
         await asyncio.Event().wait()
 
@@ -158,13 +160,15 @@ class Tenure:
             if not (session.job.speculative and self.verifier.status.x_takes_drafts):
                 return None
             excluded |= {uri for uri, count in session.strikes.items() if count >= MAX_STRIKES}
-        return self._registry.choose_drafter(session.contract, excluded)
+        return self._registry.choose_drafter(
+            session.contract, excluded, self.verifier.status.x_pass_us
+        )
 
-    async def _go_without_drafter(self, state: SessionState) -> SessionState:
+    async def _go_without_drafter(self, state: SessionState, count: int) -> SessionState:
         if not self.verifier.has_extensions:
             await asyncio.sleep(TICK_S)
             return state
-        request = SelfDecode(epoch=self._epoch, round=state.round + 1, count=SELF_DECODE_TOKENS)
+        request = SelfDecode(epoch=self._epoch, round=state.round + 1, count=count)
         return await self._ask(SessionState, "POST", f"{self._session.path}/self-decode", request)
 
     async def _draft_with(self, drafter: Instance, state: SessionState) -> SessionState:
@@ -208,6 +212,8 @@ class Tenure:
             x_seq=session.assignment_seq,
             x_vocab=self._vocabulary_size,
             x_pass_us=self.verifier.status.x_pass_us,
+            x_sessions=self.verifier.status.x_sessions,
+            x_prediction=session.job.prediction or None,
         )
 
     async def _watch(self, drafter: Instance, assignment: Assignment) -> None:

@@ -38,7 +38,10 @@ class Connection(asyncio.Protocol):
     def __init__(self, client_side: bool) -> None:
         # We write only well-formed headers, and checking them again shows in every round.
         settings = H2Configuration(
-            client_side, validate_outbound_headers=False, normalize_outbound_headers=False
+            client_side,
+            validate_outbound_headers=False,
+            normalize_outbound_headers=False,
+            normalize_inbound_headers=False,
         )
         self.h2 = H2Connection(settings)
         self.is_open = False

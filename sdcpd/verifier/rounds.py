@@ -79,6 +79,8 @@ class LiveSession:
         # Why this verifier no longer serves the session. Its log has the truth.
         self._abandoned: Problem | None = None
         self._refusals = 0
+        # Spares the first round its pass, if that round has no draft.
+        self._opening_logits: Logits | None = None
 
     @property
     def is_active(self) -> bool:
@@ -120,8 +122,7 @@ class LiveSession:
                     await self._recover(resume)
                     self._is_recovered = True
                     if not session.ending:
-                        # The last token goes in with the first round, which needs its logits.
-                        await self._score(session.tokens[:-1], 0)
+                        self._opening_logits = await self._score([*session.tokens], 1)
                 finally:
                     self.is_opening = False
                     if not self._is_recovered:
@@ -252,7 +253,8 @@ class LiveSession:
                 else:
                     session.phase = Phase.WAITING
                 await self._run_round(None, [])
-        return replace(self.state(), x_tokens=self.session.output_since_round(request.round))
+        tokens = self.session.output_since_round(request.round)
+        return replace(self.state(), x_tokens=tokens, x_load=self._around.other_load())
 
     async def _self_decode_period(self) -> None:
         contract = self.session.contract
@@ -274,7 +276,9 @@ class LiveSession:
         session = self.session
         # Tokens beyond `max_new` could never be committed, and might not fit in the context.
         draft = proposal.tokens[: session.room] if proposal else ()
-        logits = await self._score([*session.tokens, *draft], len(draft) + 1)
+        logits, self._opening_logits = self._opening_logits, None
+        if draft or logits is None or self._is_cancelled:
+            logits = await self._score([*session.tokens, *draft], len(draft) + 1)
         decided = session.decide(draft, q, logits, self._around.random_bytes)
         await self._commit(session.round_record(decided, proposal, self._around.other_load()))
 

@@ -90,6 +90,8 @@ class Verifier:
             load=self._load(),
             queue=scheduler.num_waiting,
             x_pass_ms=scheduler.current_pass_ms,
+            x_model_ms=round(1000 * self._model.busy_s),
+            x_sessions=self._max_sessions,
             x_shared_passes=scheduler.num_shared_passes,
             x_totals=self._around.tally.totals(),
         )

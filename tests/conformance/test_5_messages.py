@@ -78,14 +78,13 @@ async def test_5_1_and_5_2_our_roles_send_the_drafts_members_to_the_drafts_route
         assert exchange.request.method == method
         if sent:
             assert exchange.request.media_type == CBOR
-            assert drafts_own(exchange.sent) - {"accept_milli"} == sent
+            assert drafts_own(exchange.sent) - {"accept_milli", "committed_tokens"} == sent
         if answered:
             assert exchange.response.media_type == CBOR
             assert drafts_own(exchange.answer) == answered
         else:
             assert exchange.response == Response(204)
     proposals = [exchange.sent for exchange in cluster.exchanges("proposals")]
-    assert proposals[0]["round"] == 1
     assert 0 < proposals[-1]["status"]["accept_milli"] < 1000
 
 

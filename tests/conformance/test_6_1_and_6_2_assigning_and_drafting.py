@@ -20,7 +20,7 @@ async def test_6_1_opening_readies_the_prompt_and_answers_round_0(new_session, v
     state = await session.open()
     assert state["epoch"] == 1
     assert state.body.items() >= session.position.items()
-    assert verifier.model.num_rows_computed == len(PROMPT) - 1
+    assert verifier.model.num_rows_computed == len(PROMPT)
     assert (await session.open()).body == state.body
 
 

@@ -23,7 +23,7 @@ async def in_mid_stream(cluster, request):
 async def test_6_9_an_expired_drafter_is_replaced_and_then_refused():
     async with Cluster() as cluster:
         verifier = cluster.start_verifier(pass_s=0.1)
-        old, new = cluster.start_drafter(step_s=0.002), cluster.start_drafter()
+        old, new = (cluster.start_drafter(step_s=step_s) for step_s in (0.002, 0.01))
         await cluster.joined(verifier, old, new)
         answer = await in_mid_stream(cluster, job(200))
         old.freeze()
@@ -56,7 +56,8 @@ async def test_6_9_failover_fences_then_resumes_then_assigns():
         assert sorted(steps, key=cluster.traffic.index) == steps
         assert [step.sent["epoch"] for step in steps] == [2, 2, 2]
         for name in ("round", "committed", "digest"):
-            assert steps[0].sent["resume"][name] == steps[2].sent[name] == before_fence[name]
+            assert steps[0].sent["resume"][name] == before_fence[name]
+            assert steps[2].sent[name] == steps[1].answer[name]
 
 
 async def test_6_9_a_new_verifier_takes_the_ladder_and_the_policy_from_the_log(cluster, verifier):

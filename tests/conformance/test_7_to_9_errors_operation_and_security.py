@@ -50,7 +50,7 @@ async def test_8_draft_rows_go_through_shared_memory_where_there_is_some(cluster
     await cluster.joined(verifier, drafter)
     await cluster.generate(job(sampling=Sampling()))
     assert cluster.last_output.x_counts.accepted > 0
-    assert not [e for e in cluster.traffic if e.request.path.startswith("cache/objects")]
+    assert not [e for e in cluster.traffic if "/rows." in e.request.path]
 
 
 async def test_8_the_verifier_counts_what_operators_need(new_session, verifier):

@@ -89,5 +89,5 @@ def wrong_matmul(self, kind, weights, rows, threads):
 def test_anything_amiss_falls_back_and_says_why(monkeypatch, owner, name, value, reason):
     monkeypatch.setattr(owner, name, value)
     path = choice.attach_kernels("auto", {Type.Q4_0: 100})
-    assert path.variant is None
+    assert path.ours is None
     assert str(path).startswith("llama.cpp (") and reason in str(path)

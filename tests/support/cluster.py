@@ -10,6 +10,7 @@ import cbor2
 from sdcpd.cache.client import Cache
 from sdcpd.cache.shared_memory import SharedMemory
 from sdcpd.cache.store import Store
+from sdcpd.drafter.experience import Experience
 from sdcpd.drafter.service import Drafter
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.protocol.messages import Sampling, Status, StatusRole
@@ -181,7 +182,15 @@ class Cluster:
         randomness = randomness or random.Random(self.random.random())
         return self._run(
             node,
-            Drafter(about, scheduler, step_s, cache, router, self._max_sessions, randomness),
+            Drafter(
+                about,
+                scheduler,
+                Experience(step_s, step_s / 50),
+                cache,
+                router,
+                self._max_sessions,
+                randomness,
+            ),
         )
 
     async def joined(self, *nodes):

@@ -21,7 +21,7 @@ def in_new_process(function, *arguments):
 def attach(path, setting):
     with tempfile.TemporaryDirectory() as cache:
         kernels = attach_kernels(setting, identify(path, "model", Path(cache)).matrix_bytes)
-    assert (kernels.variant is None) == (setting == "off"), kernels
+    assert (kernels.ours is None) == (setting == "off"), kernels
     return kernels
 
 

@@ -49,7 +49,7 @@ class ToyModel:
     def __init__(self, noise=0.0, capacity=4096, num_sequences=16, can_cut_back=True):
         self.vocabulary_size = WIDTH
         self.capacity, self.num_sequences, self.can_cut_back = capacity, num_sequences, can_cut_back
-        self.passes = []
+        self.passes, self.busy_s = [], 0.0
         self._table = logit_table(noise)
         self._states = [[] for _ in range(num_sequences)]
 

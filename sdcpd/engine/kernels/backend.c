@@ -35,10 +35,16 @@ EXPORT bool sdcpd_bind(void *libllama) {
            strcmp(ggml.op_name(ABI_OP_FLASH_ATTN_EXT), "FLASH_ATTN_EXT") == 0;
 }
 
+// Ours alone, so that ggml's own operations can be given fewer.
+static int num_threads = 1;
+EXPORT void sdcpd_use_threads(int count) { num_threads = count; }
+
+static bool has_declined_attention;
+EXPORT bool sdcpd_has_declined_attention(void) { return has_declined_attention; }
+
 // One for each llama.cpp context. Its packed weights go when the context does.
 struct backend {
     struct abi_backend abi;
-    int num_threads;
     size_t num_packed, last_found;
     struct packed {
         const void *original;
@@ -57,7 +63,7 @@ static const struct matrix *packed_matrix(struct backend *backend, const struct 
     if (!grown) return NULL;
     backend->packed = grown;
     struct matrix *matrix = sdcpd_pack(weights->type, weights->data, weights->shape[0],
-                                       weights->shape[1], backend->num_threads);
+                                       weights->shape[1], num_threads);
     if (!matrix) return NULL;
     grown[backend->num_packed++] = (struct packed){weights->data, matrix};
 
@@ -80,7 +86,7 @@ static bool claims_matmul(const struct abi_tensor *op) {
 static bool run_matmul(struct backend *backend, const struct abi_tensor *op) {
     const struct matrix *matrix = packed_matrix(backend, op->sources[0]);
     const int64_t num_rows = op->shape[1] * op->shape[2] * op->shape[3];
-    return matrix && sdcpd_matmul(matrix, op->sources[1]->data, op->data, num_rows, backend->num_threads);
+    return matrix && sdcpd_matmul(matrix, op->sources[1]->data, op->data, num_rows, num_threads);
 }
 
 // Plain masked attention only: no ALiBi (parameter 1), soft cap (2), sinks (source 4) or row lists (5).
@@ -99,7 +105,7 @@ static struct heads heads_of(const struct abi_tensor *tensor) {
     return (struct heads){tensor->data, tensor->steps[1], tensor->steps[2]};
 }
 
-static bool run_attention(struct backend *backend, const struct abi_tensor *op) {
+static bool run_attention(const struct abi_tensor *op) {
     const struct abi_tensor *q = op->sources[0], *k = op->sources[1];
     struct attention attention = {
         heads_of(q), heads_of(k), heads_of(op->sources[2]), op->sources[3]->data, op->data,
@@ -107,7 +113,7 @@ static bool run_attention(struct backend *backend, const struct abi_tensor *op) 
         .num_heads = q->shape[2], .num_kv_heads = k->shape[2], .head_size = k->shape[0],
     };
     memcpy(&attention.scale, op->params, sizeof attention.scale);
-    return sdcpd_attend(&attention, backend->num_threads);
+    return sdcpd_attend(&attention, num_threads);
 }
 
 static int compute(struct abi_backend *abi, void *graph) {
@@ -117,14 +123,12 @@ static int compute(struct abi_backend *abi, void *graph) {
         if (!(op->flags & ABI_FLAG_COMPUTE)) continue;
         // Any other node in our part of the graph is a view, which computes nothing.
         if (op->op == ABI_OP_MUL_MAT && !run_matmul(backend, op)) return ABI_ALLOC_FAILED;
-        if (op->op == ABI_OP_FLASH_ATTN_EXT && !run_attention(backend, op)) return ABI_ALLOC_FAILED;
+        if (op->op == ABI_OP_FLASH_ATTN_EXT && !run_attention(op)) return ABI_ALLOC_FAILED;
     }
     return ABI_SUCCESS;
 }
 
 static const char *backend_name(struct abi_backend *abi) { return NAME; }
-
-static void set_threads(struct abi_backend *abi, int count) { ((struct backend *)abi)->num_threads = count; }
 
 static void close_backend(struct abi_backend *abi) {
     struct backend *backend = (struct backend *)abi;
@@ -137,8 +141,7 @@ static struct abi_backend *open_backend(struct abi_device *device, const char *o
     static const uint8_t guid[16] = "sdcpd kernels 1";
     struct backend *backend = malloc(sizeof *backend);
     if (!backend) return NULL;
-    *backend = (struct backend){
-        {guid, backend_name, close_backend, .compute = compute, .device = device}, .num_threads = 1};
+    *backend = (struct backend){{guid, backend_name, close_backend, .compute = compute, .device = device}};
     return &backend->abi;
 }
 
@@ -152,8 +155,9 @@ static void device_properties(struct abi_device *device, struct abi_device_prope
 }
 
 static bool supports_op(struct abi_device *device, const struct abi_tensor *op) {
-    return (op->op == ABI_OP_MUL_MAT && claims_matmul(op)) ||
-           (op->op == ABI_OP_FLASH_ATTN_EXT && claims_attention(op));
+    if (op->op != ABI_OP_FLASH_ATTN_EXT) return op->op == ABI_OP_MUL_MAT && claims_matmul(op);
+    has_declined_attention |= !claims_attention(op);
+    return claims_attention(op);
 }
 
 static bool supports_buffer_type(struct abi_device *device, void *type) {
@@ -171,13 +175,8 @@ static struct abi_device *get_device(struct abi_registry *registry, size_t index
     return &device;
 }
 
-static void *get_function(struct abi_registry *registry, const char *name) {
-    return strcmp(name, "ggml_backend_set_n_threads") == 0 ? (void *)set_threads : NULL;
-}
-
 // ggml_backend_load calls this; sdcpd_bind must have succeeded first.
 EXPORT struct abi_registry *ggml_backend_init(void) {
-    static struct abi_registry registry = {ABI_VERSION, registry_name, num_devices, get_device,
-                                           .function = get_function};
+    static struct abi_registry registry = {ABI_VERSION, registry_name, num_devices, get_device};
     return &registry;
 }

@@ -15,11 +15,17 @@ MIN_COVERED_SHARE = 0.9
 
 @dataclass(frozen=True)
 class KernelPath:
-    variant: str | None
+    ours: Kernels | None
     reason: str = ""
+    covers_every_matrix: bool = False
+
+    @property
+    def does_all_sums(self) -> bool:
+        """Known once a context exists. Only then are logits independent of the batch."""
+        return bool(self.ours and self.covers_every_matrix and not self.ours.has_declined_attention)
 
     def __str__(self) -> str:
-        return f"sdcpd {self.variant}" if self.variant else f"llama.cpp ({self.reason})"
+        return f"sdcpd {self.ours.variant}" if self.ours else f"llama.cpp ({self.reason})"
 
 
 def attach_kernels(setting: str, matrix_bytes: Mapping[int, int]) -> KernelPath:
@@ -54,4 +60,4 @@ def attach_kernels(setting: str, matrix_bytes: Mapping[int, int]) -> KernelPath:
         return KernelPath(None, "this ggml's binary interface is not the one ours were written for")
     # Otherwise llama.cpp uses a form of attention that we do not claim when sessions share a pass.
     os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
-    return KernelPath(variants[0])
+    return KernelPath(kernels, covers_every_matrix=covered == sum(matrix_bytes.values()))

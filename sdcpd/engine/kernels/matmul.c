@@ -1,6 +1,6 @@
 // Quantised weights times a few rows of activations.
 //
-// Each block of weights is read and unpacked once for all the rows, so verifying a short draft
+// Each block of weights is read and unpacked once for several rows, so verifying a short draft
 // costs little more than decoding one token. An output is computed by one thread, block after
 // block, so its bits depend neither on the other rows nor on the thread count.
 #include <math.h>
@@ -11,7 +11,9 @@
 #include "panels.h"
 
 #define TILE_ROWS 32 // their activations stay in the L2 cache while the weights stream past
-#define PREFETCH_BYTES 4096
+#define STEP_ROWS 5  // their sums for a pair of panels stay in AVX2's 16 registers
+#define SMALL_TILE_BLOCKS 256
+#define EACH(index, count) UNROLL for (int index = 0; index < (count); index++)
 
 // 32 activations in 8 bits.
 struct activations {
@@ -24,7 +26,10 @@ struct activations {
 };
 
 // The unsigned level that stands for zero. Q8_0 is multiplied as two nibbles: this is the high one's.
-INLINE int centre_of(enum weight_type type) { return type == Q8_0 ? 8 : 1 << (bits_of(type) - 1); }
+// Q4_K's sums fit in 16 bits as they are.
+INLINE int centre_of(enum weight_type type) {
+    return type == Q4_K ? 0 : type == Q8_0 ? 8 : 1 << (bits_of(type) - 1);
+}
 
 static void quantise(enum weight_type type, const float *in, struct activations *out) {
     __m256 x[4], top = _mm256_setzero_ps();
@@ -62,122 +67,158 @@ INLINE vint bit_field(vint bytes, int shift, int width) {
     return V_BITS(and)(V(srli_epi16)(bytes, shift), V(set1_epi8)((1 << width) - 1));
 }
 
-// `total` plus the products of groups [first, last), as two 16-bit sums a lane.
-INLINE vint add_products(vint total, const vint *weights, const int8_t *levels, int first, int last) {
-    UNROLL for (int g = first; g < last; g++)
-        total = V(add_epi16)(total, V(maddubs_epi16)(weights[g], broadcast_4_bytes(levels + 4 * g)));
-    return total;
-}
-
-// Byte `which` of each lane's 16-bit scale, sign-extended.
-INLINE vint scale_byte(vint scales, int which) {
-    return V(srai_epi32)(V(slli_epi32)(scales, 24 - 8 * which), 24);
-}
+// Byte `which` of each lane's two scale bytes.
+INLINE vint scale_byte(const uint8_t *block, int which) { return load_bytes(block + which * LANES); }
 
 INLINE vint in_both_halves(vint value) {
     return V_BITS(or)(V(slli_epi32)(value, 16), V_BITS(and)(value, V(set1_epi32)(0xFFFF)));
 }
 
-// Adds one block of weights times `num_rows` blocks of activations to `totals`.
-INLINE void multiply_block(enum weight_type type, const uint8_t *block, const uint8_t *super_scales,
-                           const struct activations *rows, int num_rows, vfloat *totals) {
+// A block of Q8_0 is summed in two halves, by nibble, or its 16-bit sums would overflow. One of
+// Q6_K is halved by position, because each half has a scale of its own.
+INLINE int halves_of(enum weight_type type) { return type == Q8_0 || type == Q6_K ? 2 : 1; }
+
+// Group `g` of a block, as unsigned bytes.
+INLINE vint unpack(enum weight_type type, const uint8_t *block, int g, int half) {
     const uint8_t *low = block + 2 * LANES, *high = low + 4 * VECTOR_BYTES;
-    const int high_bits = bits_of(type) - 4;
-    vint weights[GROUPS], high_nibbles[GROUPS];
-    UNROLL for (int g = 0; g < GROUPS; g++) {
-        weights[g] = bit_field(load_ints(low + g % 4 * VECTOR_BYTES), g / 4 * 4, 4);
-        if (high_bits == 0) continue;
-        const vint packed = load_ints(high + g * high_bits / 8 * VECTOR_BYTES);
-        high_nibbles[g] = bit_field(packed, g * high_bits % 8, high_bits);
-        if (type != Q8_0) weights[g] = V_BITS(or)(weights[g], V(slli_epi16)(high_nibbles[g], 4));
-    }
+    const int bits = bits_of(type) - 4;
+    const vint nibbles = bit_field(load_ints(low + g % 4 * VECTOR_BYTES), g / 4 * 4, 4);
+    if (bits == 0 || (type == Q8_0 && half == 1)) return nibbles;
+    const vint rest = bit_field(load_ints(high + g * bits / 8 * VECTOR_BYTES), g * bits % 8, bits);
+    return type == Q8_0 ? rest : V_BITS(or)(nibbles, V(slli_epi16)(rest, 4));
+}
 
-    vfloat scale = load_halves(is_k_type(type) ? super_scales : block), shift = V(setzero_ps)();
-    vint first_factor = V(set1_epi16)(type == Q8_0 ? 16 : 1), second_factor = V(set1_epi16)(1);
-    if (type == Q6_K) {
-        first_factor = in_both_halves(scale_byte(load_shorts(block), 0));
-        second_factor = in_both_halves(scale_byte(load_shorts(block), 1));
-    } else if (has_minimum(type)) {
-        scale *= V(cvtepi32_ps)(scale_byte(load_shorts(block), 0));
-        shift = scale * (float)centre_of(type) - load_halves(super_scales + 2 * LANES) *
-                                                     V(cvtepi32_ps)(scale_byte(load_shorts(block), 1));
-    }
+// The same block of both panels of a pair.
+struct blocks {
+    const uint8_t *first;
+    size_t stride;
+    vfloat super_scale[PAIR], super_minimum[PAIR];
+};
 
-    for (int r = 0; r < num_rows; r++) {
-        const struct activations *row = rows + r;
-        vint first = broadcast_4_bytes(row->offsets[0]), second = V_BITS(setzero)();
-        if (type == Q8_0) {
-            first = add_products(first, high_nibbles, row->levels, 0, 8);
-            second = add_products(second, weights, row->levels, 0, 8);
-        } else if (type == Q6_K) {
-            first = add_products(first, weights, row->levels, 0, 4);
-            second = add_products(broadcast_4_bytes(row->offsets[1]), weights, row->levels, 4, 8);
-        } else {
-            first = add_products(first, weights, row->levels, 0, 8);
+// Groups are the outer loop, so that each unpacked vector and each broadcast serves several sums.
+INLINE void multiply_half(enum weight_type type, const struct blocks *blocks, int half,
+                          const struct activations *rows, int num_rows, vint (*dots)[PAIR]) {
+    // Hides from the compiler that it has read these before: reading again is cheaper than spilling.
+    const uint8_t *first = blocks->first;
+    __asm__ volatile("" : "+r"(first), "+r"(rows));
+    vint sums[STEP_ROWS][PAIR];
+    EACH(r, num_rows) EACH(p, PAIR)
+        sums[r][p] = type == Q8_0 && half == 1 ? V_BITS(setzero)() : broadcast_4_bytes(rows[r].offsets[half]);
+    const int num_groups = type == Q6_K ? GROUPS / 2 : GROUPS;
+    EACH(i, num_groups) {
+        const int g = (num_groups * half + i) % GROUPS;
+        vint weights[PAIR];
+        EACH(p, PAIR) weights[p] = unpack(type, first + p * blocks->stride, g, half);
+        EACH(r, num_rows) {
+            const vint levels = broadcast_4_bytes(rows[r].levels + 4 * g);
+            EACH(p, PAIR) {
+                vint sum = V(add_epi16)(sums[r][p], V(maddubs_epi16)(weights[p], levels));
+                __asm__ volatile("" : "+v"(sum)); // or the compiler puts off the additions, and spills
+                sums[r][p] = sum;
+            }
         }
-        vint dot = V(madd_epi16)(first, first_factor);
-        if (type == Q8_0 || type == Q6_K) dot = V(add_epi32)(dot, V(madd_epi16)(second, second_factor));
-        vfloat total = V(fmadd_ps)(V(cvtepi32_ps)(dot), scale * row->scale, totals[r]);
-        if (has_minimum(type)) total = V(fmadd_ps)(shift, V(set1_ps)(row->sum), total);
-        totals[r] = total;
+    }
+    EACH(p, PAIR) {
+        vint factor = V(set1_epi16)(type == Q8_0 && half == 0 ? 16 : 1);
+        if (type == Q6_K) factor = in_both_halves(scale_byte(first + p * blocks->stride, half));
+        EACH(r, num_rows) {
+            const vint dot = V(madd_epi16)(sums[r][p], factor);
+            dots[r][p] = half == 0 ? dot : V(add_epi32)(dots[r][p], dot);
+        }
+    }
+}
+
+// Adds the blocks times those of `num_rows` rows, a constant of at most STEP_ROWS, to `totals`.
+INLINE void multiply_blocks(enum weight_type type, const struct blocks *blocks,
+                            const struct activations *rows, int num_rows, vfloat (*totals)[PAIR]) {
+    vint dots[STEP_ROWS][PAIR];
+    EACH(half, halves_of(type)) multiply_half(type, blocks, half, rows, num_rows, dots);
+    EACH(p, PAIR) {
+        const uint8_t *block = blocks->first + p * blocks->stride;
+        vfloat scale = is_k_type(type) ? blocks->super_scale[p] : load_halves(block), shift = scale;
+        if (has_minimum(type)) {
+            scale *= V(cvtepi32_ps)(scale_byte(block, 0));
+            shift = blocks->super_minimum[p] * V(cvtepi32_ps)(scale_byte(block, 1));
+            if (centre_of(type)) shift -= scale * (float)centre_of(type);
+        }
+        EACH(r, num_rows) {
+            vfloat total = V(fmadd_ps)(V(cvtepi32_ps)(dots[r][p]), scale * rows[r].scale, totals[r][p]);
+            if (has_minimum(type)) total = V(fnmadd_ps)(shift, V(set1_ps)(rows[r].sum), total);
+            totals[r][p] = total;
+        }
     }
 }
 
 // `tile` is indexed [block][row].
-INLINE void multiply_panel(enum weight_type type, const struct matrix *matrix, int64_t panel,
-                           const struct activations *tile, int num_rows, float *out) {
-    const uint8_t *block = matrix->panels + panel * panel_bytes(type, matrix->num_inputs);
-    const uint8_t *super_scales = NULL;
-    vfloat totals[TILE_ROWS];
-    for (int r = 0; r < num_rows; r++) totals[r] = V(setzero_ps)();
+INLINE void multiply_pair(enum weight_type type, const struct matrix *matrix, int64_t pair,
+                          const struct activations *tile, int num_rows, float *out) {
+    struct blocks blocks = {.stride = panel_bytes(type, matrix->num_inputs)};
+    blocks.first = matrix->panels + pair * PAIR * blocks.stride;
+    vfloat totals[TILE_ROWS][PAIR];
+    memset(totals, 0, num_rows * sizeof *totals);
+    const int step = STEP_ROWS + 1 - halves_of(type);
 
-    for (int64_t b = 0; b < matrix->num_inputs / BLOCK; b++, block += block_bytes(type)) {
+    for (int64_t b = 0; b < matrix->num_inputs / BLOCK; b++, blocks.first += block_bytes(type)) {
+        // The same place in the next pair. Two streams get more from memory than one does.
+        const size_t length = block_bytes(type) + super_scale_bytes(type);
+        EACH(p, PAIR) EACH(line, (int)(length + CACHE_LINE - 1) / CACHE_LINE)
+            _mm_prefetch(blocks.first + (PAIR + p) * blocks.stride + line * CACHE_LINE, _MM_HINT_T1);
         if (is_k_type(type) && b % SUPER_BLOCKS == 0) {
-            super_scales = block;
-            block += super_scale_bytes(type);
+            EACH(p, PAIR) {
+                blocks.super_scale[p] = load_halves(blocks.first + p * blocks.stride);
+                blocks.super_minimum[p] = load_halves(blocks.first + p * blocks.stride + 2 * LANES);
+            }
+            blocks.first += super_scale_bytes(type);
         }
-        UNROLL for (size_t line = 0; line < block_bytes(type); line += CACHE_LINE)
-            _mm_prefetch(block + PREFETCH_BYTES + line, _MM_HINT_T1);
-        multiply_block(type, block, super_scales, tile + b * num_rows, num_rows, totals);
+        const struct activations *rows = tile + b * num_rows;
+        int r = 0;
+        for (; r + step <= num_rows; r += step) multiply_blocks(type, &blocks, rows + r, step, totals + r);
+        EACH(rest, step)
+            if (rest && num_rows - r == rest) multiply_blocks(type, &blocks, rows + r, rest, totals + r);
     }
 
-    const int64_t first = panel * LANES, remaining = matrix->num_outputs - first;
+    const int64_t first = pair * PAIR * LANES, remaining = matrix->num_outputs - first;
     for (int r = 0; r < num_rows; r++) {
         float *target = out + r * matrix->num_outputs + first;
-        if (remaining >= LANES) V(storeu_ps)(target, totals[r]);
-        else memcpy(target, &totals[r], remaining * sizeof(float));
+        if (remaining >= PAIR * LANES) memcpy(target, totals[r], sizeof totals[r]);
+        else memcpy(target, totals[r], remaining * sizeof(float));
     }
 }
 
 bool sdcpd_matmul(const struct matrix *matrix, const float *in, float *out, int64_t num_rows,
                   int num_threads) {
     const int64_t num_blocks = matrix->num_inputs / BLOCK;
-    const int64_t num_panels = (matrix->num_outputs + LANES - 1) / LANES;
-    struct activations *tile = malloc(TILE_ROWS * num_blocks * sizeof *tile);
-    if (!tile) return false;
+    // Every thread quantises a small tile for itself, which is quicker than waiting for the others.
+    const bool is_small = num_rows <= TILE_ROWS && num_rows * num_blocks <= SMALL_TILE_BLOCKS;
+    struct activations *shared = is_small ? NULL : malloc(TILE_ROWS * num_blocks * sizeof *shared);
+    if (!is_small && !shared) return false;
 
 #pragma omp parallel num_threads(num_threads)
     for (int64_t first = 0; first < num_rows; first += TILE_ROWS) {
         const int rows = num_rows - first < TILE_ROWS ? num_rows - first : TILE_ROWS;
+        const int share = is_small ? 0 : omp_get_thread_num(), shares = is_small ? 1 : omp_get_num_threads();
+        struct activations own[SMALL_TILE_BLOCKS], *tile = is_small ? own : shared;
         if (first > 0) {
 #pragma omp barrier
         }
-#pragma omp for schedule(static)
-        for (int64_t b = 0; b < num_blocks; b++)
+        for (int64_t b = num_blocks * share / shares; b < num_blocks * (share + 1) / shares; b++)
             for (int r = 0; r < rows; r++)
                 quantise(matrix->type, in + (first + r) * matrix->num_inputs + b * BLOCK,
                          tile + b * rows + r);
+        if (!is_small) {
+#pragma omp barrier
+        }
 
         // Guided, so that a slow or interrupted core does not hold up the others.
-#pragma omp for schedule(guided, 2) nowait
-        for (int64_t panel = 0; panel < num_panels; panel++) {
+#pragma omp for schedule(guided) nowait
+        for (int64_t pair = 0; pair < pairs_for(matrix->num_outputs); pair++) {
             float *target = out + first * matrix->num_outputs;
             switch (matrix->type) {
-#define CASE(T) case T: multiply_panel(T, matrix, panel, tile, rows, target); break;
+#define CASE(T) case T: multiply_pair(T, matrix, pair, tile, rows, target); break;
                 FOR_EACH_TYPE(CASE)
             }
         }
     }
-    free(tile);
+    free(shared);
     return true;
 }

@@ -61,11 +61,13 @@ class Kernels:
         spec = importlib.util.find_spec(f"sdcpd.engine.kernels.lib{variant}")
         if spec is None or spec.origin is None:
             raise OSError(f"this installation has no {variant} kernels")
-        self.path = spec.origin
+        self.variant, self.path = variant, spec.origin
         self._library = library = ctypes.CDLL(self.path)
         pointer, size, integer = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
         for function, result, arguments in (
             (library.sdcpd_bind, ctypes.c_bool, [pointer]),
+            (library.sdcpd_use_threads, None, [integer]),
+            (library.sdcpd_has_declined_attention, ctypes.c_bool, []),
             (library.sdcpd_pack, pointer, [integer, pointer, size, size, integer]),
             (library.sdcpd_free_matrix, None, [pointer]),
             (library.sdcpd_matmul, ctypes.c_bool, [pointer, pointer, pointer, size, integer]),
@@ -75,6 +77,13 @@ class Kernels:
 
     def bind(self, libllama: int) -> bool:
         return bool(self._library.sdcpd_bind(libllama))
+
+    def use_threads(self, count: int) -> None:
+        self._library.sdcpd_use_threads(count)
+
+    @property
+    def has_declined_attention(self) -> bool:
+        return bool(self._library.sdcpd_has_declined_attention())
 
     def matmul(self, kind: Type, weights: NDArray[np.uint8], rows: Floats, threads: int) -> Floats:
         out = np.empty((len(rows), len(weights)), np.float32)

@@ -80,7 +80,7 @@ INLINE void write_lane(enum weight_type type, const struct plain_block *block, u
         words[g % 4] |= low << g / 4 * 4;
         words[4 + g * high_bits / 8] |= high << g * high_bits % 8;
     }
-    memcpy(out + 2 * lane, block->scales, 2);
+    for (int i = 0; i < 2; i++) out[is_k_type(type) ? i * LANES + lane : 2 * lane + i] = block->scales[i];
     for (int i = 0; i < bits_of(type); i++)
         memcpy(out + 2 * LANES + i * VECTOR_BYTES + 4 * lane, &words[i], 4);
 }
@@ -117,7 +117,7 @@ static uint8_t *map_weights(size_t bytes) {
 
 struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs,
                           int num_threads) {
-    const int64_t num_blocks = num_inputs / BLOCK, num_panels = (num_outputs + LANES - 1) / LANES;
+    const int64_t num_blocks = num_inputs / BLOCK, num_panels = PAIR * pairs_for(num_outputs);
     const size_t row_bytes = num_blocks / (is_k_type(type) ? SUPER_BLOCKS : 1) * stored_bytes(type);
     const size_t stride = panel_bytes(type, num_inputs);
     const size_t bytes = (num_panels * stride + 4095) / 4096 * 4096;

@@ -16,7 +16,7 @@ typedef __m512 vfloat;
 typedef __m512d vdouble;
 
 INLINE vfloat load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
-INLINE vint load_shorts(const void *p) { return _mm512_cvtepi16_epi32(_mm256_loadu_si256(p)); }
+INLINE vint load_bytes(const void *p) { return _mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
 INLINE vdouble load_floats_wide(const float *p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
 INLINE vdouble load_halves_wide(const void *p) {
     return _mm512_cvtps_pd(_mm256_cvtph_ps(_mm_loadu_si128(p)));
@@ -30,7 +30,7 @@ typedef __m256 vfloat;
 typedef __m256d vdouble;
 
 INLINE vfloat load_halves(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
-INLINE vint load_shorts(const void *p) { return _mm256_cvtepi16_epi32(_mm_loadu_si128(p)); }
+INLINE vint load_bytes(const void *p) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
 INLINE vdouble load_floats_wide(const float *p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
 INLINE vdouble load_halves_wide(const void *p) {
     return _mm256_cvtps_pd(_mm_cvtph_ps(_mm_loadl_epi64(p)));

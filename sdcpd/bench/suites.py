@@ -1,0 +1,74 @@
+"""Measurements of sdcpd alone. Each takes the flags of `sdcpd serve`, and returns named figures."""
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from sdcpd.bench.measure import WARM_UP, Workload
+from sdcpd.bench.own_daemon import own_daemon
+from sdcpd.bench.prompts import Prompt
+
+Figures = dict[str, float]
+LONG_ANSWER = Prompt("story", "Write a long story about a lighthouse.")
+MEGABYTE = 1e6
+
+
+async def overhead(
+    http: aiohttp.ClientSession, flags: Sequence[str], folder: Path, workload: Workload
+) -> Figures:
+    """All of a request's time outside the models is charged to its rounds, which overstates it."""
+    async with own_daemon(http, flags, folder) as daemon:
+        await daemon.ask(WARM_UP, max_tokens=8)
+        before = (await daemon.status())["instances"]
+        samples = [
+            await daemon.ask(p, max_tokens=workload.max_tokens, temperature=workload.temperature)
+            for p in workload.prompts[: workload.num_prompts]
+        ]
+        after = (await daemon.status())["instances"]
+        memory = [psutil.Process(each["pid"]).memory_full_info() for each in after]
+
+    def total(instances: list[dict[str, float]], name: str) -> float:
+        return sum(instance.get(name, 0) for instance in instances)
+
+    model_s = total(after, "model_seconds") - total(before, "model_seconds")
+    outside_s = sum(sample.first_token_s + sample.decode_s for sample in samples) - model_s
+    return {
+        "outside the models, % of decoding": 100 * outside_s / sum(s.decode_s for s in samples),
+        "outside the models, ms a round": 1000
+        * outside_s
+        / sum(s.num_rounds or 0 for s in samples),
+        # Proportional set size counts a page that several processes share once.
+        "memory of all processes, MB": sum(getattr(m, "pss", m.rss) for m in memory) / MEGABYTE,
+        "model files, MB": total(after, "file_bytes") / MEGABYTE,
+        "configured KV, MB": total(after, "kv_bytes") / MEGABYTE,
+    }
+
+
+async def recovery(
+    http: aiohttp.ClientSession, flags: Sequence[str], folder: Path, workload: Workload
+) -> Figures:
+    figures: Figures = {}
+    async with own_daemon(http, flags, folder) as daemon:
+        expected = await daemon.ask(LONG_ANSWER, max_tokens=workload.max_tokens)
+        texts = []
+        for role in ("verifier", "drafter"):
+            for number in (signal.SIGKILL, signal.SIGSTOP):
+                instances = (await daemon.status())["instances"]
+                answer = asyncio.create_task(
+                    daemon.ask(LONG_ANSWER, max_tokens=workload.max_tokens)
+                )
+                await asyncio.sleep(expected.first_token_s + expected.decode_s / 2)
+                for instance in instances:
+                    if instance["role"] == role:
+                        psutil.Process(instance["pid"]).send_signal(number)
+                sample = await answer
+                texts.append(sample.text)
+                figures[f"pause after {number.name} to the {role}, s"] = sample.longest_pause_s
+    return figures | {"answers that changed": sum(text != expected.text for text in texts)}
+
+
+SUITES = {"overhead": overhead, "recovery": recovery}

@@ -1,0 +1,26 @@
+"""The command line. Commands import what they need when they run, so that --help is quick."""
+
+from typing import Any
+
+import click
+
+from sdcpd import __version__
+from sdcpd.cli import bench, models, serving
+from sdcpd.errors import ConfigurationError, UserError
+
+EXIT_BAD_CONFIGURATION = 78
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UserError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(EXIT_BAD_CONFIGURATION if isinstance(error, ConfigurationError) else 1)
+
+
+@click.group(cls=_Commands, commands=[*serving.COMMANDS, *models.COMMANDS, bench.bench])
+@click.version_option(__version__, prog_name="sdcpd")
+def main() -> None:
+    """Serve a local language model to OpenAI-style clients, with speculative decoding."""

@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+
+import click
+
+from sdcpd.transport.identity import BaseUri
+
+SPEC_HELP = "a GGUF file, owner/repo[:QUANT] on Hugging Face, or a safetensors folder[:QUANT]"
+
+AnyPath = click.Path(path_type=Path)
+
+
+def base_uri(context: click.Context, option: click.Parameter, text: str) -> BaseUri:
+    try:
+        return BaseUri.parse(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+config_option = click.option(
+    "--config", "file", type=AnyPath, metavar="FILE", help="A TOML file of settings."
+)
+context_option = click.option(
+    "--context", type=int, metavar="N", help="Tokens of context, shared by all sessions."
+)
+state_option = click.option(
+    "--state-dir", metavar="DIR", help="Holds the certificate authority and commit logs."
+)
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a script.")
+model_option = click.option("--model", metavar="SPEC", help=f"The model to serve: {SPEC_HELP}.")
+draft_option = click.option(
+    "--draft",
+    "drafts",
+    metavar="SPEC",
+    multiple=True,
+    help="A small model with the same vocabulary. Repeatable.",
+)

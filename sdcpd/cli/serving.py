@@ -1,0 +1,119 @@
+"""Commands that run the daemon or one role, and that let another instance join."""
+
+from pathlib import Path
+
+import click
+
+from sdcpd.cli.options import (
+    AnyPath,
+    base_uri,
+    config_option,
+    context_option,
+    draft_option,
+    model_option,
+    state_option,
+)
+from sdcpd.daemon.config import Config, load_config
+from sdcpd.daemon.logs import log_to_stderr
+from sdcpd.errors import UserError
+from sdcpd.transport.identity import BaseUri, Identity, Role
+
+
+@click.command()
+@config_option
+@model_option
+@draft_option
+@context_option
+@click.option("--host", metavar="H", help=f"The address to listen on.  [default: {Config().host}]")
+@click.option("--port", type=int, metavar="P", help=f"[default: {Config().port}]")
+@state_option
+def serve(file: Path | None, **flags: object) -> None:
+    """Run the daemon until Ctrl-C, first pulling any model that is missing.
+
+    Without --model it serves SmolLM2-1.7B with two small drafters. With --model and no --draft,
+    drafts come from text that is already in the prompt or the answer.
+    """
+    config = load_config(file, flags)
+    log_to_stderr("router", config.log_level)
+    from sdcpd.daemon.lifetime import run_until_signalled
+    from sdcpd.daemon.serve import Daemon
+
+    run_until_signalled(Daemon(config).run())
+
+
+@click.group()
+def cert() -> None:
+    """Certificates for speaking SDCP with this daemon."""
+
+
+@cert.command()
+@config_option
+@state_option
+@click.option("--role", type=click.Choice([role.value for role in Role]), required=True)
+@click.option(
+    "--uri",
+    required=True,
+    callback=base_uri,
+    help="The holder's base URI, such as https://127.0.0.1:7001/.",
+)
+@click.option("--out", type=AnyPath, metavar="DIR", required=True, help="Where to write the files.")
+def issue(file: Path | None, state_dir: str | None, role: str, uri: BaseUri, out: Path) -> None:
+    """Write ca.pem, cert.pem and key.pem, valid at once and for a year."""
+    from sdcpd.transport.certificates import Authority
+
+    state = load_config(file, {"state_dir": state_dir}).state_path
+    try:
+        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        Authority(state / "authority").issue(Identity(Role(role), str(uri)), out)
+    except OSError as error:
+        raise UserError(f"The certificate could not be written: {error}") from None
+    click.echo(f"Wrote the certificate of {role} {uri} to {out}")
+
+
+def _role_command(role: Role, summary: str, model_help: str) -> click.Command:
+    @click.command(role.value, help=summary)
+    @config_option
+    @click.option(
+        "--credentials",
+        type=AnyPath,
+        metavar="DIR",
+        required=True,
+        help="From `sdcpd cert issue`; the role listens at the URI in it.",
+    )
+    @click.option(
+        "--router",
+        metavar="URI",
+        required=True,
+        callback=base_uri,
+        help="The router's `uri` in /status.",
+    )
+    @click.option("--model", metavar="SPEC", required=role == Role.VERIFIER, help=model_help)
+    @context_option
+    def run(
+        file: Path | None,
+        credentials: Path,
+        router: BaseUri,
+        model: str | None,
+        context: int | None,
+    ) -> None:
+        from sdcpd.daemon.lifetime import run_until_signalled
+        from sdcpd.daemon.standalone import run_role
+
+        config = load_config(file, {"context": context})
+        log_to_stderr(role, config.log_level)
+        run_until_signalled(run_role(role, credentials, router, model, config))
+
+    return run
+
+
+drafter = _role_command(
+    Role.DRAFTER, "Draft for a daemon that runs elsewhere.", "Leave out to draft by lookup."
+)
+verifier = _role_command(
+    Role.VERIFIER,
+    "Stand by to verify for a daemon that runs elsewhere.",
+    "The very file that the daemon serves.",
+)
+
+
+COMMANDS = [serve, cert, drafter, verifier]

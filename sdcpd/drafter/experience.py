@@ -1,0 +1,77 @@
+"""What a drafter has measured over all its sessions."""
+
+from bisect import bisect
+
+from sdcpd.drafter.lookup import MATCH_LENGTHS, Match
+
+CONFIDENCE_EDGES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
+# These and the other first estimates count for a few samples, and soon give way.
+FIRST_MODEL_CHANCE = 0.7
+FIRST_OUTPUT_LENGTH = 200
+FIRST_WEIGHT = 8
+
+
+class Average:
+    """A plain mean at first, then a moving one over about `memory` samples."""
+
+    def __init__(self, value: float, memory: int, weight: int = FIRST_WEIGHT) -> None:
+        self.value, self._memory, self._weight = value, memory, weight
+
+    def add(self, sample: float) -> None:
+        self._weight = min(self._weight + 1, self._memory)
+        self.value += (sample - self.value) / self._weight
+
+    def add_time(self, sample: float) -> None:
+        """A prefill or a stall says nothing about the next round, so it counts for little."""
+        self.add(min(sample, 2 * self.value))
+
+    def drift(self, goal: float, num_steps: int) -> None:
+        self.value += (goal - self.value) / num_steps
+
+
+class Chances:
+    """How often each kind of drafted token is accepted, under one acceptance rule."""
+
+    def __init__(self) -> None:
+        self._lookup = {
+            (strength, is_in_session): Average(length / (length + 3), 100)
+            for strength, length in enumerate(MATCH_LENGTHS)
+            for is_in_session in (False, True)
+        }
+        middles = [edge - 0.075 for edge in (*CONFIDENCE_EDGES, 1.025)]
+        self._model = {
+            (band, agrees): Average(0.5 + middle / 2 if agrees else 0.1 + 0.85 * middle, 200)
+            for band, middle in enumerate(middles)
+            for agrees in (False, True)
+        }
+
+    def of_match(self, match: Match) -> Average:
+        return self._lookup[match.strength, match.is_in_session]
+
+    def of_model(self, confidence: float, lookup_agrees: bool) -> Average:
+        """For a token to which the model gave probability `confidence`."""
+        return self._model[bisect(CONFIDENCE_EDGES, confidence), lookup_agrees]
+
+
+class Experience:
+    """`step_s` is a first figure for one token of the model, and `row_s` for one of a prefill."""
+
+    def __init__(self, step_s: float, row_s: float) -> None:
+        self.step_s = Average(step_s, 16, weight=1)
+        self.row_s = Average(row_s, 8, weight=1)
+        self.model_chance = Average(FIRST_MODEL_CHANCE, 500)
+        self.output_length = Average(FIRST_OUTPUT_LENGTH, 32)
+        self._quickest_step_s = step_s
+        self._chances: dict[int, Chances] = {}
+
+    def chances(self, rule: int) -> Chances:
+        return self._chances.setdefault(rule, Chances())
+
+    def learn_step(self, seconds: float) -> None:
+        self.step_s.add_time(seconds)
+        self._quickest_step_s = min(self._quickest_step_s, seconds)
+
+    def forget_a_little(self) -> None:
+        """An unused model gives no evidence, so doubt about it fades until it is tried again."""
+        self.step_s.drift(self._quickest_step_s, 20)
+        self.model_chance.drift(max(self.model_chance.value, FIRST_MODEL_CHANCE), 2000)

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from sdcpd.bench.measure import Sample
+from sdcpd.bench.prompts import OWN_PROMPTS, read_prompts
+from sdcpd.bench.report import summarise
+from sdcpd.errors import UserError
+from tests.support.daemon import free_port, sdcpd
+from tests.support.texts import STORY
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    lines = [
+        {"category": "copy", "turns": [f"Repeat this text exactly:\n\n{STORY[:200]}", "No"]},
+        {"category": "qa", "turns": ["Why is the sky blue?"]},
+    ]
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\r\n".join(map(json.dumps, lines)) + "\r\n\r\n", encoding="utf-8-sig")
+    return path
+
+
+def test_two_servers_are_compared_task_by_task(daemon, prompts):
+    servers = (f"plain={daemon.url}", f"drafted={daemon.url}/v1")
+    flags = ("--prompts", prompts, "--max-tokens", 30, "--extra", 'plain={"speculative": false}')
+    result = json.loads(sdcpd("bench", *servers, *flags, "--json").stdout)
+    rows = {(row["task"], row["server"]): row for row in result["summary"]}
+    assert list(dict.fromkeys(task for task, _ in rows)) == ["copy", "qa", "all"]
+    assert rows["all", "plain"]["decode_ratio"] == rows["all", "plain"]["tokens_per_round"] == 1
+    assert rows["copy", "drafted"]["tokens_per_round"] > 1
+    order = [sample["server"] for sample in result["samples"]]
+    assert order == ["plain", "drafted", "drafted", "plain"]
+    assert len({sample["text"] for sample in result["samples"]}) == 2
+    assert "tokens a round" in sdcpd("bench", servers[1], *flags[:4]).stdout
+
+
+def test_prompts_can_be_lengthened_and_sent_at_once(daemon, prompts):
+    flags = ("--prompts", prompts, "--max-tokens", 4, "--prompt-tokens", 150, "--clients", 2)
+    (sample,) = json.loads(sdcpd("bench", f"a={daemon.url}", *flags, "--json").stdout)["samples"]
+    assert (sample["task"], sample["num_timed_tokens"]) == ("2 clients", 8)
+    assert 150 < sample["prompt_tokens"] < 230
+
+
+def test_a_suite_measures_a_daemon_of_its_own(tiny_model):
+    flags = ("--suite", "overhead", "--model", tiny_model, "--first", 1, "--json")
+    figures = json.loads(sdcpd("bench", *flags).stdout)
+    assert figures["model files, MB"] == tiny_model.stat().st_size / 1e6
+    assert figures["outside the models, ms a round"] > 0
+
+
+def test_rates_are_totals_over_totals():
+    def sample(server, tokens, seconds):
+        return Sample(server, "qa", "", tokens + 1, tokens, None, seconds / 10, seconds)
+
+    samples = [sample("a", 10, 1), sample("a", 10, 4), sample("b", 10, 1), sample("b", 10, 1)]
+    _, second = summarise(samples, ["a", "b"])[-2:]
+    assert (second.tokens_per_second, second.decode_ratio, second.first_token_ratio) == (
+        10,
+        2.5,
+        2.5,
+    )
+
+
+def test_a_server_that_is_not_there_is_named():
+    assert "gone lists no model" in sdcpd("bench", f"gone=127.0.0.1:{free_port()}", status=1).stderr
+
+
+def test_a_bad_line_of_prompts_is_named(prompts):
+    assert len(read_prompts(OWN_PROMPTS)) == 12
+    prompts.write_bytes(prompts.read_bytes() + b'{"turns": []}')
+    with pytest.raises(UserError, match="line 4"):
+        read_prompts(prompts)

@@ -1,0 +1,36 @@
+import random
+
+from sdcpd.drafter import lookup
+from sdcpd.drafter.lookup import MATCH_LENGTHS, EarlierOutputs, as_passage, as_text, look_up
+
+
+def test_lookup_follows_the_latest_of_the_longest_matches():
+    randomness = random.Random(0)
+    for _ in range(2000):
+        tokens = [randomness.choice((1, 2, 70_000)) for _ in range(randomness.randint(1, 60))]
+        candidates = [
+            (strength, end)
+            for strength, length in enumerate(MATCH_LENGTHS)
+            for end in range(length, len(tokens))
+            if tokens[end - length : end] == tokens[-length:]
+        ]
+        match = look_up(as_text(tokens))
+        if candidates:
+            strength, end = max(candidates)
+            assert (match.token, match.strength) == (tokens[end], strength)
+        else:
+            assert match is None
+
+
+def test_a_passage_is_followed_to_its_end_and_no_further():
+    passage = as_passage([1, 2], [3, 4])
+    assert look_up(as_text([1, 2]), passage) == lookup.Match(3, 1, is_in_session=False)
+    assert look_up(as_text([1, 2, 3, 4]), passage) is None
+
+
+def test_earlier_outputs_are_bounded():
+    earlier = EarlierOutputs()
+    for number in range(lookup.MAX_SCOPES + 1):
+        for _ in range(3):
+            earlier.add(bytes([number]), "x" * 20_000)
+    assert (earlier.of(b"\0"), len(earlier.of(b"\1"))) == ("", lookup.MAX_REMEMBERED_TOKENS)
