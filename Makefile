@@ -1,12 +1,13 @@
 # `make run` and `make test` do all their own set-up. ARGS goes to `sdcpd serve` or to pytest.
-PYTHON ?= python3
+# GPU=cuda, metal or vulkan builds llama.cpp for one, and GPU=none goes back.
+export GPU DESTDIR
 BIN := .venv/bin
 PACKAGE := pyproject.toml setup.py $(wildcard sdcpd/engine/kernels/*.[ch])
 
-.PHONY: run test lint clean
+.PHONY: run test lint install uninstall install-user uninstall-user clean
 
 run: .venv/.for-running
-	exec $(BIN)/sdcpd serve $(ARGS)
+	exec env $(if $(filter-out none,$(GPU)),SDCPD_REQUIRE_GPU=true) $(BIN)/sdcpd serve $(ARGS)
 
 test: .venv/.for-developing
 	@echo "The tests take about 8 minutes. The first run also downloads two small models (1 GB)."
@@ -18,13 +19,26 @@ lint: .venv/.for-developing
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+install uninstall:
+	@PYTHON="$(PYTHON)" sh scripts/install.sh $@ system
+
+install-user uninstall-user:
+	@PYTHON="$(PYTHON)" sh scripts/install.sh $(@:-user=) user
+
 clean:
 	rm -rf .venv build dist *.egg-info sdcpd/engine/kernels/*.so
 
+# A GPU other than the one built for makes the set-up run again.
+ifneq ($(GPU),)
+ifneq ($(GPU),$(shell cat .venv/gpu 2>/dev/null))
+.PHONY: .venv/.for-running .venv/.for-developing
+endif
+endif
+
 .venv/.for-running: $(PACKAGE)
-	@sh scripts/set-up.sh "$(PYTHON)" .venv --editable .
+	@sh scripts/set-up.sh "$(or $(PYTHON),python3)" .venv --editable .
 	@touch $@
 
 .venv/.for-developing: $(PACKAGE)
-	@sh scripts/set-up.sh "$(PYTHON)" .venv --editable '.[dev]'
+	@sh scripts/set-up.sh "$(or $(PYTHON),python3)" .venv --editable '.[dev]'
 	@touch $@ .venv/.for-running

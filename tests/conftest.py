@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
+from sdcpd.daemon.config import Config
 from tests.support.daemon import Daemon, sdcpd
 from tests.support.tiny_checkpoint import write_checkpoint
 
@@ -14,6 +15,9 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith("SDCPD_")]:
         if name != "SDCPD_MODELS_DIR":
             del os.environ[name]
+    # The developer's own settings stay out, and so does a system service when run as root.
+    os.environ["XDG_CONFIG_HOME"] = os.devnull
+    os.environ.setdefault("SDCPD_MODELS_DIR", str(Config().models_path))
 
 
 def pulled(spec):

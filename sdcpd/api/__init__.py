@@ -1,1 +1,1 @@
-"""The OpenAI-style front end."""
+"""The front end: the APIs that clients speak, and the page."""

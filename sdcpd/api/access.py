@@ -2,8 +2,8 @@
 
 import hmac
 import ipaddress
-import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -33,37 +33,66 @@ def _host_of(url: str) -> str:
         return ""
 
 
+@dataclass(frozen=True)
 class Access:
-    def __init__(self, api_keys: Sequence[str], allowed_hosts: Sequence[str]) -> None:
-        self._scopes = {key.encode(): secrets.token_bytes(16) for key in api_keys}
-        self._open_scope = secrets.token_bytes(16)
-        self._allowed_hosts = {host.lower() for host in allowed_hosts}
+    api_keys: Sequence[str]
+    # Known only to those who can read the state folder.
+    administrator_key: str
+    allowed_hosts: Sequence[str]
+    cors_origins: Sequence[str]
+    # From an API key, or "" for none, to its cache scope.
+    scope_for: Callable[[str], bytes]
 
     def check_sender(self, request: web.Request) -> None:
         """Keeps out web pages, which can post to this machine or point a name of theirs at it."""
-        if self._scopes or "*" in self._allowed_hosts:
+        if self.api_keys:
             return  # a page does not know the key
+        allowed = [host.lower() for host in self.allowed_hosts]
         host = _host_of("//" + request.headers.get("Host", "localhost"))
-        origin = _host_of(request.headers.get("Origin", "//localhost"))
-        for header, name, is_safe in (
-            ("Host", host, is_loopback(host) or _is_address(host)),
-            ("Origin", origin, is_loopback(origin)),
-        ):
-            if not is_safe and name not in self._allowed_hosts:
-                raise ApiError(
-                    f"The {header} {name[:100]!r} is not allowed. Add it to `allowed_hosts`.",
-                    status=403,
-                )
+        if not (is_loopback(host) or _is_address(host) or host in allowed or "*" in allowed):
+            raise ApiError(
+                f"The Host {host[:100]!r} is not allowed. Add it to `allowed_hosts`.", status=403
+            )
+        origin = request.headers.get("Origin")
+        is_own_page = origin == f"{request.scheme}://{request.host}"
+        if origin and not (is_own_page or is_loopback(_host_of(origin)) or self._allows(origin)):
+            raise ApiError(
+                f"The Origin {origin[:100]!r} is not allowed. Add it to `cors_origins`.", status=403
+            )
+
+    def _allows(self, origin: str) -> bool:
+        return any(each.rstrip("/").lower() in ("*", origin.lower()) for each in self.cors_origins)
+
+    async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        origin = request.headers.get("Origin")
+        if origin and self._allows(origin):
+            wanted = request.headers.get("Access-Control-Request-Headers", "")
+            response.headers.update(
+                {
+                    "Access-Control-Allow-Origin": origin,
+                    "Access-Control-Allow-Methods": "GET, POST",
+                    "Access-Control-Allow-Headers": wanted,
+                    "Access-Control-Expose-Headers": "Retry-After",
+                    "Access-Control-Max-Age": "600",
+                    "Vary": "Origin",
+                }
+            )
 
     def scope_of(self, request: web.Request) -> bytes:
         """Raises ApiError unless the request has a configured key, or none is configured."""
-        if not self._scopes:
-            return self._open_scope
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        candidate = given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-        matches = [
-            scope for key, scope in self._scopes.items() if hmac.compare_digest(key, candidate)
-        ]
-        if not matches:
+        matches = [key for key in self.api_keys if _has_key(request, key)]
+        if self.api_keys and not matches and not _has_key(request, self.administrator_key):
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
-        return matches[0]
+        return self.scope_for(matches[0] if matches else "")
+
+    def check_administrator(self, request: web.Request) -> None:
+        if not _has_key(request, self.administrator_key):
+            raise ApiError("Only the daemon's own user, or root, may do this.", status=403)
+
+
+def _has_key(request: web.Request, key: str) -> bool:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    given = (bearer if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", ""))
+    return any(
+        hmac.compare_digest(key.encode(), each.strip().encode(errors="replace")) for each in given
+    )

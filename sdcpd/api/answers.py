@@ -1,22 +1,21 @@
-"""Runs a GenerationRequest through the router and turns its tokens into text."""
+"""One answer in the making: from a session's tokens to what a client is sent."""
 
-import asyncio
-import contextlib
 import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Literal, Protocol
 
-from sdcpd.api.errors import ApiError, context_overflow
-from sdcpd.api.prompts import PromptEncoder
-from sdcpd.api.request import Chat, GenerationRequest
-from sdcpd.api.text import TextStream
+from sdcpd.api.errors import ApiError
+from sdcpd.api.reading import Kind, Piece, Reader
+from sdcpd.api.request import ToolCall
+from sdcpd.api.text import StopFilter
 from sdcpd.engine.tokenizer import Tokenizer
-from sdcpd.protocol.messages import Counts, Sampling
-from sdcpd.protocol.problems import Problem
+from sdcpd.protocol.messages import Counts, Logprob, Origin, Output
 from sdcpd.router.contracts import Job
-from sdcpd.router.service import Generation, Overloaded, Router
+from sdcpd.router.service import Generation
 from sdcpd.router.session import GenerationFailed
 
 log = logging.getLogger(__name__)
@@ -27,38 +26,62 @@ class Observer(Protocol):
     def more_tokens(self, count: int, waited_s: float) -> None: ...
 
 
+@dataclass(frozen=True)
+class Token:
+    id: int
+    origin: Origin
+    logprob: Logprob | None
+    # What became safe to send with this token, which may include the ends of earlier ones.
+    pieces: list[Piece]
+
+
+@dataclass
+class Step:
+    """What one or more rounds added."""
+
+    tokens: list[Token] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+
+
 class Answer:
-    """One answer in the making. Its figures are final once `text()` has ended."""
+    """Its figures are final once `steps()` has ended."""
 
     def __init__(
         self,
         job: Job,
         generation: Generation,
         tokenizer: Tokenizer,
-        stream: TextStream,
+        reader: Reader,
+        stops: StopFilter,
         observer: Observer,
     ) -> None:
         self.id = secrets.token_hex(12)
-        self.job, self.generation = job, generation
-        self.num_tokens = 0
+        self.job, self.generation, self.tokenizer, self.stops = job, generation, tokenizer, stops
+        self.num_tokens = self.num_reasoning_tokens = 0
         self.counts = Counts()
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self._tokenizer, self._stream, self._observer = tokenizer, stream, observer
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        self._reader, self._observer = reader, observer
+        self._has_called = False
         self._started = self._first_token_at = self._last_token_at = time.perf_counter()
         self._num_in_first_round = 0
 
-    async def text(self) -> AsyncIterator[str]:
-        """Yields once for each batch of committed tokens that adds text."""
+    async def steps(self) -> AsyncIterator[Step]:
         try:
             async for output in self.generation.outputs():
                 self._note_arrival(len(output.tokens))
                 self.counts = output.x_counts or self.counts
-                if text := self._read(output.tokens, output.final):
-                    yield text
+                yield self._read(output)
                 if self.finish_reason:
                     return
         except GenerationFailed as failure:
             raise ApiError(str(failure), status=503) from None
+
+    async def whole(self) -> Step:
+        whole = Step()
+        async for step in self.steps():
+            whole.tokens += step.tokens
+            whole.pieces += step.pieces
+        return whole
 
     def _note_arrival(self, count: int) -> None:
         now = time.perf_counter()
@@ -69,22 +92,44 @@ class Answer:
             self._first_token_at, self._num_in_first_round = now, count
         self._last_token_at = now
 
-    def _read(self, tokens: tuple[int, ...], is_final: bool) -> str:
-        text = ""
-        for token in tokens:
+    def _read(self, output: Output) -> Step:
+        step, has_ended = Step(), False
+        notes = zip_longest(output.x_origins or b"", output.x_logprobs or ())
+        for token in output.tokens:
+            origin, logprob = next(notes, (None, None))
             self.num_tokens += 1
-            if token in self.job.stop:
-                self.finish_reason = "stop"
+            if has_ended := token in self.job.stop:
                 break
-            text += self._stream.feed(self._tokenizer.piece(token))
-            if self._stream.has_stopped:
+            pieces = self._released(self._reader.feed(token, self.tokenizer.piece(token)))
+            self.num_reasoning_tokens += any(piece.kind == "reasoning" for piece in pieces)
+            step.tokens.append(Token(token, Origin(origin or 0), logprob, pieces))
+            step.pieces += pieces
+            if self.stops.matched:
                 break
-        if is_final or self.finish_reason:
-            text += self._stream.feed(b"", is_last=True)
-            self.finish_reason = self.finish_reason or "length"
-        if self._stream.has_stopped:
-            self.finish_reason = "stop"
-        return text
+        if output.final or has_ended or self.stops.matched:
+            step.pieces += self._released(self._reader.finish()) + self._held_text()
+            self.finish_reason = "stop" if has_ended or self.stops.matched else "length"
+            if has_ended and self._has_called:
+                self.finish_reason = "tool_calls"
+        return step
+
+    def _released(self, pieces: list[Piece]) -> list[Piece]:
+        """Stop strings apply to the text alone: one must not cut a call or a thought in two."""
+        released = []
+        for piece in pieces:
+            if self.stops.matched:
+                break
+            if piece.kind == "text":
+                piece = replace(piece, text=self.stops.feed(piece.text))
+            elif piece.kind == "call":
+                released += self._held_text()
+                piece = replace(piece, call_id=f"call_{secrets.token_hex(12)}")
+                self._has_called = True
+            released += [piece] if piece.text else []
+        return released
+
+    def _held_text(self) -> list[Piece]:
+        return [Piece("text", text)] if (text := self.stops.flush()) else []
 
     def timings(self) -> dict[str, float]:
         """Named as llama-server names them."""
@@ -102,60 +147,24 @@ class Answer:
             "draft_n_accepted": self.counts.accepted,
         }
 
-
-class ServedModel:
-    def __init__(
-        self, router: Router, tokenizer: Tokenizer, context: int, observer: Observer
-    ) -> None:
-        self.context = context
-        self._router, self._tokenizer, self._observer = router, tokenizer, observer
-        self._encoder = PromptEncoder(tokenizer)
-        self._answers: dict[str, tuple[bytes, Answer]] = {}
-
-    @contextlib.asynccontextmanager
-    async def answer(self, request: GenerationRequest, scope: bytes) -> AsyncIterator[Answer]:
-        """Raises ApiError before yielding if the request is bad. Leaving frees the session."""
-        prompt = await asyncio.to_thread(self._encoder.encode, request.prompt)
-        room = self.context - len(prompt)
-        if room < 1:
-            param = "messages" if isinstance(request.prompt, Chat) else "prompt"
-            raise context_overflow(self.context, len(prompt), param)
-        job = Job(
-            prompt,
-            max_new=min(request.max_tokens or room, room),
-            stop=self._tokenizer.end_tokens,
-            sampling=request.sampling,
-            scope=scope if request.uses_cache else None,
-            speculative=request.speculative,
+    def write_to_log(self) -> None:
+        log.info(
+            "%(id)s %(end)s: prompt %(prompt_n)d + %(cache_n)d cached in %(prompt_ms).0f ms, "
+            "%(predicted_n)d tokens at %(predicted_per_second).1f/s, "
+            "%(draft_n_accepted)d of %(draft_n)d drafted accepted",
+            self.timings() | {"id": self.id, "end": self.finish_reason or "unfinished"},
         )
-        with contextlib.ExitStack() as stack:
-            try:
-                generation = stack.enter_context(self._router.start(job))
-            except Overloaded as error:
-                raise ApiError(str(error), status=429) from None
-            answer = Answer(
-                job, generation, self._tokenizer, TextStream(request.stop_strings), self._observer
-            )
-            self._answers[answer.id] = scope, answer
-            stack.callback(self._answers.pop, answer.id)
-            stack.callback(_log_answer, answer)
-            yield answer
-
-    async def change_sampling(self, answer_id: str, scope: bytes, changes: Sampling) -> Sampling:
-        owner, answer = self._answers.get(answer_id, (None, None))
-        if answer is None or owner != scope:
-            raise ApiError("No running request has this id.", status=404)
-        try:
-            return await answer.generation.change_sampling(changes)
-        except Problem as problem:
-            status = 503 if problem.code.is_temporary else 409
-            raise ApiError(f"The sampling was not changed: {problem}.", status=status) from None
 
 
-def _log_answer(answer: Answer) -> None:
-    log.info(
-        "%(id)s %(end)s: prompt %(prompt_n)d + %(cache_n)d cached in %(prompt_ms).0f ms, "
-        "%(predicted_n)d tokens at %(predicted_per_second).1f/s, "
-        "%(draft_n_accepted)d of %(draft_n)d drafted accepted",
-        answer.timings() | {"id": answer.id, "end": answer.finish_reason or "unfinished"},
-    )
+def joined(pieces: list[Piece], kind: Kind) -> str:
+    return "".join(piece.text for piece in pieces if piece.kind == kind)
+
+
+def calls_in(pieces: list[Piece]) -> list[ToolCall]:
+    calls: list[ToolCall] = []
+    for piece in pieces:
+        if piece.kind == "call":
+            calls.append(ToolCall(piece.call_id, piece.text, ""))
+        elif piece.kind == "arguments":
+            calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + piece.text)
+    return calls

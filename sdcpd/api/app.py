@@ -4,18 +4,36 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
 
 from aiohttp import web
 
 from sdcpd.api.access import Access
-from sdcpd.api.answers import ServedModel
+from sdcpd.api.adapters import messages
+from sdcpd.api.adapters.chat import ChatCompletion
+from sdcpd.api.adapters.completions import TextCompletion
+from sdcpd.api.adapters.fields import Exchange, SamplingFields, read_json, unsupported
+from sdcpd.api.adapters.responses import Response
+from sdcpd.api.adapters.tokens import Detokenize, Tokenize
 from sdcpd.api.errors import ApiError
-from sdcpd.api.openai_replies import Reply
-from sdcpd.api.openai_requests import SamplingFields, parse_chat, parse_completion, read_json
+from sdcpd.api.request import Json
+from sdcpd.api.served_model import ServedModel
 
 MAX_BODY_BYTES = 8 << 20
 BODY_TIMEOUT_S = 120
+# A larger body is parsed on a thread, so that other streams go on.
+SMALL_BODY_BYTES = 16 << 10
+PAGE = Path(__file__).with_name("page")
+PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +41,19 @@ log = logging.getLogger(__name__)
 class Backend(Protocol):
     """What the daemon shows to the front end."""
 
-    model_name: str
-    served: ServedModel | None  # None while loading
+    @property
+    def loaded(self) -> ServedModel | None: ...
+
+    def use(self, name: str | None) -> AbstractAsyncContextManager[ServedModel]:
+        """Loads the named model if need be, and keeps it loaded. Raises ApiError."""
+
+    def contexts(self) -> dict[str, int | None]:
+        """By model name, the default first. None for one that has not been pulled yet."""
 
     def health(self) -> str: ...
-    def status(self) -> dict[str, Any]: ...
+    def status(self) -> Json: ...
     def metrics(self) -> bytes: ...
+    async def clear_cache(self) -> None: ...
 
 
 class FrontEnd:
@@ -38,16 +63,34 @@ class FrontEnd:
 
     def application(self) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
+        application.on_response_prepare.append(self._access.add_cors_headers)
+        adapters: dict[str, Callable[[bytes], Exchange]] = {
+            "chat/completions": ChatCompletion,
+            "completions": TextCompletion,
+            "responses": Response,
+            "messages": messages.Message,
+        }
+        # llama-server also answers without the /v1, so some clients' base URLs lack it.
+        for base in ("/v1/", "/"):
+            application.add_routes(
+                [
+                    *(web.post(base + p, partial(self._generate, a)) for p, a in adapters.items()),
+                    web.post(base + "messages/count_tokens", self._count_tokens),
+                    web.post(base + "tokenize", partial(self._convert, Tokenize)),
+                    web.post(base + "detokenize", partial(self._convert, Detokenize)),
+                    web.post(base + "{kind:embeddings|audio|images|rerank}{rest:.*}", _not_served),
+                    web.get(base + "models", self._models),
+                    web.get(base + "models/{name:.+}", self._models),
+                ]
+            )
         application.add_routes(
             [
-                web.post("/v1/chat/completions", self._complete),
-                web.post("/v1/completions", self._complete),
                 web.post("/v1/generations/{id}/sampling", self._change_sampling),
-                web.get("/v1/models", self._models),
-                web.get("/v1/models/{name:.+}", self._models),
                 web.get("/health", self._health),
                 web.get("/status", self._status),
                 web.get("/metrics", self._metrics),
+                web.delete("/cache", self._clear_cache),
+                *(web.get(path, _page) for path in PAGE_FILES),
             ]
         )
         return application
@@ -59,6 +102,9 @@ class FrontEnd:
         try:
             if request.path != "/health":
                 self._access.check_sender(request)
+            if request.method == "OPTIONS":  # a browser's preflight, which never has the key
+                return web.Response(status=204)
+            if request.path != "/health" and request.path not in PAGE_FILES:
                 self._access.scope_of(request)
             return await handler(request)
         except ApiError as refusal:
@@ -74,28 +120,43 @@ class FrontEnd:
         except Exception:
             log.exception("A request failed")
             error = ApiError("Internal error. See the server's log.", status=500)
-        headers = {"Retry-After": "2"} if error.status in (429, 503) else None
-        return web.json_response(error.body(), status=error.status, headers=headers)
+        is_anthropics = request.path.removeprefix("/v1").startswith("/messages")
+        return web.json_response(
+            messages.error_body(error) if is_anthropics else error.body(),
+            status=error.status,
+            headers={"Retry-After": "2"} if error.status in (429, 503) else None,
+        )
 
-    def _served(self) -> ServedModel:
-        if self._backend.served is None:
-            raise ApiError("The model is still loading.", status=503)
-        return self._backend.served
+    async def _generate(
+        self, adapter: Callable[[bytes], Exchange], request: web.Request
+    ) -> web.StreamResponse:
+        exchange = await _read(request, adapter)
+        async with (
+            self._backend.use(exchange.model) as served,
+            served.answers(exchange.requests, self._access.scope_of(request)) as answers,
+        ):
+            return await exchange.reply(request, answers, served.name)
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        is_chat = "chat" in request.path
-        parsed = (parse_chat if is_chat else parse_completion)(await _read_body(request))
-        async with self._served().answer(parsed.request, self._access.scope_of(request)) as answer:
-            reply = Reply(answer, self._backend.model_name, is_chat)
-            if parsed.streams:
-                return await reply.stream(request, parsed.streams_usage)
-            return await reply.whole()
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        exchange = await _read(request, messages.Message)
+        async with self._backend.use(exchange.model) as served:
+            tokens, _ = await asyncio.to_thread(served.encoder.encode, exchange.requests[0])
+        return web.json_response({"input_tokens": len(tokens)})
+
+    async def _convert(
+        self, kind: type[Tokenize | Detokenize], request: web.Request
+    ) -> web.Response:
+        body: Tokenize | Detokenize = await _read(request, partial(read_json, kind=kind))
+        async with self._backend.use(body.model) as served:
+            return web.json_response(await asyncio.to_thread(body.answer, served))
 
     async def _change_sampling(self, request: web.Request) -> web.Response:
-        fields, _ = read_json(await _read_body(request), SamplingFields)
-        answer_id = request.match_info["id"].rpartition("-")[2]
+        fields = await _read(request, partial(read_json, kind=SamplingFields))
+        if (served := self._backend.loaded) is None:
+            raise ApiError("No running request has this id.", status=404)
+        answer_id = request.match_info["id"].replace("_", "-").rpartition("-")[2]
         scope = self._access.scope_of(request)
-        profile = await self._served().change_sampling(answer_id, scope, fields.profile())
+        profile = await served.change_sampling(answer_id, scope, fields.profile())
         temperature, top_p = (
             1.0 if milli is None else milli / 1000
             for milli in (profile.temperature_milli, profile.top_p_milli)
@@ -105,10 +166,15 @@ class FrontEnd:
         )
 
     async def _models(self, request: web.Request) -> web.Response:
-        name = self._backend.model_name
-        model = {"id": name, "object": "model", "created": self._started, "owned_by": "sdcpd"}
-        is_list = "name" not in request.match_info
-        return web.json_response({"object": "list", "data": [model]} if is_list else model)
+        common = {"object": "model", "created": self._started, "owned_by": "sdcpd"}
+        models = {
+            # Clients look for the context under either name.
+            name: {"id": name, **common, "context_length": context, "max_model_len": context}
+            for name, context in self._backend.contexts().items()
+        }
+        if name := request.match_info.get("name"):
+            return web.json_response(models.get(name) or next(iter(models.values())))
+        return web.json_response({"object": "list", "data": list(models.values())})
 
     async def _health(self, request: web.Request) -> web.Response:
         health = self._backend.health()
@@ -121,12 +187,26 @@ class FrontEnd:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=self._backend.metrics(), headers=headers)
 
+    async def _clear_cache(self, request: web.Request) -> web.Response:
+        self._access.check_administrator(request)
+        await self._backend.clear_cache()
+        return web.json_response({"status": "cleared"})
 
-async def _read_body(request: web.Request) -> bytes:
+
+async def _page(request: web.Request) -> web.FileResponse:
+    return web.FileResponse(PAGE / PAGE_FILES[request.path], headers=PAGE_HEADERS)
+
+
+async def _not_served(request: web.Request) -> web.Response:
+    raise unsupported(f"sdcpd generates text only: {request.match_info['kind']}", None)
+
+
+async def _read(request: web.Request, parse: Callable[[bytes], T]) -> T:
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            return await request.read()
+            data = await request.read()
     except TimeoutError:
         raise ApiError(f"The body did not arrive within {BODY_TIMEOUT_S} s.", status=408) from None
     except web.RequestPayloadError:
         raise ApiError("The body's encoding cannot be read.") from None
+    return parse(data) if len(data) <= SMALL_BODY_BYTES else await asyncio.to_thread(parse, data)

@@ -1,27 +1,72 @@
 """The one request type that every API is translated into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from sdcpd.protocol.messages import Sampling
+from sdcpd.protocol.messages import Sampling, Shaping
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, unless the answer was cut short
 
 
 @dataclass(frozen=True)
 class ChatMessage:
-    role: str
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    # For a tool's result: the call that it answers.
+    call_id: str = ""
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Json
+    # If not, a schema that cannot be enforced is loosened, not refused.
+    is_strict: bool = False
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: tuple[ChatMessage, ...]
+    tools: tuple[Tool, ...] = ()
+    # The names of the tools that this answer may call; None for all.
+    callable_tools: tuple[str, ...] | None = None
+    must_call: bool = False
+    may_call_several: bool = True
+    template_arguments: Json = field(default_factory=dict)
+    # Text that the answer is to continue.
+    answer_start: str = ""
+
+
+@dataclass(frozen=True)
+class Infill:
+    before: str
+    after: str
+
+
+Prompt = Chat | Infill | str | tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    prompt: Chat | str | tuple[int, ...]
-    sampling: Sampling
+    prompt: Prompt
+    sampling: Sampling = field(default_factory=Sampling)
+    shaping: Shaping = field(default_factory=Shaping)
+    # The JSON schema that the text must follow.
+    schema: Json | None = None
     # None means all the room that the context has left.
     max_tokens: int | None = None
     stop_strings: tuple[str, ...] = ()
+    ignores_end: bool = False
+    prediction: str = ""
     speculative: bool = True
     uses_cache: bool = True

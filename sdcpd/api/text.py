@@ -1,30 +1,36 @@
-"""From token bytes to text that is safe to send: whole characters, and no part of a stop string."""
+"""Finds marks in text that arrives in pieces, without letting any part of one through."""
 
-import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+def split_at_mark(text: str, marks: Sequence[str]) -> tuple[str, str | None, str]:
+    """What comes before the first mark, that mark, and what follows it.
+
+    If there is none, the last part is the end of `text` that may yet grow into one.
+    """
+    if found := [(start, mark) for mark in marks if (start := text.find(mark)) >= 0]:
+        start, mark = min(found)
+        return text[:start], mark, text[start + len(mark) :]
+    longest = max(map(len, marks), default=0)
+    for start in range(max(0, len(text) - longest), len(text)):
+        if any(mark.startswith(text[start:]) for mark in marks):
+            return text[:start], None, text[start:]
+    return text, None, ""
+
+
+class StopFilter:
     def __init__(self, stop_strings: Sequence[str]) -> None:
-        self.has_stopped = False
+        self.matched: str | None = None
         self._stop_strings = stop_strings
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 
-    def feed(self, piece: bytes, is_last: bool = False) -> str:
+    def feed(self, text: str) -> str:
         """Returns the text that can no longer turn out to be the start of a stop string."""
-        if self.has_stopped:
+        if self.matched:
             return ""
-        text = self._held + self._decoder.decode(piece, is_last)
-        if starts := [start for stop in self._stop_strings if (start := text.find(stop)) >= 0]:
-            self.has_stopped = True
-            return text[: min(starts)]
-        safe = len(text) if is_last else self._start_of_partial_match(text)
-        self._held = text[safe:]
-        return text[:safe]
+        safe, self.matched, self._held = split_at_mark(self._held + text, self._stop_strings)
+        return safe
 
-    def _start_of_partial_match(self, text: str) -> int:
-        for start in range(len(text) if self._stop_strings else 0):
-            if any(stop.startswith(text[start:]) for stop in self._stop_strings):
-                return start
-        return len(text)
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return "" if self.matched else held

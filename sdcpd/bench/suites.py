@@ -8,13 +8,15 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from sdcpd.bench.measure import WARM_UP, Workload
+from sdcpd.bench.measure import WARM_UP, Workload, prompt_of_length
 from sdcpd.bench.own_daemon import own_daemon
 from sdcpd.bench.prompts import Prompt
+from sdcpd.errors import UserError
 
 Figures = dict[str, float]
 LONG_ANSWER = Prompt("story", "Write a long story about a lighthouse.")
 MEGABYTE = 1e6
+CACHED_PROMPT_TOKENS = 1400
 
 
 async def overhead(
@@ -71,4 +73,44 @@ async def recovery(
     return figures | {"answers that changed": sum(text != expected.text for text in texts)}
 
 
-SUITES = {"overhead": overhead, "recovery": recovery}
+async def cache(
+    http: aiohttp.ClientSession, flags: Sequence[str], folder: Path, workload: Workload
+) -> Figures:
+    fields = {"cache_prompt": True, "max_tokens": workload.max_tokens}
+    length = workload.prompt_tokens or CACHED_PROMPT_TOKENS
+    # So short that the other conversations push the first out of the workers' own memory.
+    flags = [*flags, f"--context={length + workload.max_tokens + 200}"]
+    no_tiers = {"SDCPD_CACHE_MEMORY": "0", "SDCPD_CACHE_DISK": "0"}
+    async with (
+        own_daemon(http, flags, folder / "on") as on,
+        own_daemon(http, flags, folder / "off", no_tiers) as off,
+    ):
+        first, *others = [
+            await prompt_of_length(http, on.server, workload.prompts, index, length)
+            for index in range(min(3, len(workload.prompts)))
+        ]
+        cold = await on.ask(first, **fields)
+        rates = []
+        for index, prompt in enumerate([*others, *workload.prompts[: workload.num_prompts]]):
+            pair = {}
+            for daemon in (on, off) if index % 2 else (off, on):
+                await daemon.status()  # lets the last request's KV be saved, as a reader would
+                pair[daemon is on] = await daemon.ask(prompt, **fields)
+            rates.append((pair[True].decode_s, pair[False].decode_s))
+        warm = await on.ask(first, **fields)
+        if not (await on.status())["cache"]["memory"]["hits"]:
+            raise UserError("The prompt never left the verifier's memory; give more prompts.")
+    async with own_daemon(http, flags, folder / "on") as restarted:
+        after_restart = await restarted.ask(first, **fields)
+    with_s, without_s = map(sum, zip(*rates, strict=True))
+    return {
+        "prompt tokens": cold.prompt_tokens,
+        "first token with nothing cached, s": cold.first_token_s,
+        "times sooner after other conversations": cold.first_token_s / warm.first_token_s,
+        "times sooner after a restart": cold.first_token_s / after_restart.first_token_s,
+        "decoding rate with the cache, over that without": without_s / with_s,
+        "answers that changed": sum(sample.text != cold.text for sample in (warm, after_restart)),
+    }
+
+
+SUITES = {"cache": cache, "overhead": overhead, "recovery": recovery}

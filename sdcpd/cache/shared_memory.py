@@ -1,8 +1,8 @@
-"""The fastest tier: draft rows that the verifier reads straight from a drafter's memory.
+"""Objects handed over on this host: draft rows, and KV on its way to the store.
 
-Each drafter on this host writes to an arena of its own. An arena is a file without a name, passed
-to workers as a descriptor, so nothing is left behind however the daemon ends. An object's name ends
-in its arena and offset, which lets a reader find it without asking anyone.
+Each worker writes to an arena of its own. An arena is a file without a name, passed to workers as a
+descriptor, so nothing is left behind however the daemon ends. An object's name ends in its arena
+and offset, which lets a reader find it without asking anyone.
 """
 
 import mmap

@@ -4,6 +4,7 @@ from functools import partial
 
 from sdcpd.cache import commit_log
 from sdcpd.cache.commit_log import LogStorage
+from sdcpd.cache.kv_store import KvStore
 from sdcpd.cache.objects import Objects
 from sdcpd.cache.references import Reference
 from sdcpd.cache.shared_memory import SharedMemory
@@ -17,8 +18,10 @@ PAGE_BYTES = 1 << 20
 
 
 class Store:
-    def __init__(self, logs: LogStorage, shared_memory: SharedMemory) -> None:
-        self.objects = Objects()
+    def __init__(
+        self, logs: LogStorage, shared_memory: SharedMemory, kv: KvStore | None = None
+    ) -> None:
+        self.objects, self.kv = Objects(), kv
         self._logs = logs
         self._shared_memory = shared_memory
 
@@ -31,6 +34,7 @@ class Store:
             Route("PUT", "cache/objects/*/*", anyone, self._put, bytes),
             Route("GET", "cache/objects/*/*", anyone, self._get),
             Route("DELETE", "cache/objects/*/*", anyone, self._release),
+            *(self.kv.routes(self._object) if self.kv else ()),
         ]
 
     async def fence(self, log: Reference, epoch: int) -> None:
@@ -58,7 +62,9 @@ class Store:
         self.objects.put(_reference(call), data, call.caller.uri)
 
     async def _get(self, call: Call) -> bytes:
-        reference = _reference(call)
+        return self._object(_reference(call))
+
+    def _object(self, reference: Reference) -> bytes:
         data = self.objects.get(reference)
         if data is None:
             data = self._shared_memory.get(reference)

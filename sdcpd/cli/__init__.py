@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from sdcpd import __version__
-from sdcpd.cli import bench, models, serving
+from sdcpd.cli import bench, cache, chat, models, serving, watching
 from sdcpd.errors import ConfigurationError, UserError
 
 EXIT_BAD_CONFIGURATION = 78
@@ -20,7 +20,24 @@ class _Commands(click.Group):
             ctx.exit(EXIT_BAD_CONFIGURATION if isinstance(error, ConfigurationError) else 1)
 
 
-@click.group(cls=_Commands, commands=[*serving.COMMANDS, *models.COMMANDS, bench.bench])
+@click.group(
+    cls=_Commands,
+    commands=[
+        *serving.COMMANDS,
+        *models.COMMANDS,
+        *watching.COMMANDS,
+        chat.chat,
+        cache.cache,
+        bench.bench,
+    ],
+)
 @click.version_option(__version__, prog_name="sdcpd")
 def main() -> None:
-    """Serve a local language model to OpenAI-style clients, with speculative decoding."""
+    """Serve a local language model to OpenAI-style clients, with speculative decoding.
+
+    \b
+    sdcpd serve                    run the default model
+    sdcpd serve --model x.gguf     run your own
+    sdcpd chat                     talk to it
+    sdcpd doctor                   see what would make it faster
+    """

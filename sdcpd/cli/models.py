@@ -1,11 +1,15 @@
 """Commands for the model store."""
 
+import contextlib
+import json
 from pathlib import Path
 
 import click
 
-from sdcpd.cli.options import config_option
-from sdcpd.daemon.config import load_config
+from sdcpd.cli.options import config_option, json_option
+from sdcpd.cli.service import settings
+from sdcpd.errors import UserError
+from sdcpd.sizes import show_size
 
 
 @click.command()
@@ -20,7 +24,68 @@ def pull(file: Path | None, spec: str) -> None:
     from sdcpd.models.spec import parse_spec
     from sdcpd.models.store import ModelStore
 
-    click.echo(ModelStore(load_config(file, {}).models_path).identify(parse_spec(spec)).path)
+    with settings(file) as config:
+        click.echo(ModelStore(config.models_path).identify(parse_spec(spec)).path)
 
 
-COMMANDS = [pull]
+@click.group(invoke_without_command=True)
+@click.pass_context
+def models(context: click.Context) -> None:
+    """List, import or remove the models that are stored on this machine."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_models)
+
+
+@models.command("list")
+@config_option
+@json_option
+def list_models(file: Path | None, as_json: bool) -> None:
+    """Show each stored model with its size."""
+    from sdcpd.models.store import ModelStore
+
+    with settings(file) as config:
+        stored = ModelStore(config.models_path).stored()
+    if as_json:
+        listed = [{"name": m.name, "path": str(m.parts[0]), "bytes": m.num_bytes} for m in stored]
+        click.echo(json.dumps(listed, indent=1))
+        return
+    lines = [f"{show_size(model.num_bytes):>9}  {model.name}" for model in stored]
+    click.echo("\n".join(lines) or "No models are stored. Fetch one with `sdcpd pull`.")
+
+
+@models.command()
+@config_option
+@click.argument("name")
+def remove(file: Path | None, name: str) -> None:
+    """Delete a stored model. NAME is as `sdcpd models list` shows it."""
+    from sdcpd.models.store import ModelStore
+
+    with settings(file) as config:
+        freed_bytes = ModelStore(config.models_path).remove(name)
+    click.echo(f"Removed {name}, which frees {show_size(freed_bytes)}.")
+
+
+@models.command("import")
+@config_option
+@click.argument("gguf", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def import_model(file: Path | None, gguf: Path) -> None:
+    """Copy a GGUF file into the store, where the daemon offers it by name at once.
+
+    With sudo it goes to the system service, which cannot see into home folders.
+    """
+    from sdcpd.models.identity import parts_of
+    from sdcpd.models.store import ModelStore
+
+    with contextlib.ExitStack() as stack:
+        try:  # before `settings` gives up the right to read them
+            parts = {
+                n: stack.enter_context(gguf.with_name(n).open("rb")) for n in parts_of(gguf.name)
+            }
+        except OSError as error:
+            raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        with settings(file) as config:
+            name = ModelStore(config.models_path).add(parts)
+    click.echo(f'Imported. Requests with "model": "{name}" now get it.')
+
+
+COMMANDS = [pull, models]

@@ -1,5 +1,6 @@
 """Commands that run the daemon or one role, and that let another instance join."""
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -13,6 +14,7 @@ from sdcpd.cli.options import (
     model_option,
     state_option,
 )
+from sdcpd.cli.service import settings
 from sdcpd.daemon.config import Config, load_config
 from sdcpd.daemon.logs import log_to_stderr
 from sdcpd.errors import UserError
@@ -35,10 +37,10 @@ def serve(file: Path | None, **flags: object) -> None:
     """
     config = load_config(file, flags)
     log_to_stderr("router", config.log_level)
-    from sdcpd.daemon.lifetime import run_until_signalled
+    from sdcpd.daemon.lifetime import run_with_signals
     from sdcpd.daemon.serve import Daemon
 
-    run_until_signalled(Daemon(config).run())
+    run_with_signals(Daemon(config).run)
 
 
 @click.group()
@@ -61,10 +63,11 @@ def issue(file: Path | None, state_dir: str | None, role: str, uri: BaseUri, out
     """Write ca.pem, cert.pem and key.pem, valid at once and for a year."""
     from sdcpd.transport.certificates import Authority
 
-    state = load_config(file, {"state_dir": state_dir}).state_path
     try:
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        Authority(state / "authority").issue(Identity(Role(role), str(uri)), out)
+        with settings(file, {"state_dir": state_dir}) as config:
+            config.state_path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            authority = Authority(config.state_path / "authority")
+        authority.issue(Identity(Role(role), str(uri)), out)
     except OSError as error:
         raise UserError(f"The certificate could not be written: {error}") from None
     click.echo(f"Wrote the certificate of {role} {uri} to {out}")
@@ -96,12 +99,12 @@ def _role_command(role: Role, summary: str, model_help: str) -> click.Command:
         model: str | None,
         context: int | None,
     ) -> None:
-        from sdcpd.daemon.lifetime import run_until_signalled
+        from sdcpd.daemon.lifetime import run_with_signals
         from sdcpd.daemon.standalone import run_role
 
         config = load_config(file, {"context": context})
         log_to_stderr(role, config.log_level)
-        run_until_signalled(run_role(role, credentials, router, model, config))
+        run_with_signals(partial(run_role, role, credentials, router, model, config))
 
     return run
 

@@ -13,6 +13,7 @@ import platformdirs
 from msgspec import Meta, Struct
 
 from sdcpd.errors import ConfigurationError
+from sdcpd.sizes import parse_size
 from sdcpd.text_files import decode_text
 from sdcpd.transport.identity import BaseUri
 
@@ -25,54 +26,88 @@ MAX_FILE_BYTES = 1 << 20
 
 Text = Annotated[str, Meta(min_length=1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Budget = Annotated[int, Meta(ge=0, le=1 << 42)] | Literal["auto"]
+Drafts = Annotated[tuple[Text, ...], Meta(max_length=16)]
+Context = Annotated[int, Meta(ge=0, le=1 << 20)]
+Layers = Annotated[int, Meta(ge=0, le=10_000)] | Literal["auto", "all"]
+KvType = Literal["f16", "q8_0", "q4_0"]
+
+
+class ModelEntry(Struct, frozen=True, kw_only=True):
+    """One table of `[[models]]`. What is None comes from the top of the file."""
+
+    model: Text
+    name: str = ""
+    drafts: Drafts = ()
+    context: Context = 0
+    gpu_layers: Layers | None = None
+    draft_gpu_layers: Layers | None = None
+    kv_type: KvType | None = None
 
 
 class Config(Struct, frozen=True, kw_only=True):
     """config/sdcpd.toml says what each setting means."""
 
     model: Text = DEFAULT_MODEL
-    drafts: Annotated[tuple[Text, ...], Meta(max_length=16)] = DEFAULT_DRAFTS
-    context: Annotated[int, Meta(ge=0, le=1 << 20)] = 0
-    sessions: Annotated[int, Meta(ge=1, le=64)] = 8
+    name: str = ""
+    drafts: Drafts = DEFAULT_DRAFTS
+    context: Context = 0
+    gpu_layers: Layers = "auto"
+    draft_gpu_layers: Layers = "auto"
+    kv_type: KvType = "f16"
+    models: Annotated[tuple[ModelEntry, ...], Meta(max_length=256)] = ()
+    require_gpu: bool = False
+    sessions: Annotated[int, Meta(ge=0, le=64)] = 0
     threads: Annotated[int, Meta(ge=0, le=1024)] = 0
     kernels: Literal["auto", "avx512", "avx2", "off"] = "auto"
     rule: Literal["auto", "2", "192"] = "auto"
+    idle_minutes: Annotated[float, Meta(ge=0, le=1e6)] = 0
     host: Text = "127.0.0.1"
     port: Port = 8642
     api_keys: tuple[Text, ...] = ()
     allow_unauthenticated: bool = False
     allowed_hosts: tuple[Text, ...] = ()
+    cors_origins: tuple[Text, ...] = ()
+    tls_certificate: str = ""
+    tls_key: str = ""
     sdcp_host: Text = "127.0.0.1"
     sdcp_port: Port = 0
     trusted_drafters: tuple[Text, ...] = ()
+    cache_memory: Budget = "auto"
+    cache_disk: Budget = "auto"
+    cache_hours: Annotated[float, Meta(gt=0, le=1e6)] = 168
     state_dir: str = ""
     models_dir: str = ""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @property
+    def default_entry(self) -> ModelEntry:
+        return ModelEntry(**{key: getattr(self, key) for key in ModelEntry.__struct_fields__})
+
+    @property
     def state_path(self) -> Path:
-        return (
-            Path(self.state_dir or platformdirs.user_state_path("sdcpd") / "state")
-            .expanduser()
-            .absolute()
-        )
+        return _folder(self.state_dir or platformdirs.user_state_path("sdcpd") / "state")
 
     @property
     def models_path(self) -> Path:
-        return (
-            Path(self.models_dir or platformdirs.user_data_path("sdcpd") / "models")
-            .expanduser()
-            .absolute()
-        )
+        return _folder(self.models_dir or platformdirs.user_data_path("sdcpd") / "models")
+
+
+def _folder(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path)).absolute()
 
 
 _TYPES = typing.get_type_hints(Config, include_extras=True)
+_ENTRY_TYPES = {key: _TYPES[key] for key in ModelEntry.__struct_fields__}
+_HINTS = {Budget: ' Give "auto" or a size.', Layers: ' Give "auto", "all" or a number.'}
 
 
 def load_config(
     file: Path | None, flags: Mapping[str, object], environment: Mapping[str, str] = os.environ
 ) -> Config:
-    """A flag that was not given is None or an empty tuple."""
+    """A flag that was not given is None or an empty tuple. The default `file` is the user's."""
+    own_file = platformdirs.user_config_path("sdcpd") / "sdcpd.toml"
+    file = file or (own_file if os.path.exists(own_file) else None)
     settings: dict[str, Any] = {}
     for layer in (
         _read_file(file) if file else {},
@@ -80,36 +115,70 @@ def load_config(
         {k: _checked(k, v, "the command line") for k, v in flags.items() if v not in (None, ())},
     ):
         if "model" in layer:
-            settings["drafts"] = ()  # drafters that were chosen for another model may not fit
+            settings |= {"drafts": (), "name": ""}  # those of another model may not fit
         settings |= layer
     return Config(**settings)
 
 
-def _checked(key: str, value: object, source: str) -> object:
-    if key not in _TYPES:
-        (nearest,) = difflib.get_close_matches(key, _TYPES, n=1, cutoff=0)
+def _checked(key: str, value: object, source: str, types: Mapping[str, Any] = _TYPES) -> Any:
+    if key not in types:
+        if key in _TYPES:
+            raise ConfigurationError(f"{key!r} in {source} belongs above the first [[models]].")
+        (nearest,) = difflib.get_close_matches(key, types, n=1, cutoff=0)
         raise ConfigurationError(f"{key!r} in {source} is not a setting. Did you mean {nearest!r}?")
+    kind = types[key]
+    if key == "models" and isinstance(value, list):
+        value = [_checked_entry(table, f"[[models]] of {source}") for table in value]
     try:
-        checked = msgspec.convert(str(value) if key == "rule" else value, _TYPES[key], strict=False)
+        if kind == Budget and isinstance(value, str) and value != "auto":
+            value = parse_size(value)
+        if kind == Layers and isinstance(value, str) and value.isdigit():
+            value = int(value)
+        checked = msgspec.convert(str(value) if key == "rule" else value, kind, strict=False)
         if key == "trusted_drafters":
             return tuple(str(BaseUri.parse(uri)) for uri in checked)
     except ValueError as error:
-        is_choice = typing.get_origin(_TYPES[key]) is Literal
-        hint = f" Choose from {', '.join(typing.get_args(_TYPES[key]))}." if is_choice else ""
+        is_choice = typing.get_origin(kind) is Literal
+        hint = (
+            f" Choose from {', '.join(typing.get_args(kind))}."
+            if is_choice
+            else _HINTS.get(kind, "")
+        )
         raise ConfigurationError(f"{key!r} in {source} is not valid: {error}.{hint}") from None
     return checked
 
 
-def _read_file(path: Path) -> dict[str, object]:
+def _checked_entry(table: object, source: str) -> object:
+    if not isinstance(table, dict):
+        return table
+    return {key: _checked(key, value, source, _ENTRY_TYPES) for key, value in table.items()}
+
+
+def _read_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise ValueError("it is larger than 1 MiB")
         table = tomllib.loads(decode_text(data))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ConfigurationError(f"{path} cannot be read as TOML: {error}") from None
-    return {key: _checked(key, value, str(path)) for key, value in table.items()}
+    settings = {key: _checked(key, value, str(path)) for key, value in table.items()}
+    if settings.get("models") and "model" not in settings:
+        # The first table is then the default. The others keep what the top of the file says.
+        first, *others = settings["models"]
+        inherited = {key: settings.get(key, getattr(Config(), key)) for key in _INHERITED}
+        settings["models"] = tuple(inheriting(entry, inherited) for entry in others)
+        settings |= {k: v for k, v in msgspec.structs.asdict(first).items() if v is not None}
+    return settings
+
+
+_INHERITED = ("gpu_layers", "draft_gpu_layers", "kv_type")
+
+
+def inheriting(entry: ModelEntry, settings: Mapping[str, Any]) -> ModelEntry:
+    unset = {key: settings[key] for key in _INHERITED if getattr(entry, key) is None}
+    return msgspec.structs.replace(entry, **unset)
 
 
 def _read_environment(environment: Mapping[str, str]) -> dict[str, object]:

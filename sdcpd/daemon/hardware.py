@@ -1,20 +1,12 @@
-"""How many threads and how much context this machine can bear."""
+"""How many threads and how much memory this process may use."""
 
-import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from sdcpd.errors import ConfigurationError
-from sdcpd.models.identity import ModelFile
-
-MAX_DEFAULT_CONTEXT = 32_768
-MIN_DEFAULT_CONTEXT = 2048
-PROCESS_BYTES = 200 << 20
-
-log = logging.getLogger(__name__)
+CGROUPS = Path("/sys/fs/cgroup")
 
 
 def _cgroup_limits(name: str) -> Iterator[list[int]]:
@@ -25,7 +17,7 @@ def _cgroup_limits(name: str) -> Iterator[list[int]]:
         return
     for group in (Path(own), *Path(own).parents):
         try:
-            yield [int(word) for word in ("/sys/fs/cgroup" / group / name).read_text().split()]
+            yield [int(word) for word in (CGROUPS / group / name).read_text().split()]
         except (OSError, ValueError):  # absent, or "max"
             continue
 
@@ -41,21 +33,3 @@ def default_threads() -> int:
 
 def available_bytes() -> int:
     return min([psutil.virtual_memory().available, *(n for (n,) in _cgroup_limits("memory.max"))])
-
-
-def choose_context(asked: int, models: Sequence[ModelFile], memory_bytes: int) -> int:
-    """For the first of `models`, given that all are loaded. `asked` is 0 for the default."""
-    target = models[0]
-    if asked == 1 or asked > target.trained_context:
-        raise ConfigurationError(
-            f"context must be from 2 to {target.trained_context} for {target.name}."
-        )
-    if asked:
-        return asked
-    wanted = min(target.trained_context, MAX_DEFAULT_CONTEXT)
-    spare_bytes = memory_bytes - sum(model.file_bytes + PROCESS_BYTES for model in models)
-    affordable = spare_bytes // max(1, sum(model.kv_bytes_per_token for model in models))
-    context = min(wanted, max(MIN_DEFAULT_CONTEXT, affordable // 256 * 256))
-    if context < wanted:
-        log.warning("Memory is short: the context is %d tokens, not %d.", context, wanted)
-    return context

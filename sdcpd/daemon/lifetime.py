@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,20 @@ from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
-from sdcpd.racing import first_of
 from sdcpd.transport.server import listen
 
+Signals = asyncio.Queue[int]
 
-def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
-    """Cancels `work` on SIGTERM, SIGHUP or Ctrl-C, and lets it clean up."""
+
+def run_with_signals(work: Callable[[Signals], Coroutine[Any, Any, None]]) -> None:
+    """SIGTERM, SIGHUP and Ctrl-C go to the queue, for `work` to end as it sees fit."""
 
     async def run() -> None:
-        stop = asyncio.Event()
+        signals = Signals()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await first_of(work, stop.wait())
+                asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+        await work(signals)
 
     asyncio.run(run())
 
@@ -40,9 +41,12 @@ def listen_or_explain(host: str, port: int, setting: str) -> socket.socket:
         ) from None
 
 
-async def obtain_model(text: str, models_dir: Path) -> ModelFile:
+async def obtain_model(
+    text: str, models_dir: Path, announce: Callable[[str], None] = lambda news: None
+) -> ModelFile:
     spec, store = parse_spec(text), ModelStore(models_dir)
     if store.find(spec) is None:
+        announce(f"Pulling {spec.name}; only a first start has to")
         # A process of its own can be stopped at any moment, and its memory goes with it.
         pull = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "sdcpd", "pull", "--", text),

@@ -1,7 +1,8 @@
 """/metrics, in Prometheus's text format."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import (
@@ -11,11 +12,9 @@ from prometheus_client.core import (
     Metric,
 )
 
-from sdcpd.daemon.supervisor import Supervisor
+from sdcpd.daemon.deployment import Deployment
 from sdcpd.protocol.messages import Action, Totals
 from sdcpd.router.contracts import M_MAX
-from sdcpd.router.registry import Registry
-from sdcpd.router.service import Router
 
 ESCALATIONS = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
 FIRST_TOKEN_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
@@ -25,9 +24,10 @@ INTER_TOKEN_BUCKETS_S = (0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 1, 5, 15)
 class Metrics:
     """Implements the front end's Observer. All else is read at the moment of a scrape."""
 
-    def __init__(self, registry: Registry, supervisors: Sequence[Supervisor]) -> None:
-        self.router: Router | None = None
-        self._registry, self._supervisors = registry, supervisors
+    def __init__(
+        self, status: Callable[[], dict[str, Any]], deployment: Callable[[], Deployment | None]
+    ) -> None:
+        self._status, self._deployment = status, deployment
         self._collectors = CollectorRegistry()
         self._collectors.register(self)
         self._first_token, self._inter_token = (
@@ -49,20 +49,31 @@ class Metrics:
         return generate_latest(self._collectors)
 
     def collect(self) -> Iterable[Metric]:
-        if router := self.router:
-            yield GaugeMetricFamily("sdcpd_active_sessions", "Being answered.", router.num_active)
-            yield GaugeMetricFamily("sdcpd_queued_requests", "Waiting.", router.num_queued)
-            yield CounterMetricFamily(
-                "sdcpd_failovers", "Sessions resumed under a new epoch.", router.num_failovers
-            )
-        restarts = CounterMetricFamily("sdcpd_restarts", "Of a worker.", labels=["worker"])
-        for supervisor in self._supervisors:
-            restarts.add_metric([supervisor.plan.name], supervisor.num_restarts)
-        yield restarts
-        instances = self._registry.instances
-        yield from _speculation(
-            {uri: totals for uri, i in instances.items() if (totals := i.status.x_totals)}
+        status, deployment = self._status(), self._deployment()
+        sessions = status["sessions"]
+        yield GaugeMetricFamily("sdcpd_active_sessions", "Being answered.", sessions["active"])
+        yield GaugeMetricFamily("sdcpd_queued_requests", "Waiting.", sessions["queued"])
+        yield CounterMetricFamily(
+            "sdcpd_failovers", "Sessions resumed under a new epoch.", sessions["failovers"]
         )
+        for kind, name, meaning in (
+            (GaugeMetricFamily, "bytes", "Held in a tier of the KV cache."),
+            (GaugeMetricFamily, "budget_bytes", "The most that a tier may hold."),
+            (CounterMetricFamily, "hits", "Blocks loaded; for live KV, sessions that reused some."),
+        ):
+            family = kind(f"sdcpd_cache_{name}", meaning, labels=["tier"])
+            for tier, figures in status["cache"].items():
+                family.add_metric([tier], figures[name])
+            yield family
+        if deployment:
+            restarts = CounterMetricFamily("sdcpd_restarts", "Of a worker.", labels=["worker"])
+            for supervisor in deployment.supervisors:
+                restarts.add_metric([supervisor.plan.name], supervisor.num_restarts)
+            yield restarts
+            instances = deployment.registry.instances
+            yield from _speculation(
+                {uri: totals for uri, i in instances.items() if (totals := i.status.x_totals)}
+            )
 
 
 def _speculation(by_verifier: dict[str, Totals]) -> Iterator[Metric]:

@@ -2,17 +2,27 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sdcpd.daemon.config import Config
-from sdcpd.daemon.hardware import available_bytes, choose_context, default_threads
-from sdcpd.daemon.lifetime import listen_or_explain, obtain_model
+from sdcpd.daemon.hardware import available_bytes
+from sdcpd.daemon.layout import lay_out
+from sdcpd.daemon.lifetime import Signals, listen_or_explain, obtain_model
 from sdcpd.daemon.supervisor import wait_for_exit, worker_process
-from sdcpd.daemon.worker_plan import WorkerPlan
+from sdcpd.daemon.worker_plan import plan_worker
 from sdcpd.errors import ConfigurationError, UserError
+from sdcpd.racing import first_of
 from sdcpd.transport.certificates import Credentials
 from sdcpd.transport.identity import BaseUri, Role
 
 
 async def run_role(
+    role: Role, folder: Path, router: BaseUri, spec: str | None, config: Config, signals: Signals
+) -> None:
+    await first_of(_run_worker(role, folder, router, spec, config), signals.get())
+
+
+async def _run_worker(
     role: Role, folder: Path, router: BaseUri, spec: str | None, config: Config
 ) -> None:
     """Ends with an error when the worker does, for the host's service manager to restart it."""
@@ -23,17 +33,19 @@ async def run_role(
         )
     base = BaseUri.parse(identity.uri)
     with listen_or_explain(base.host, base.port, "the certificate's --uri") as listener:
-        model = await obtain_model(spec, config.models_path) if spec else None
-        plan = WorkerPlan(
+        layout = None
+        if spec:
+            layers = config.draft_gpu_layers if role == Role.DRAFTER else config.gpu_layers
+            entry = replace(config.default_entry, gpu_layers=layers)
+            file = await obtain_model(spec, config.models_path)
+            layout = lay_out(config, entry, [file], available_bytes())
+        plan = plan_worker(
+            config,
+            layout,
+            layout.models[0] if layout else None,
             name=role,
             credentials=str(folder),
             router=str(router),
-            model=model,
-            context=choose_context(config.context, [model], available_bytes()) if model else 0,
-            sessions=config.sessions,
-            threads=config.threads or default_threads(),
-            kernels=config.kernels,
-            log_level=config.log_level,
             listener=listener.fileno(),
         )
         async with worker_process(plan) as process:

@@ -36,7 +36,7 @@ async def worker_process(plan: WorkerPlan) -> AsyncIterator[asyncio.subprocess.P
         *(sys.executable, "-P", "-m", "sdcpd.daemon.worker"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        pass_fds=(plan.listener, *plan.arenas),
+        pass_fds=(plan.listener, *plan.arenas, *filter(None, [plan.kv_pages])),
         env=worker_environment(),
         start_new_session=True,  # Ctrl-C is for us, and we end the workers in order
     )

@@ -22,19 +22,26 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from sdcpd import __version__
 from sdcpd.cache.client import Cache
+from sdcpd.cache.kv_blocks import MAX_BLOCK_BYTES, MAX_BLOCK_TOKENS
+from sdcpd.cache.kv_keeper import KvKeeper
 from sdcpd.cache.shared_memory import SharedMemory
+from sdcpd.daemon.layout import Placed
 from sdcpd.daemon.logs import log_to_stderr
 from sdcpd.daemon.worker_plan import CANNOT_START, WorkerPlan
 from sdcpd.drafter.experience import Experience
 from sdcpd.drafter.service import Drafter
+from sdcpd.engine.grammar import Grammars
 from sdcpd.engine.kernels.choice import attach_kernels
+from sdcpd.engine.library import build_description
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.scheduler import Scheduler, on_thread
+from sdcpd.engine.tokenizer import Tokenizer
 from sdcpd.errors import UserError
-from sdcpd.models.identity import ModelFile
 from sdcpd.protocol.messages import Status, StatusRole
+from sdcpd.protocol.shaping import CompileGrammar
 from sdcpd.router.contracts import M_MAX
 from sdcpd.transport.certificates import Credentials
 from sdcpd.transport.client import Client
@@ -54,11 +61,25 @@ log = logging.getLogger("sdcpd.worker")
 _model_thread = ThreadPoolExecutor(1, "model")
 
 
-def _load(plan: WorkerPlan, file: ModelFile, about: Status) -> tuple[LlamaModel, Status]:
-    kernels = attach_kernels(plan.kernels, file.matrix_bytes)
+def _load(plan: WorkerPlan, placed: Placed, about: Status) -> tuple[LlamaModel, Status]:
+    file = placed.file
+    kernels = attach_kernels(plan.kernels, file.matrix_bytes, uses_gpu=placed.gpu_layers != 0)
     # Twice the sessions: the spare sequences keep finished conversations for their next turn.
-    model = LlamaModel(Path(file.path), kernels, plan.context, 2 * plan.sessions, plan.threads)
+    model = LlamaModel(
+        Path(file.path),
+        kernels,
+        plan.context,
+        2 * plan.sessions,
+        plan.threads,
+        placed.gpu_layers,
+        placed.kv_type,
+    )
     model.time_pass(1)  # the first pass packs the weights
+    depends_on = (
+        file.digest,
+        build_description(),
+        f"{__version__} {kernels} {placed.gpu_layers} {placed.kv_type}".encode(),
+    )
     log.info("Loaded %s; kernels: %s; threads: %d", file.name, kernels, plan.threads)
     return model, replace(
         about,
@@ -66,9 +87,32 @@ def _load(plan: WorkerPlan, file: ModelFile, about: Status) -> tuple[LlamaModel,
         x_model=file.digest,
         x_tokenizer=file.tokenizer_digest,
         x_kernels=str(kernels),
+        x_binding=sha256(b"\0".join(depends_on)).digest() if model.can_cut_back else None,
         x_exact=model.is_exact,
         x_context=plan.context,
     )
+
+
+def _make_keeper(
+    plan: WorkerPlan,
+    about: Status,
+    model: LlamaModel,
+    scheduler: Scheduler,
+    cache: Cache,
+    router: Peer,
+) -> KvKeeper | None:
+    if about.x_binding is None or plan.model is None:
+        return None
+    fitting = MAX_BLOCK_BYTES // max(1, plan.model.kv_bytes_per_token)
+    # llama.cpp leaves out of a saved sequence whatever lies beyond a sliding window of its end.
+    block_tokens = max(1, min(fitting, MAX_BLOCK_TOKENS, model.window or MAX_BLOCK_TOKENS))
+    role = Role(about.role.name.lower())
+    return KvKeeper(scheduler, cache, router, role, about.x_binding, block_tokens, plan.kv_pages)
+
+
+def _grammar_compiler(plan: WorkerPlan) -> CompileGrammar | None:
+    path = plan.vocabulary
+    return Grammars(lambda: Tokenizer(Path(path))).compile if path else None
 
 
 def _make_verifier(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) -> Verifier:
@@ -76,28 +120,51 @@ def _make_verifier(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) 
         raise UserError("A verifier needs a model.")
     model, about = _load(plan, plan.model, about)
     if not model.can_cut_back:
-        log.warning("This model's state cannot be cut back, so it is served without speculation.")
+        log.warning("This model's state cannot be cut back, so speculation and the cache are off.")
     pass_us = plan.pass_us or model.measure_pass_costs(min(M_MAX + 1, plan.context))
     about = replace(about, x_pass_us=pass_us, x_takes_drafts=model.can_cut_back)
     scheduler = Scheduler(model, on_thread(_model_thread, model), waits_for_room=True)
-    return Verifier(about, scheduler, cache, router, plan.sessions, secrets.token_bytes)
+    scheduler.prefill_row_s = pass_us[-1] / len(pass_us) / 1e6
+    keeper = _make_keeper(plan, about, model, scheduler, cache, router)
+    return Verifier(
+        about,
+        scheduler,
+        cache,
+        router,
+        plan.sessions,
+        secrets.token_bytes,
+        keeper,
+        _grammar_compiler(plan),
+    )
 
 
 def _make_drafter(plan: WorkerPlan, about: Status, cache: Cache, router: Peer) -> Drafter:
-    scheduler, experience = None, Experience(0, 0)
+    scheduler, keeper, experience = None, None, Experience(0, 0)
     about = replace(about, x_name="lookup", x_model=LOOKUP_DIGEST)
     if plan.model:
         model, about = _load(plan, plan.model, about)
         if not model.can_cut_back:
             raise UserError(
-                f"{plan.model.name} cannot draft: its state cannot be cut back. Leave it out."
+                f"{plan.model.file.name} cannot draft: its state cannot be cut back. Leave it out."
             )
         rows = min(32, plan.context)
         step_s, rows_s = (min(model.time_pass(n, 1) for _ in range(3)) for n in (1, rows))
         experience = Experience(step_s, rows_s / rows)
         # Never waits: the session it would wait for may itself be waiting at the verifier.
         scheduler = Scheduler(model, on_thread(_model_thread, model), waits_for_room=False)
-    return Drafter(about, scheduler, experience, cache, router, plan.sessions, random.Random())
+        scheduler.prefill_row_s = rows_s / rows
+        keeper = _make_keeper(plan, about, model, scheduler, cache, router)
+    return Drafter(
+        about,
+        scheduler,
+        experience,
+        cache,
+        router,
+        plan.sessions,
+        random.Random(),
+        keeper,
+        _grammar_compiler(plan),
+    )
 
 
 async def _serve(plan: WorkerPlan) -> None:

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from sdcpd.cache.kv_keeper import KvKeeper
 from sdcpd.clock import now
 from sdcpd.drafter.controller import Controller, Drafted, Source
-from sdcpd.drafter.lookup import Match, as_passage, as_text, look_up
+from sdcpd.drafter.lookup import FORCED, Match, as_passage, as_text, look_up
 from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.scheduler import NoRoom, Scheduler
 from sdcpd.protocol import acceptance, sampling
-from sdcpd.protocol.messages import Contract, Rule, Sampling
+from sdcpd.protocol.messages import BAN, Contract, Rule, Sampling
 from sdcpd.protocol.sampling import Logits
+from sdcpd.protocol.shaping import GrammarFailed, Shaper
 
 # The model reads a prompt in slices of this size between rounds, so the stream never waits long.
 CATCH_UP_ROWS = 128
@@ -28,6 +30,17 @@ RIVAL_MARGIN = 8
 class Draft:
     steps: list[Drafted] = field(default_factory=list)
     rows: list[bytes] = field(default_factory=list)  # under rule 2 only
+    # Has followed the draft so far.
+    shaper: Shaper | None = None
+
+    def add(self, step: Drafted) -> None:
+        self.steps.append(step)
+        if self.shaper:
+            self.shaper.advance(step.token)
+
+    @property
+    def looked_up(self) -> int:
+        return sum(1 << i for i, step in enumerate(self.steps) if step.source is not Source.MODEL)
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -42,17 +55,19 @@ class Drafting:
         self,
         contract: Contract,
         prompt: Sequence[int],
-        scope: bytes,
         passages: str,
         width: int,
         scheduler: Scheduler | None,
+        keeper: KvKeeper | None,
         controller: Controller,
         randomness: random.Random,
     ) -> None:
         self.profile = contract.sampling or Sampling()
+        self.shaper: Shaper | None = None
         self._contract, self._width = contract, width
         self._controller, self._random = controller, randomness
-        self._model = (scheduler, scheduler.admit(scope)) if scheduler else None
+        self._model = (scheduler, scheduler.admit(contract.scope)) if scheduler else None
+        self._keeper, self._announced_kv = keeper, 0
         self._prompt, self._passages = prompt, passages
         self._prompt_length = len(prompt)
         self._text = ""
@@ -71,9 +86,24 @@ class Drafting:
         self._controller.experience.output_length.add(self.committed)
         return as_passage(self._prompt, list(map(ord, self._text[self._prompt_length :])))
 
+    async def restore(self) -> None:
+        if self._keeper and self._model:
+            await self._keeper.restore(self._model[1], self._fed[:-1])
+
+    def newly_saved_kv(self) -> str | None:
+        """For `draft_kv`: a reference only when more has been saved since the last one."""
+        slot = self._model[1].slot if self._model else None
+        if not (self._keeper and self._model and slot and slot.num_saved > self._announced_kv):
+            return None
+        self._announced_kv = slot.num_saved
+        return self._keeper.last_saved(self._model[1])
+
     def extend(self, tokens: Sequence[int]) -> None:
         self._text += as_text(tokens)
         self._fed += self._readable(tokens)
+        if self.shaper:
+            for token in tokens:
+                self.shaper.advance(token)
 
     def learn_and_extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
@@ -88,11 +118,11 @@ class Drafting:
     async def draft(self, m_cap: int, may_be_empty: bool) -> Draft:
         # The verifier adds a token of its own, so the last one of the output needs no draft.
         limit = min(m_cap, self._contract.m_max, self._contract.max_new - self.committed - 1)
-        draft = Draft()
+        draft = Draft(shaper=self.shaper.fork() if self.shaper else None)
         has_model = await self._catch_up(limit)
         # Whether to go on never depends on a token that is then withheld: that would bias rule 2.
         while not (draft.steps and draft.steps[-1].token in self._contract.stop):
-            match = look_up(self._text + as_text(draft.tokens), self._passages)
+            match = self._free_guess(draft)
             source = self._controller.next_source(draft.steps, limit, match, has_model)
             if source is Source.LOOKUP and match:
                 self._add_looked_up(draft, match)
@@ -105,6 +135,14 @@ class Drafting:
         if not draft.steps and not may_be_empty:
             self._add_looked_up(draft, look_up(self._text) or Match(token=0, strength=0))
         return draft
+
+    def _free_guess(self, draft: Draft) -> Match | None:
+        """The token that a grammar forces, or else one from lookup that it allows."""
+        grammar = draft.shaper.grammar if draft.shaper else None
+        if grammar and (forced := grammar.forced()) is not None:
+            return Match(forced, FORCED)
+        match = look_up(self._text + as_text(draft.tokens), self._passages)
+        return match if match and (grammar is None or grammar.allows(match.token)) else None
 
     async def _catch_up(self, limit: int) -> bool:
         """Returns whether the model is near enough to the end of the text to draft this round."""
@@ -126,7 +164,7 @@ class Drafting:
 
     def _add_looked_up(self, draft: Draft, match: Match) -> None:
         chance = self._controller.chances.of_match(match)
-        draft.steps.append(Drafted(match.token, Source.LOOKUP, chance))
+        draft.add(Drafted(match.token, Source.LOOKUP, chance))
         if self._contract.rule == Rule.SAMPLED:
             draft.rows.append(acceptance.publish_row(sampling.one_hot(match.token, self._width))[0])
 
@@ -140,11 +178,14 @@ class Drafting:
         is_up_to_date = len(tokens) - scheduler.num_reusable(tenant, tokens) <= USUAL_BACKLOG
         try:
             logits = await scheduler.evaluate(tenant, tokens, 1)
-        except (NoRoom, ModelFailed):
+            row = self._as_wide_as_target(logits[0])
+            token, confidence = self._choose(
+                draft.shaper.apply(row) if draft.shaper else row, draft
+            )
+        except (NoRoom, ModelFailed, GrammarFailed):
             return False
-        token, confidence = self._choose(self._as_wide_as_target(logits[0]), draft)
         agrees = match is not None and match.token == token
-        draft.steps.append(
+        draft.add(
             Drafted(token, Source.MODEL, self._controller.chances.of_model(confidence, agrees))
         )
         if is_up_to_date:  # catching up is paid once, so it says nothing of the next step
@@ -154,7 +195,7 @@ class Drafting:
     def _as_wide_as_target(self, logits: Logits) -> Logits:
         if len(logits) >= self._width:
             return logits[: self._width]
-        return np.pad(logits, (0, self._width - len(logits)), constant_values=-np.inf)
+        return np.pad(logits, (0, self._width - len(logits)), constant_values=BAN)
 
     def _choose(self, logits: Logits, draft: Draft) -> tuple[int, float]:
         """The next token and its probability. Under rule 2, also adds its row to the draft."""
@@ -163,7 +204,7 @@ class Drafting:
             token = int(logits.argmax())
             rivals = logits[logits > logits[token] - RIVAL_MARGIN]
             return token, float(1 / np.exp(rivals - logits[token]).sum())
-        q = sampling.distribution(logits, profile)
+        q = sampling.distribution(logits, profile, self.shaper.shaping.min_p if self.shaper else 0)
         if rule == Rule.KEYED:
             # The verifier's own noise, which makes the same token likely.
             token = sampling.keyed_token(

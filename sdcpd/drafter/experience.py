@@ -2,7 +2,7 @@
 
 from bisect import bisect
 
-from sdcpd.drafter.lookup import MATCH_LENGTHS, Match
+from sdcpd.drafter.lookup import FORCED, MATCH_LENGTHS, Match
 
 CONFIDENCE_EDGES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 # These and the other first estimates count for a few samples, and soon give way.
@@ -38,6 +38,7 @@ class Chances:
             for strength, length in enumerate(MATCH_LENGTHS)
             for is_in_session in (False, True)
         }
+        self._lookup[FORCED, True] = Average(1.0, 100)
         middles = [edge - 0.075 for edge in (*CONFIDENCE_EDGES, 1.025)]
         self._model = {
             (band, agrees): Average(0.5 + middle / 2 if agrees else 0.1 + 0.85 * middle, 200)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
+# The strength of a token that a grammar forces.
+FORCED = len(MATCH_LENGTHS)
 MAX_SCOPES = 64
 MAX_REMEMBERED_TOKENS = 32_768  # for each scope
 _BOUNDARY = chr(0x10FFFF)
@@ -12,7 +14,7 @@ _BOUNDARY = chr(0x10FFFF)
 @dataclass(frozen=True)
 class Match:
     token: int
-    # An index into MATCH_LENGTHS.
+    # An index into MATCH_LENGTHS, or FORCED.
     strength: int
     # False for a match in the prediction or an earlier output, which deserves a trust of its own.
     is_in_session: bool = True

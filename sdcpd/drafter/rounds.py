@@ -52,7 +52,8 @@ class Rounds:
         """Returns when the verifier needs no more drafts; raises Problem if it refuses ours."""
         # Only our own verifier reports its costs, and only it has the self-decode route.
         can_pass = self._assignment.x_pass_us is not None
-        goes_on = True
+        self.is_drafting = goes_on = True
+        await self._drafting.restore()
         while goes_on:
             self.is_drafting = True
             draft = await self._drafting.draft(self._m_cap, may_be_empty=can_pass)
@@ -104,7 +105,9 @@ class Rounds:
             base_digest=self._digest,
             tokens=draft.tokens,
             q_rows=str(rows) if rows else None,
+            draft_kv=self._drafting.newly_saved_kv(),
             status=self._status(),
+            x_looked_up=draft.looked_up or None,
         )
         try:
             verdict = await self._verifier.ask(

@@ -1,13 +1,16 @@
 """The drafter's routes and its table of assignments."""
 
 import asyncio
+import contextlib
 import logging
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from sdcpd.cache.client import Cache
+from sdcpd.cache.kv_keeper import KvKeeper
 from sdcpd.cache.references import scope_of
 from sdcpd.drafter.controller import Controller
 from sdcpd.drafter.drafting import Drafting
@@ -16,8 +19,9 @@ from sdcpd.drafter.lookup import EarlierOutputs, as_passage
 from sdcpd.drafter.rounds import Rounds
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.protocol.digests import extend_digest, prompt_digest
-from sdcpd.protocol.messages import Assignment, Rule, Status
+from sdcpd.protocol.messages import Assignment, Rule, Shaping, Status
 from sdcpd.protocol.problems import Code, Problem, from_base64url
+from sdcpd.protocol.shaping import CompileGrammar, GrammarFailed, Shaper, fits
 from sdcpd.protocol.speed import PassCosts
 from sdcpd.transport.exchange import Peer
 from sdcpd.transport.heartbeat import report_status
@@ -49,8 +53,11 @@ class Drafter:
         router: Peer,
         max_sessions: int,
         randomness: random.Random,
+        keeper: KvKeeper | None = None,
+        compile_grammar: CompileGrammar | None = None,
     ) -> None:
-        self._about, self._scheduler = about, scheduler
+        self._compile_grammar = compile_grammar
+        self._about, self._scheduler, self._keeper = about, scheduler, keeper
         self._cache, self._router = cache, router
         self._max_sessions, self._random = max_sessions, randomness
         self._experience = experience
@@ -69,6 +76,8 @@ class Drafter:
             async with asyncio.TaskGroup() as group:
                 if self._scheduler:
                     group.create_task(self._scheduler.run())
+                if self._keeper:
+                    group.create_task(self._keeper.run())
                 await report_status(self._router, self.status)
         finally:
             for work in self._work.values():
@@ -114,6 +123,7 @@ class Drafter:
         if not prompt or (len(committed), digest) != (assignment.committed, assignment.digest):
             raise Problem(Code.UNUSABLE, "the prompt and committed tokens do not give the digest")
 
+        shaper = await self._shaper(assignment.x_shaping, prompt, width)
         if held := self._work.get(assignment.session):
             if _is_repeat_or_older(assignment, held.assignment):
                 return
@@ -125,8 +135,16 @@ class Drafter:
         predicted = [token for token in assignment.x_prediction or () if token < width]
         passages = self._earlier.of(contract.scope) + as_passage(prompt, predicted)
         drafting = Drafting(
-            contract, prompt, scope, passages, width, self._scheduler, controller, self._random
+            contract,
+            prompt,
+            passages,
+            width,
+            self._scheduler,
+            self._keeper,
+            controller,
+            self._random,
         )
+        drafting.shaper = shaper
         drafting.extend(committed)
         drafting.profile = assignment.sampling or drafting.profile
         verifier = Peer(self._router.network, assignment.verifier)
@@ -143,6 +161,18 @@ class Drafter:
         work = _Work(assignment, rounds, asyncio.create_task(rounds.run()))
         self._work[assignment.session] = work
         work.task.add_done_callback(lambda _: self._finish(work, drafting))
+
+    async def _shaper(
+        self, shaping: Shaping | None, prompt: Sequence[int], width: int
+    ) -> Shaper | None:
+        """Following the shaping only improves drafts, so what cannot be followed is left out."""
+        if shaping is None or not fits(shaping, width) or max(prompt) >= width:
+            return None
+        grammar = None
+        if shaping.grammar and self._compile_grammar:
+            with contextlib.suppress(GrammarFailed):
+                grammar = await asyncio.to_thread(self._compile_grammar, shaping.grammar)
+        return Shaper(shaping, prompt, grammar)
 
     def _check(self, assignment: Assignment) -> int:
         """Returns the target's vocabulary size."""

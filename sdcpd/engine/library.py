@@ -48,6 +48,11 @@ def has_gpu() -> bool:
     return bool(llama.llama_supports_gpu_offload())
 
 
+def build_description() -> bytes:
+    """The release, and the processor features that it was compiled for."""
+    return VERSION.encode() + bytes(llama.llama_print_system_info())
+
+
 def open_model(path: Path, **settings: object) -> Any:
     params = llama.llama_model_default_params()
     for name, value in settings.items():

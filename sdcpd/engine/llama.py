@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from sdcpd.engine.kernels.choice import KernelPath
-from sdcpd.engine.library import has_gpu, last_errors, llama, open_model
+from sdcpd.engine.library import last_errors, llama, open_model
 from sdcpd.engine.model import MAX_PASS_ROWS, Chunk, ModelFailed
 from sdcpd.errors import UserError
 from sdcpd.protocol.sampling import Logits
@@ -21,25 +21,39 @@ class LlamaModel:
     """Implements Model. Not safe for two threads at once."""
 
     def __init__(
-        self, path: Path, kernels: KernelPath, capacity: int, num_sequences: int, threads: int
+        self,
+        path: Path,
+        kernels: KernelPath,
+        capacity: int,
+        num_sequences: int,
+        threads: int,
+        gpu_layers: int = 0,
+        kv_type: str = "f16",
     ) -> None:
         ours = kernels.ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
-        self._model = model = open_model(path, use_extra_bufts=not ours, n_gpu_layers=-1)
+        settings: dict[str, object] = {"use_extra_bufts": not ours, "n_gpu_layers": gpu_layers}
+        if not gpu_layers:
+            # An empty list, or a GPU build would still take the GPU's memory for its buffers.
+            self._devices = (ctypes.c_void_p * 1)()
+            settings["devices"] = ctypes.addressof(self._devices)
+        self._model = model = open_model(path, **settings)
         if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
             raise UserError(f"{path} does not generate text token by token; choose a chat model.")
 
         params = llama.llama_context_default_params()
         params.n_ctx = capacity
         params.n_batch = params.n_ubatch = MAX_PASS_ROWS
-        params.n_seq_max = num_sequences
+        params.n_seq_max = num_sequences + 1
         params.n_threads = params.n_threads_batch = threads
         params.kv_unified = params.swa_full = params.no_perf = True
+        params.op_offload = params.offload_kqv = gpu_layers != 0
+        params.type_k = params.type_v = getattr(llama, f"GGML_TYPE_{kv_type.upper()}")
         if ours:
             ours.use_threads(threads)
             # On AUTO, llama.cpp would turn it off on seeing it claimed by an accelerator.
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        elif not has_gpu():
+        elif not gpu_layers and kv_type == "f16":  # quantised values need it
             # Its CPU flash attention is the slower choice for a few rows over a long context.
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self._context = llama.llama_init_from_model(model, params)
@@ -52,7 +66,9 @@ class LlamaModel:
         if not self._memory:
             raise UserError(f"{path} is an embedding model, not one that generates text.")
         self._batch = llama.llama_batch_init(MAX_PASS_ROWS, 0, 1)
-        self._window: int = llama.llama_model_n_swa(model)
+        # llama.cpp saves and loads whole sequences only, so parts pass through this spare one.
+        self._scratch = num_sequences
+        self.window: int = llama.llama_model_n_swa(model)
 
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
         self.capacity = capacity
@@ -101,7 +117,7 @@ class LlamaModel:
             removed = llama.llama_memory_seq_rm(self._memory, sequence, length, -1)
             # A sliding-window cache reuses old positions, which a shorter sequence may need again.
             oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
-            if removed and 0 <= oldest <= max(0, length - self._window):
+            if removed and 0 <= oldest <= max(0, length - self.window):
                 return length
         if not llama.llama_memory_seq_rm(self._memory, sequence, -1, -1):
             raise ModelFailed("llama.cpp could not clear a sequence")
@@ -112,6 +128,27 @@ class LlamaModel:
             return 0
         llama.llama_memory_seq_cp(self._memory, source, empty, 0, length)
         return self.truncate(empty, length)
+
+    def save(self, sequence: int, start: int, end: int) -> bytes | None:
+        llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, start, end)
+        try:
+            if llama.llama_memory_seq_pos_min(self._memory, self._scratch) != start:
+                return None  # they have slid out of a window, and were overwritten
+            size = llama.llama_state_seq_get_size(self._context, self._scratch)
+            data = (ctypes.c_uint8 * size)()
+            written = llama.llama_state_seq_get_data(self._context, data, size, self._scratch)
+            return bytes(data) if written == size else None
+        finally:
+            llama.llama_memory_seq_rm(self._memory, self._scratch, -1, -1)
+
+    def load(self, sequence: int, data: bytes | bytearray) -> bool:
+        writable = data if isinstance(data, bytearray) else bytearray(data)
+        source = (ctypes.c_uint8 * len(data)).from_buffer(writable)
+        is_read = llama.llama_state_seq_set_data(self._context, source, len(data), self._scratch)
+        if is_read:
+            llama.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
+        llama.llama_memory_seq_rm(self._memory, self._scratch, -1, -1)
+        return bool(is_read)
 
     def time_pass(self, num_rows: int, num_logits: int | None = None) -> float:
         """Seconds for one pass, on sequence 0, which must be empty and is left so."""

@@ -7,6 +7,8 @@ from typing import Protocol
 from sdcpd.protocol.sampling import Logits
 
 MAX_PASS_ROWS = 256
+# The size of each type of KV, as a share of float16's.
+KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64, "q4_0": 18 / 64}
 
 
 @dataclass(frozen=True)
@@ -40,3 +42,9 @@ class Model(Protocol):
 
     def share_prefix(self, source: int, empty: int, length: int) -> int:
         """Gives an empty sequence the start of another. Returns `length`, or 0 if it cannot."""
+
+    def save(self, sequence: int, start: int, end: int) -> bytes | None:
+        """The KV of positions [start, end), or None if the model no longer has them all."""
+
+    def load(self, sequence: int, data: bytes | bytearray) -> bool:
+        """Adds saved positions to a sequence that ends where they start."""

@@ -19,6 +19,9 @@ SHARED_PREFILL_ROWS = 32
 # A pass waits this share of its own duration for sessions that are about to need one. Once they
 # share a pass they come back together, so the wait is mostly paid once.
 GATHER_SHARE = 0.75
+# While sessions run, saving KV may take this share of the time of a decoding or a prefill pass.
+SPARE_SHARE_DECODING, SPARE_SHARE_PREFILL = 0.01, 0.04
+MAX_SPARE_S = 0.1
 
 Forward = Callable[[Sequence[Chunk]], Awaitable[list[Logits]]]
 
@@ -55,6 +58,55 @@ class Scheduler:
         self._changed = asyncio.Event()
         self._pass_started: float | None = None
         self._short_pass_s = 0.0
+        # What a token of a prompt costs. Until one has been timed, a CPU's usual figure.
+        self.prefill_row_s = 0.005
+        self._between_passes = asyncio.Lock()
+        self._tenants: set[Tenant] = set()
+        self._spare_s = 0.0
+        self._has_progressed = asyncio.Event()
+
+    @property
+    def slots(self) -> list[Slot]:
+        return self._sequences.slots
+
+    @property
+    def num_hits(self) -> int:
+        return self._sequences.num_hits
+
+    @property
+    def has_spare_time(self) -> bool:
+        return self._spare_s > 0 or not self._tenants
+
+    def use_spare_time(self, seconds: float) -> None:
+        self._spare_s = self._spare_s - seconds if self._tenants else 0
+
+    async def until_spare_time(self) -> None:
+        """Returns after a later pass or release."""
+        while True:
+            self._has_progressed.clear()
+            await self._has_progressed.wait()
+            if self.has_spare_time:
+                return
+
+    async def save(self, slot: Slot, scope: bytes, tokens: list[int], start: int) -> bytes | None:
+        """The KV of `tokens` from `start` on; None if the slot has been reused, or lacks some."""
+        async with self._between_passes:
+            if slot.scope != scope or slot.tokens[: len(tokens)] != tokens:
+                return None
+            data = self.model.save(slot.index, start, len(tokens))
+            slot.is_unsaveable = data is None
+            return data
+
+    async def load(
+        self, tenant: Tenant, tokens: list[int], start: int, data: bytes | bytearray
+    ) -> bool:
+        """`data` is the KV of `tokens` from `start` on."""
+        async with self._between_passes:
+            slot = None if tenant.has_left else self._sequences.prepare(tenant, tokens, start)
+            if slot is None or len(slot.tokens) != start or not self.model.load(slot.index, data):
+                return False
+            slot.tokens += tokens[start:]
+            return True
 
     @property
     def num_waiting(self) -> int:
@@ -65,8 +117,10 @@ class Scheduler:
         now = asyncio.get_running_loop().time()
         return round(1000 * (now - (self._pass_started or now)))
 
-    def admit(self, scope: bytes) -> Tenant:
-        return self._sequences.admit(scope)
+    def admit(self, scope: bytes | None) -> Tenant:
+        tenant = self._sequences.admit(scope)
+        self._tenants.add(tenant)
+        return tenant
 
     def num_reusable(self, tenant: Tenant, tokens: list[int]) -> int:
         return self._sequences.num_reusable(tenant, tokens)
@@ -92,6 +146,9 @@ class Scheduler:
     def release(self, tenant: Tenant) -> None:
         self._finish(tenant, Released())
         self._sequences.release(tenant)
+        self._tenants.discard(tenant)
+        tenant.has_left = True
+        self._has_progressed.set()
         self.rest(tenant)
 
     async def run(self) -> None:
@@ -99,9 +156,10 @@ class Scheduler:
             await self._changed.wait()
             await self._gather()
             self._changed.clear()
-            if plan := self._plan():
-                await self._run_pass(plan)
-                self._changed.set()
+            async with self._between_passes:
+                if plan := self._plan():
+                    await self._run_pass(plan)
+                    self._changed.set()
 
     async def _gather(self) -> None:
         if not self._jobs or self._expected <= self._jobs.keys():
@@ -155,12 +213,22 @@ class Scheduler:
             return
         finally:
             self._pass_started = None
-        if all(len(chunk.tokens) <= chunk.num_logits + 1 for *_, chunk in plan):
-            self._short_pass_s = min(loop.time() - started, 2 * self._short_pass_s or 1.0)
+        self._learn_pass([chunk for *_, chunk in plan], loop.time() - started)
         for (tenant, job, slot, chunk), logits in zip(plan, results, strict=True):
             slot.tokens += chunk.tokens
             if len(slot.tokens) == len(job.tokens) and self._jobs.get(tenant) is job:
                 self._finish(tenant, logits)
+
+    def _learn_pass(self, chunks: list[Chunk], seconds: float) -> None:
+        num_rows = sum(len(chunk.tokens) for chunk in chunks)
+        is_short = all(len(chunk.tokens) <= chunk.num_logits + 1 for chunk in chunks)
+        if is_short:
+            self._short_pass_s = min(seconds, 2 * self._short_pass_s or 1.0)
+        elif num_rows >= SHARED_PREFILL_ROWS:
+            self.prefill_row_s = min(seconds / num_rows, 2 * self.prefill_row_s)
+        share = SPARE_SHARE_DECODING if is_short else SPARE_SHARE_PREFILL
+        self._spare_s = min(self._spare_s + share * seconds, MAX_SPARE_S)
+        self._has_progressed.set()
 
     def _finish(self, tenant: Tenant, result: Logits | Exception) -> None:
         job = self._jobs.pop(tenant, None)

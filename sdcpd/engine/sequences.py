@@ -6,52 +6,49 @@ its room is needed, which spares the next turn of a chat its prefill.
 """
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sdcpd.engine.model import Model
+from sdcpd.token_lists import common_length
 
 
 @dataclass(eq=False)
 class Slot:
     index: int
     tokens: list[int] = field(default_factory=list)  # exactly what the model's sequence holds
-    scope: bytes = b""
+    scope: bytes | None = None
     owner: "Tenant | None" = None
     reserved: int = 0
     released_at: int = 0
+    # How many of the tokens the cache is known to hold, and whether it has refused the next.
+    num_saved: int = 0
+    is_unsaveable: bool = False
 
 
 @dataclass(eq=False)
 class Tenant:
     """A session's claim on the pool. The lower `rank` wins the room, so that one can finish."""
 
-    scope: bytes
+    # None for a session that uses nobody's KV, and whose own nobody may use.
+    scope: bytes | None
     rank: int
     slot: Slot | None = None
     # Prompt tokens that were already in memory when it first got a slot.
     num_cached: int | None = None
+    has_left: bool = False
 
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    # Bisection keeps the comparing in C; a Python loop over a long context would show in a round.
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if first[low:middle] == second[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
+    def may_use(self, slot: Slot) -> bool:
+        return slot is self.slot or (self.scope is not None and slot.scope == self.scope)
 
 
 class Sequences:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._slots = [Slot(index) for index in range(model.num_sequences)]
+        self.slots = [Slot(index) for index in range(model.num_sequences)]
+        self.num_hits = 0
         self._counter = itertools.count(1)
 
-    def admit(self, scope: bytes) -> Tenant:
+    def admit(self, scope: bytes | None) -> Tenant:
         return Tenant(scope, next(self._counter))
 
     def release(self, tenant: Tenant) -> None:
@@ -62,8 +59,8 @@ class Sequences:
 
     def num_reusable(self, tenant: Tenant, tokens: list[int]) -> int:
         """How many of `tokens` would need no computing."""
-        slots = [tenant.slot] if tenant.slot else self._slots
-        lengths = (common_length(s.tokens, tokens) for s in slots if s.scope == tenant.scope)
+        slots = [tenant.slot] if tenant.slot else self.slots
+        lengths = (common_length(s.tokens, tokens) for s in slots if tenant.may_use(s))
         return max(lengths, default=0)
 
     def prepare(self, tenant: Tenant, tokens: list[int], max_kept: int) -> Slot | None:
@@ -71,23 +68,24 @@ class Sequences:
 
         Returns None, having changed nothing, while earlier tenants leave too little.
         """
-        owners = sorted((s.owner for s in self._slots if s.owner), key=lambda owner: owner.rank)
+        owners = sorted((s.owner for s in self.slots if s.owner), key=lambda owner: owner.rank)
         earlier = [owner.slot for owner in owners if owner.rank < tenant.rank and owner.slot]
         too_long = sum(slot.reserved for slot in earlier) + len(tokens) > self._model.capacity
-        if too_long or len(earlier) == len(self._slots):
+        if too_long or len(earlier) == len(self.slots):
             return None
-        if tenant.slot is None and len(owners) == len(self._slots):
+        if tenant.slot is None and len(owners) == len(self.slots):
             self.release(owners.pop())
         slot = tenant.slot or self._take_slot(tenant, tokens[:max_kept])
         slot.reserved = len(tokens)
         self.cut(slot, min(common_length(slot.tokens, tokens), max_kept))
         if tenant.num_cached is None:
             tenant.num_cached = len(slot.tokens)
+            self.num_hits += bool(slot.tokens)
 
-        while sum(s.reserved for s in self._slots) > self._model.capacity:
+        while sum(s.reserved for s in self.slots) > self._model.capacity:
             self.release(owners.pop())
         # Shared prefixes are counted once for each holder, which errs on the safe side.
-        excess = sum(s.reserved or len(s.tokens) for s in self._slots) - self._model.capacity
+        excess = sum(s.reserved or len(s.tokens) for s in self.slots) - self._model.capacity
         for idle in self._idle_oldest_first() if excess > 0 else ():
             length = len(idle.tokens)
             self.cut(idle, max(0, length - max(0, excess)))
@@ -97,16 +95,19 @@ class Sequences:
     def cut(self, slot: Slot, length: int) -> None:
         if length < len(slot.tokens) or length == 0:
             del slot.tokens[self._model.truncate(slot.index, length) :]
+            slot.num_saved = min(slot.num_saved, len(slot.tokens))
 
     def _idle_oldest_first(self) -> list[Slot]:
-        idle = (slot for slot in self._slots if slot.owner is None)
-        return sorted(idle, key=lambda slot: (bool(slot.tokens), slot.released_at))
+        idle = (slot for slot in self.slots if slot.owner is None)
+        return sorted(
+            idle, key=lambda slot: (bool(slot.tokens), bool(slot.scope), slot.released_at)
+        )
 
     def _take_slot(self, tenant: Tenant, tokens: list[int]) -> Slot:
         def match(slot: Slot) -> int:
-            return common_length(slot.tokens, tokens) if slot.scope == tenant.scope else 0
+            return common_length(slot.tokens, tokens) if tenant.may_use(slot) else 0
 
-        best = max(self._slots, key=lambda slot: (match(slot), slot.owner is None))
+        best = max(self.slots, key=lambda slot: (match(slot), slot.owner is None))
         length = match(best)
         # Taking a slot over drops its tail, so one with a long tail is only borrowed from.
         continues_it = best.owner is None and length > 0 and 2 * length >= len(best.tokens)
@@ -115,5 +116,6 @@ class Sequences:
             self.cut(slot, 0)
             if length > 0:
                 slot.tokens = tokens[: self._model.share_prefix(best.index, slot.index, length)]
+        slot.is_unsaveable = False
         slot.scope, slot.owner, tenant.slot = tenant.scope, tenant, slot
         return slot

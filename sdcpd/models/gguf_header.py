@@ -14,6 +14,7 @@ from sdcpd.errors import UserError
 # Value types by number; 8 is a string and 9 an array.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_DAMAGE = (struct.error, KeyError, TypeError, OverflowError, ZeroDivisionError)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def read_header(path: Path) -> Header:
                 actual_bytes = len(data)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except (struct.error, KeyError, TypeError, OverflowError, ZeroDivisionError):
+    except _DAMAGE:
         raise UserError(f"{path} is truncated or damaged. Delete it and fetch it again.") from None
     if actual_bytes < needed_bytes:
         raise UserError(
@@ -79,6 +80,21 @@ def read_header(path: Path) -> Header:
             "Delete it and fetch it again."
         )
     return header
+
+
+def read_trained_context(path: Path) -> int | None:
+    """Quickly: writers put it before the vocabulary, which is most of a header."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            cursor = _Cursor(data)
+            cursor.numbers("I", 2)
+            for _ in range(cursor.numbers("Q", 2)[1]):
+                key, value = cursor.text(), cursor.value()
+                if key.partition(".")[2] == "context_length":
+                    return int(value)
+    except (OSError, ValueError, *_DAMAGE):
+        pass
+    return None
 
 
 def _parse(cursor: _Cursor, path: Path) -> tuple[Header, int]:

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ class ModelFile(Struct, frozen=True):
     digest: bytes
     tokenizer_digest: bytes
     trained_context: int
+    num_layers: int
     file_bytes: int
     kv_bytes_per_token: int
     # Bytes of the matrices that a pass multiplies by, for each ggml type.
@@ -63,6 +65,7 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
         digest=_file_digest(parts, digest_cache),
         tokenizer_digest=_tokenizer_digest(metadata),
         trained_context=context,
+        num_layers=_number(metadata, "block_count", 0),
         file_bytes=sum(part.stat().st_size for part in parts),
         kv_bytes_per_token=_kv_bytes_per_token(metadata),
         matrix_bytes=dict(matrix_bytes),
@@ -92,11 +95,13 @@ def _tokenizer_digest(metadata: dict[str, Any]) -> bytes:
     return hashlib.sha256(encode([kind, splitter or "", tokens[:length], merges or []])).digest()
 
 
-def _kv_bytes_per_token(metadata: dict[str, Any]) -> int:
-    def number(key: str, default: int) -> int:
-        value = metadata.get(f"{metadata['general.architecture']}.{key}", default)
-        return int(max(value) if isinstance(value, list) else value)  # a list has one a layer
+def _number(metadata: dict[str, Any], key: str, default: int) -> int:
+    value = metadata.get(f"{metadata['general.architecture']}.{key}", default)
+    return int(max(value) if isinstance(value, list) else value)  # a list has one a layer
 
+
+def _kv_bytes_per_token(metadata: dict[str, Any]) -> int:
+    number = partial(_number, metadata)
     num_heads = number("attention.head_count", 0)
     head_size = number("embedding_length", 0) // max(num_heads, 1)
     width = number("attention.key_length", head_size) + number("attention.value_length", head_size)

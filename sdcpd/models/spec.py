@@ -18,7 +18,7 @@ class GgufFile:
 
     @property
     def name(self) -> str:
-        return self.path.name.removesuffix(".gguf")
+        return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", self.path.name)
 
 
 @dataclass(frozen=True)

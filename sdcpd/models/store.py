@@ -1,26 +1,46 @@
 """The folder where pulled models live.
 
 `v1/<owner>/<repo>/<QUANT>/` holds one model's GGUF file or files. It is filled under another name
-and renamed when whole, so a folder with that name is always complete.
+and renamed when whole, so a folder with that name is always complete. Converted folders have
+`.local/<hash>` for their owner and repository; imported files lie in `v1/.imported/<name>/`.
 """
 
+import contextlib
+import difflib
 import hashlib
 import os
 import shutil
 import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from sdcpd.errors import UserError
 from sdcpd.models.checkpoint import weight_files
 from sdcpd.models.convert import SETTINGS_FILES, Converter, space_needed
-from sdcpd.models.gguf_header import read_header
+from sdcpd.models.gguf_header import read_header, read_trained_context
 from sdcpd.models.identity import ModelFile, identify
-from sdcpd.models.spec import Folder, GgufFile, Repository, Spec
+from sdcpd.models.spec import Folder, GgufFile, Repository, Spec, parse_spec
 
 LOCK_WAIT_S = 6 * 3600
 SPARE_BYTES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    parts: list[Path]
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(part.stat().st_size for part in self.parts)
+
+
+def _ggufs_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.[gG][gG][uU][fF]"))
 
 
 class ModelStore:
@@ -31,7 +51,71 @@ class ModelStore:
         """Never uses the network."""
         if isinstance(spec, GgufFile):
             return spec.path
-        return min(self._place(spec).glob("*.[gG][gG][uU][fF]"), default=None)
+        return min(_ggufs_in(self._place(spec)), default=None)
+
+    def trained_context(self, text: str) -> int | None:
+        """None for a model that is not here."""
+        try:
+            path = self.find(parse_spec(text))
+        except (UserError, OSError):
+            return None
+        return read_trained_context(path) if path else None
+
+    def imported(self) -> list[GgufFile]:
+        folders = sorted(self._root.glob("v1/.imported/[!.]*"))
+        return [GgufFile(parts[0]) for folder in folders if (parts := _ggufs_in(folder))]
+
+    def stored(self) -> list[Stored]:
+        models = [Stored(file.name, _ggufs_in(file.path.parent)) for file in self.imported()]
+        for folder in sorted(self._root.glob("v1/*/*/[!.]*")):
+            owner, repository, quantisation = folder.parts[-3:]
+            if parts := _ggufs_in(folder):
+                name = f"{owner}/{repository}:{quantisation}"
+                models.append(Stored(parts[0].stem if owner == ".local" else name, parts))
+        return models
+
+    def identify_stored(self, stored: Stored) -> ModelFile:
+        return identify(stored.parts[0], stored.name, self._root / "digests")
+
+    def remove(self, name: str) -> int:
+        """Returns the bytes freed. A daemon that has the model loaded keeps its copy."""
+        names = {model.name.lower(): model for model in self.stored()}
+        if (model := names.get(name.lower())) is None:
+            nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)
+            hint = f" Did you mean {names[nearest[0]].name}?" if nearest else ""
+            raise UserError(f"No stored model is named {name}.{hint}")
+        num_bytes, place = model.num_bytes, model.parts[0].parent
+        try:
+            with _lock(place, name), _filling(place) as unnamed:
+                place.rename(unnamed / "removed")  # first, so that no half of it looks whole
+        except OSError as error:
+            raise UserError(f"{name} could not be removed: {error}") from None
+        return num_bytes
+
+    def add(self, parts: Mapping[str, BinaryIO]) -> str:
+        """Imports the open files of one model, by their names. Returns the model's name."""
+        name = GgufFile(Path(min(parts))).name
+        place = self._root / "v1" / ".imported" / name
+        if not min(parts).endswith(".gguf") or name[:1] in ("", "."):
+            raise UserError(f"{min(parts)} must have a name such as model.gguf.")
+        try:
+            place.parent.mkdir(parents=True, exist_ok=True)
+            with _lock(place, name), _filling(place) as output:
+                if place.exists():
+                    raise UserError(
+                        f"{name} is stored already. `sdcpd models remove {name}` deletes it."
+                    )
+                _check_space(
+                    output, sum(os.fstat(file.fileno()).st_size for file in parts.values())
+                )
+                for part, source in parts.items():
+                    with (output / part).open("wb") as copy:
+                        shutil.copyfileobj(source, copy)
+                identify(output / min(parts), name, self._root / "digests")
+                _finish(output, place)
+        except OSError as error:
+            raise UserError(f"{name} could not be stored in {self._root}: {error}") from None
+        return name
 
     def identify(self, spec: Spec) -> ModelFile:
         """Pulls the model first if need be."""
@@ -62,12 +146,8 @@ class ModelStore:
 
     def _fill(self, spec: Repository | Folder, place: Path) -> Path:
         # Downloads outlive an interrupted pull, for the next to use; half-written output does not.
-        downloads, output = (
-            place.with_name(f".{place.name}.{n}") for n in ("downloads", "partial")
-        )
-        shutil.rmtree(output, ignore_errors=True)
-        output.mkdir()
-        try:
+        downloads = place.with_name(f".{place.name}.downloads")
+        with _filling(place) as output:
             if isinstance(spec, Repository):
                 _fetch(spec, downloads, output)
             else:
@@ -75,16 +155,29 @@ class ModelStore:
                 weight_bytes = sum(path.stat().st_size for path in _sources(spec.path))
                 _check_space(output, space_needed(weight_bytes, spec.quantisation))
                 converter.convert(output / f"{spec.path.name}-{spec.quantisation}.gguf")
-            names = sorted(path.name for path in output.iterdir())
-            for name in names:
-                read_header(output / name)
-                with (output / name).open("rb") as file:
-                    os.fsync(file.fileno())
-            output.rename(place)
-        finally:
-            shutil.rmtree(output, ignore_errors=True)
+            _finish(output, place)
         shutil.rmtree(downloads, ignore_errors=True)
-        return place / names[0]
+        return _ggufs_in(place)[0]
+
+
+@contextlib.contextmanager
+def _filling(place: Path) -> Iterator[Path]:
+    """An empty folder beside `place`, which is deleted unless `_finish` has renamed it."""
+    output = place.with_name(f".{place.name}.partial")
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir()
+    try:
+        yield output
+    finally:
+        shutil.rmtree(output, ignore_errors=True)
+
+
+def _finish(output: Path, place: Path) -> None:
+    for path in output.iterdir():
+        read_header(path)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    output.rename(place)
 
 
 def _sources(folder: Path) -> list[Path]:

@@ -7,12 +7,15 @@ from msgspec import Meta, Struct, field
 
 MAX_DRAFT_TOKENS = 64
 MAX_LIST_LENGTH = 1 << 20
+# A bias that rules a token out.
+BAN = -1e30
 
 Uint32 = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Positive = Annotated[int, Meta(ge=1, lt=1 << 32)]
 Uint = Annotated[int, Meta(ge=0)]
 Percent = Annotated[int, Meta(ge=0, le=100)]
 Milli = Annotated[int, Meta(ge=0, le=1000)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Hash = Annotated[bytes, Meta(min_length=32, max_length=32)]
 Id = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Uri = Annotated[str, Meta(max_length=1024)]
@@ -44,6 +47,14 @@ class Phase(IntEnum):
     FAILED = 4
 
 
+class Origin(IntEnum):
+    """Of a committed token."""
+
+    VERIFIER = 0
+    DRAFT = 1
+    LOOKUP = 2
+
+
 class StatusRole(IntEnum):
     DRAFTER = 1
     VERIFIER = 2
@@ -58,6 +69,27 @@ class Sampling(Message, frozen=True, kw_only=True):
     top_k: Uint | None = None
     top_p_milli: Milli | None = None
     seed: Uint | None = None
+
+
+class Shaping(Message, frozen=True, kw_only=True):
+    """Our extension, for rule 192: what a request asks for that a contract cannot hold."""
+
+    bias: tuple[tuple[Uint32, Annotated[float, Meta(ge=BAN, le=100)]], ...] = ()
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    # Over the last `repeat_window` tokens, the prompt's included.
+    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    repeat_window: Uint32 = 64
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    # In llguidance's Lark syntax.
+    grammar: str | None = None
+    # Asks for each token's log-probability, with this many alternatives.
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+
+
+class Logprob(Message, frozen=True, kw_only=True):
+    value: float
+    top: tuple[tuple[Uint32, float], ...] = ()
 
 
 class Contract(Message, frozen=True, kw_only=True):
@@ -102,6 +134,7 @@ class SessionOpen(Message, frozen=True, kw_only=True):
     prompt_kv: Uri | None = None
     commit_log: Uri
     resume: Resume | None = None
+    x_shaping: Shaping | None = None
 
 
 class SessionState(Message, frozen=True, kw_only=True):
@@ -142,6 +175,7 @@ class Assignment(Message, frozen=True, kw_only=True):
     x_sessions: Positive | None = None
     # What the client expects the output to be, for lookup.
     x_prediction: Tokens | None = None
+    x_shaping: Shaping | None = None
 
 
 class Totals(Message, frozen=True, kw_only=True):
@@ -171,6 +205,10 @@ class Status(Message, frozen=True, kw_only=True):
     # Whether a position's logits are the same bits in any batch.
     x_exact: bool | None = None
     x_context: Uint32 | None = None
+    # All that its KV depends on, if it saves any; and the use of the KV that it holds itself.
+    x_binding: Hash | None = None
+    x_live_tokens: Uint | None = None
+    x_live_hits: Uint | None = None
     # Verifiers: what a pass costs, and whether the model's state can be cut back after a draft.
     x_pass_us: PassTimes | None = None
     x_sessions: Positive | None = None
@@ -199,6 +237,8 @@ class Proposal(Message, frozen=True, kw_only=True):
     q_rows: Uri | None = None
     draft_kv: Uri | None = None
     status: Status
+    # Bit i is set if token i came from lookup or a grammar, and not from the model.
+    x_looked_up: Uint | None = None
 
 
 class Verdict(Message, frozen=True, kw_only=True):
@@ -234,6 +274,9 @@ class Output(Message, frozen=True, kw_only=True):
     finish: Uint | None = None
     x_reason: str | None = None
     x_counts: Counts | None = None
+    # One for each token.
+    x_origins: bytes | None = None
+    x_logprobs: tuple[Logprob, ...] | None = None
 
 
 class Event(Message, frozen=True, kw_only=True):

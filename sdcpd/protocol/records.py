@@ -12,10 +12,13 @@ from sdcpd.protocol.messages import (
     Contract,
     Hash,
     Id,
+    Logprob,
     Message,
     Policy,
     Sampling,
+    Shaping,
     Tokens,
+    Uint,
     Uint32,
 )
 
@@ -24,6 +27,7 @@ class Header(Message, frozen=True, kw_only=True):
     session: Id
     contract: Contract
     prompt: Tokens
+    shaping: Shaping | None = None
 
 
 class Judgement(Message, frozen=True, kw_only=True):
@@ -35,6 +39,7 @@ class Judgement(Message, frozen=True, kw_only=True):
     action: Uint32
     load: Uint32
     sampling: Sampling | None = None
+    looked_up: Uint = 0
 
 
 class Ending(Message, frozen=True, kw_only=True):
@@ -51,6 +56,7 @@ class Record(Message, frozen=True, kw_only=True):
     x_open: Header | None = None
     x_ladder: Ladder | None = None
     x_verdict: Judgement | None = None
+    x_logprobs: tuple[Logprob, ...] = ()
     x_policy: Policy | None = None
     x_end: Ending | None = None
 

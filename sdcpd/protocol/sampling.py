@@ -22,8 +22,8 @@ def one_hot(token: int, width: int) -> Weights:
     return weights
 
 
-def distribution(logits: Logits, profile: Sampling) -> Weights:
-    """Applies temperature, top-k and top-p, in that order (section 4.1)."""
+def distribution(logits: Logits, profile: Sampling, min_p: float = 0) -> Weights:
+    """Applies temperature, top-k and top-p, in that order (section 4.1), and then `min_p`."""
     if is_greedy(profile):
         return one_hot(int(logits.argmax()), len(logits))
     weights = logits.astype(np.float64)
@@ -32,14 +32,16 @@ def distribution(logits: Logits, profile: Sampling) -> Weights:
     np.exp(weights, out=weights)
 
     if profile.top_k and profile.top_k < len(logits):
-        weights = _keep_only(weights, _likeliest(logits, profile.top_k))
+        weights = _keep_only(weights, likeliest(logits, profile.top_k))
     if profile.top_p_milli is not None and profile.top_p_milli < 1000:
         weights = _keep_only(weights, _nucleus(logits, weights, profile.top_p_milli / 1000))
+    if min_p:
+        weights[weights < min_p] = 0  # the likeliest token's weight is still 1
     weights /= weights.sum()
     return weights
 
 
-def _likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
+def likeliest(logits: Logits, count: int) -> NDArray[np.intp]:
     """The best `count` ids in order, the lowest id first among equals."""
     threshold = np.partition(logits, -count)[-count]
     candidates = np.flatnonzero(logits >= threshold)
@@ -51,7 +53,7 @@ def _nucleus(logits: Logits, weights: Weights, share: float) -> NDArray[np.intp]
     # The nucleus is nearly always small, and sorting the whole vocabulary costs milliseconds.
     count = 64
     while True:
-        ranked = _likeliest(logits, min(count, len(logits)))
+        ranked = likeliest(logits, min(count, len(logits)))
         mass = np.cumsum(weights[ranked])
         if mass[-1] >= needed or len(ranked) == len(logits):
             return ranked[: np.searchsorted(mass, needed) + 1]

@@ -20,6 +20,13 @@ class PassCosts:
         return self._seconds[known - 1] + (num_rows - known) * self._further_row_s
 
 
+def speed_up(acceptance: float, step_s: float, pass_us: Sequence[int] | None) -> float:
+    """What a draft model gains over decoding alone, on a verifier with these costs."""
+    costs = PassCosts(pass_us)
+    round_s = [costs.seconds(length + 1) for length in range(LONGEST_DRAFT_WEIGHED + 1)]
+    return best_rate(acceptance, step_s, round_s) * round_s[0]
+
+
 def best_rate(acceptance: float, step_s: float, round_s: Sequence[float]) -> float:
     """Tokens a second at the best draft length. `round_s` is for verifying 0, 1, 2... tokens."""
     best = tokens = 0.0

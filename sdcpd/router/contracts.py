@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from sdcpd.protocol.messages import Action, Contract, Rule, Sampling
+from sdcpd.protocol.messages import Action, Contract, Rule, Sampling, Shaping
 from sdcpd.protocol.sampling import is_greedy
 
 M_MAX = 16
@@ -30,9 +30,13 @@ class Job:
     scope: bytes | None
     speculative: bool = True
     prediction: tuple[int, ...] = ()
+    shaping: Shaping | None = None
 
 
-def choose_rule(profile: Sampling, forced: Rule | None) -> Rule:
+def choose_rule(job: Job, forced: Rule | None) -> Rule:
+    profile = job.sampling
+    if job.shaping:
+        return Rule.KEYED  # a verifier that would ignore the shaping refuses this rule
     if forced:
         return forced
     if is_greedy(profile):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from sdcpd.protocol.messages import Contract, Rule, Status, StatusRole
 from sdcpd.protocol.problems import Code, Problem
-from sdcpd.protocol.speed import LONGEST_DRAFT_WEIGHED, PassCosts, best_rate
+from sdcpd.protocol.speed import speed_up
 
 MAX_INSTANCES = 256
 MAX_TTL_S = 60
@@ -28,12 +28,9 @@ class Instance:
         return self.status.x_boot is not None
 
 
-def speed_up(drafter: Status, pass_us: Sequence[int] | None) -> float:
-    """What the drafter's model gains on a verifier with these costs; 1 if it reports no figures."""
-    costs = PassCosts(pass_us)
-    round_s = [costs.seconds(length + 1) for length in range(LONGEST_DRAFT_WEIGHED + 1)]
-    acceptance, step_s = (drafter.x_alpha_milli or 0) / 1000, (drafter.x_step_us or 0) / 1e6
-    return best_rate(acceptance, step_s, round_s) * round_s[0]
+def speed_up_of(drafter: Status, pass_us: Sequence[int] | None) -> float:
+    """1 for a drafter that reports no figures."""
+    return speed_up((drafter.x_alpha_milli or 0) / 1000, (drafter.x_step_us or 0) / 1e6, pass_us)
 
 
 class Registry:
@@ -91,7 +88,7 @@ class Registry:
     ) -> Instance | None:
         def rank(drafter: Instance) -> tuple[float, int]:
             trusted, status = self.trusted_drafters, drafter.status
-            rate = speed_up(status, pass_us) * (1 - (1 - SPEED_WHEN_FULL) * status.load / 100)
+            rate = speed_up_of(status, pass_us) * (1 - (1 - SPEED_WHEN_FULL) * status.load / 100)
             preference = trusted.index(drafter.uri) if drafter.uri in trusted else len(trusted)
             return -rate, preference
 

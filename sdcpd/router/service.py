@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -46,6 +46,7 @@ class _Running:
     tenure: Tenure | None = None
     failures: int = 0
     is_apart: bool = False
+    has_progressed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Router:
@@ -100,17 +101,20 @@ class Router:
                 task.cancel()
 
     @contextlib.contextmanager
-    def start(self, job: Job) -> "Iterator[Generation]":
-        """Raises Overloaded at once if the queue is full. Leaving the block ends the session."""
+    def start(self, job: Job, after: "Generation | None" = None) -> "Iterator[Generation]":
+        """Raises Overloaded at once if the queue is full. Leaving the block ends the session.
+
+        With `after`, the session waits until that one has a token or has ended.
+        """
         if self.num_queued >= MAX_QUEUED:
             raise Overloaded(f"The server is busy: {MAX_QUEUED} requests are already waiting.")
-        rule = choose_rule(job.sampling, self._forced_rule)
+        rule = choose_rule(job, self._forced_rule)
         can_switch = len(self.registry.drafters_for(rule)) > 1
         spare_seed = int.from_bytes(self._random_bytes(8), "big")
         contract = make_contract(job, self._target, rule, can_switch, spare_seed)
         running = _Running(RoutedSession(self._random_bytes(16), job, contract, self._store))
         self._running[running.session.id] = running
-        task = asyncio.create_task(self._drive(running))
+        task = asyncio.create_task(self._drive(running, after))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: self._running.pop(running.session.id))
@@ -119,9 +123,11 @@ class Router:
         finally:
             task.cancel()
 
-    async def _drive(self, running: _Running) -> None:
+    async def _drive(self, running: _Running, after: "Generation | None") -> None:
         session = running.session
         try:
+            if after:
+                await after.has_progressed.wait()
             async with self._places:
                 try:
                     await self._run_to_end(running)
@@ -169,6 +175,7 @@ class Router:
             resume = await session.fence()
 
     def _rejoin(self, running: _Running) -> None:
+        running.has_progressed.set()
         running.failures = 0
         if running.is_apart:
             running.is_apart = False
@@ -215,7 +222,7 @@ class Generation:
     """The front end's hold on a session."""
 
     def __init__(self, running: _Running) -> None:
-        self._running = running
+        self._running, self.has_progressed = running, running.has_progressed
 
     async def outputs(self) -> AsyncIterator[Output]:
         """Each committed token once, in order, up to a final message; or GenerationFailed."""

@@ -71,6 +71,13 @@ class RoutedSession:
             committed_tokens=self._publish(tokens),
         )
 
+    async def saved_kv(self, binding: bytes | None) -> str | None:
+        """The target's KV for as much of the prompt and the output as the cache holds."""
+        kv, scope = self.store.kv, self.contract.scope
+        if kv is None or binding is None or scope is None:
+            return None
+        return await kv.target_kv(binding, scope, [*self.job.prompt, *self.released])
+
     async def committed_tokens(self, count: int) -> str:
         """A reference to the first `count` output tokens."""
         tokens = self.released if len(self.released) >= count else (await self._read_log())[1]

@@ -111,13 +111,16 @@ class Tenure:
 
     async def _serve(self, resume: Resume | None) -> None:
         session = self._session
+        saved_kv = await session.saved_kv(self.verifier.status.x_binding)
         request = SessionOpen(
             session=session.id,
             epoch=self._epoch,
             contract=session.contract,
             prompt=session.job.prompt,
             commit_log=str(session.commit_log),
-            resume=resume,
+            x_shaping=session.job.shaping,
+            prompt_kv=None if resume else saved_kv,
+            resume=replace(resume, target_kv=saved_kv) if resume else None,
         )
         state = await self._ask(SessionState, "POST", "sessions", request)
         self._opened.set()
@@ -213,6 +216,7 @@ class Tenure:
             x_vocab=self._vocabulary_size,
             x_pass_us=self.verifier.status.x_pass_us,
             x_sessions=self.verifier.status.x_sessions,
+            x_shaping=session.job.shaping,
             x_prediction=session.job.prediction or None,
         )
 

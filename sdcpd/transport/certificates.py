@@ -8,7 +8,6 @@ import contextlib
 import ipaddress
 import os
 import ssl
-import tempfile
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from filelock import FileLock
 
 from sdcpd.errors import UserError
+from sdcpd.private_files import write_private
 from sdcpd.transport.identity import BaseUri, Identity, Role
 
 LIFETIME = timedelta(days=365)
@@ -41,7 +41,7 @@ class Authority:
             try:
                 self._key = _read_key(folder / "key.pem", create=is_new)
                 if is_new:
-                    _write_private(self._certificate_path, self._sign_itself().public_bytes(PEM))
+                    write_private(self._certificate_path, self._sign_itself().public_bytes(PEM))
                 self._certificate = _read_certificate(self._certificate_path)
             except (FileNotFoundError, ValueError) as error:
                 raise UserError(
@@ -81,8 +81,8 @@ class Authority:
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
             .sign(self._key, hashes.SHA256())
         )
-        _write_private(folder / "ca.pem", self._certificate.public_bytes(PEM))
-        _write_private(folder / "cert.pem", certificate.public_bytes(PEM))
+        write_private(folder / "ca.pem", self._certificate.public_bytes(PEM))
+        write_private(folder / "cert.pem", certificate.public_bytes(PEM))
 
     def renew_if_due(self, identity: Identity, folder: Path) -> None:
         now = datetime.now(UTC)
@@ -194,17 +194,8 @@ def _read_key(path: Path, create: bool) -> ec.EllipticCurvePrivateKey:
     if create:
         new = ec.generate_private_key(ec.SECP256R1())
         encoding = (PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-        _write_private(path, new.private_bytes(*encoding))
+        write_private(path, new.private_bytes(*encoding))
     key = serialization.load_pem_private_key(path.read_bytes(), None)
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise ValueError("it is not an elliptic-curve key")
     return key
-
-
-def _write_private(path: Path, data: bytes) -> None:
-    """All or nothing, and readable by this user alone."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(file.name, path)

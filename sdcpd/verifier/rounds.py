@@ -5,10 +5,13 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from sdcpd.cache.client import Cache
+from sdcpd.cache.kv_keeper import KvKeeper
 from sdcpd.cache.references import Reference, rows_prefix, scope_of
 from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.scheduler import Released, Scheduler
@@ -24,12 +27,14 @@ from sdcpd.protocol.messages import (
     Resume,
     Rule,
     SelfDecode,
+    SessionOpen,
     SessionState,
     Verdict,
 )
 from sdcpd.protocol.problems import Code, Problem
 from sdcpd.protocol.records import Header, Record, read_records
 from sdcpd.protocol.sampling import Logits, Weights
+from sdcpd.protocol.shaping import GrammarFailed
 from sdcpd.transport.exchange import Peer
 from sdcpd.transport.identity import Identity, Role
 from sdcpd.verifier.session import Session
@@ -54,6 +59,7 @@ class Surroundings:
     random_bytes: Callable[[int], bytes]
     # The load that the other sessions make.
     other_load: Callable[[], int]
+    keeper: KvKeeper | None
     tally: Tally = field(default_factory=Tally)
     background: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -71,7 +77,7 @@ class LiveSession:
         self._log, self._log_length = commit_log, 0
         self._around = around
         self._scope = scope_of(session.id, session.contract)
-        self._tenant = around.scheduler.admit(self._scope)
+        self._tenant = around.scheduler.admit(session.contract.scope)
         self._lock = asyncio.Lock()
         self._advanced = asyncio.Event()
         self._is_recovered = False
@@ -114,7 +120,9 @@ class LiveSession:
                 self.abandon(Problem(Code.NOT_FOUND, "the verifier dropped the session"))
                 raise
 
-    async def open(self, resume: Resume | None) -> SessionState:
+    async def open(self, request: SessionOpen) -> SessionState:
+        resume = request.resume
+        saved_kv = (resume.target_kv if resume else None) or request.prompt_kv
         async with self._turn() as session:
             if not self._is_recovered:
                 self.is_opening = True
@@ -122,6 +130,10 @@ class LiveSession:
                     await self._recover(resume)
                     self._is_recovered = True
                     if not session.ending:
+                        if saved_kv and self._around.keeper:
+                            # The last token is always computed, for its logits.
+                            tokens = session.tokens[:-1]
+                            await self._around.keeper.restore(self._tenant, tokens, saved_kv)
                         self._opening_logits = await self._score([*session.tokens], 1)
                 finally:
                     self.is_opening = False
@@ -134,7 +146,9 @@ class LiveSession:
     async def _recover(self, resume: Resume | None) -> None:
         session = self.session
         prompt = tuple(session.tokens)
-        header = Header(session=session.id, contract=session.contract, prompt=prompt)
+        header = Header(
+            session=session.id, contract=session.contract, prompt=prompt, shaping=session.shaping
+        )
         stored = await self._around.cache.read_log(self._log)
         self._log_length = len(stored)
         records = list(read_records(stored))
@@ -279,8 +293,23 @@ class LiveSession:
         logits, self._opening_logits = self._opening_logits, None
         if draft or logits is None or self._is_cancelled:
             logits = await self._score([*session.tokens, *draft], len(draft) + 1)
-        decided = session.decide(draft, q, logits, self._around.random_bytes)
-        await self._commit(session.round_record(decided, proposal, self._around.other_load()))
+        # Nothing after a stop token is committed, and a grammar allows nothing there.
+        draft = (
+            tuple(takewhile(lambda token: token not in session.contract.stop, draft))
+            if session.shaping
+            else draft
+        )
+        try:
+            decided = session.decide(draft, q, logits, self._around.random_bytes)
+        except GrammarFailed as error:
+            await self._fail(f"the grammar is too complex to enforce: {error}")
+        await self._commit(
+            session.round_record(decided, logits, proposal, self._around.other_load())
+        )
+
+    async def _fail(self, reason: str) -> NoReturn:
+        await self._commit(self.session.failure_record(reason))
+        raise Problem(Code.SESSION_CLOSED, reason)
 
     async def _score(self, tokens: list[int], num_logits: int) -> Logits:
         try:
@@ -291,8 +320,7 @@ class LiveSession:
             self._check_served()
             raise Problem(Code.SESSION_CLOSED, "the session was cancelled") from None
         except ModelFailed as error:
-            await self._commit(self.session.failure_record(f"the model failed: {error}"))
-            raise Problem(Code.SESSION_CLOSED, f"the model failed: {error}") from None
+            await self._fail(f"the model failed: {error}")
 
     async def _commit(self, record: Record) -> None:
         try:

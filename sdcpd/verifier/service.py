@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from sdcpd.cache.client import Cache
+from sdcpd.cache.kv_keeper import KvKeeper
 from sdcpd.cache.references import Reference, scope_of
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.protocol.messages import (
@@ -15,6 +16,7 @@ from sdcpd.protocol.messages import (
     Output,
     Policy,
     Proposal,
+    Rule,
     SelfDecode,
     SessionOpen,
     SessionState,
@@ -22,6 +24,7 @@ from sdcpd.protocol.messages import (
     Verdict,
 )
 from sdcpd.protocol.problems import Code, Problem, from_base64url
+from sdcpd.protocol.shaping import CompileGrammar, GrammarFailed, Shaper, fits
 from sdcpd.transport.exchange import Peer
 from sdcpd.transport.heartbeat import report_status, ticks
 from sdcpd.transport.identity import BaseUri, Role, same_uri
@@ -48,11 +51,16 @@ class Verifier:
         router: Peer,
         max_sessions: int,
         random_bytes: Callable[[int], bytes],
+        keeper: KvKeeper | None = None,
+        compile_grammar: CompileGrammar | None = None,
     ) -> None:
+        self._compile_grammar = compile_grammar
         self._about = about
         self._model = scheduler.model
         self._max_sessions = max_sessions
-        self._around = Surroundings(scheduler, cache, router, random_bytes, lambda: self._load(-1))
+        self._around = Surroundings(
+            scheduler, cache, router, random_bytes, lambda: self._load(-1), keeper
+        )
         self._sessions: dict[bytes, LiveSession] = {}
         self._active: set[LiveSession] = set()
         self._rounds_this_tick: Counter[bytes | str] = Counter()
@@ -76,6 +84,8 @@ class Verifier:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._around.scheduler.run())
+                if self._around.keeper:
+                    group.create_task(self._around.keeper.run())
                 group.create_task(report_status(self._around.router, self.status))
                 async for seconds in ticks():
                     self._age(seconds)
@@ -91,6 +101,8 @@ class Verifier:
             queue=scheduler.num_waiting,
             x_pass_ms=scheduler.current_pass_ms,
             x_model_ms=round(1000 * self._model.busy_s),
+            x_live_tokens=sum(len(slot.tokens) for slot in scheduler.slots),
+            x_live_hits=scheduler.num_hits,
             x_sessions=self._max_sessions,
             x_shared_passes=scheduler.num_shared_passes,
             x_totals=self._around.tally.totals(),
@@ -141,14 +153,19 @@ class Verifier:
         if len(prompt) + contract.max_new > self._model.capacity:
             raise Problem(Code.UNUSABLE, f"prompt and max_new exceed {self._model.capacity} tokens")
 
-        session = Session(request.session, request.epoch, contract, prompt)
+        session = Session(
+            request.session, request.epoch, contract, prompt, await self._shaper(request, prompt)
+        )
         if known := self._sessions.get(session.id):
-            if known.session.first_digest != session.first_digest:
+            if (known.session.first_digest, known.session.shaping) != (
+                session.first_digest,
+                session.shaping,
+            ):
                 raise Problem(Code.CONFLICT, "the session exists with another contract or prompt")
             if request.epoch < known.session.epoch:
                 known.session.check_epoch(request.epoch)
             if request.epoch == known.session.epoch and not known.is_abandoned:
-                return await known.open(request.resume)
+                return await known.open(request)
             if request.epoch > known.session.epoch and request.resume is None:
                 raise Problem(Code.CONFLICT, "a later epoch needs `resume`")
             known.abandon(Problem(Code.STALE_EPOCH, f"the epoch is now {request.epoch}"))
@@ -157,7 +174,23 @@ class Verifier:
             raise Problem(Code.UNAVAILABLE, "the verifier has no room for another session")
         live = self._sessions[session.id] = LiveSession(session, commit_log, self._around)
         self._active.add(live)
-        return await live.open(request.resume)
+        return await live.open(request)
+
+    async def _shaper(self, request: SessionOpen, prompt: Sequence[int]) -> Shaper | None:
+        if (shaping := request.x_shaping) is None:
+            return None
+        if request.contract.rule != Rule.KEYED or not fits(shaping, self._model.vocabulary_size):
+            raise Problem(Code.UNUSABLE, "x_shaping needs rule 192, and ids of the vocabulary")
+        try:
+            if shaping.grammar is None:
+                return Shaper(shaping, prompt, None)
+            if self._compile_grammar is None:
+                raise GrammarFailed("this verifier has no vocabulary for grammars")
+            return Shaper(
+                shaping, prompt, await asyncio.to_thread(self._compile_grammar, shaping.grammar)
+            )
+        except GrammarFailed as error:
+            raise Problem(Code.UNUSABLE, f"the grammar cannot be used: {error}") from None
 
     async def _assign(self, call: Call, assignment: Assignment) -> SessionState:
         try:

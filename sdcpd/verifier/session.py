@@ -13,6 +13,8 @@ from sdcpd.protocol.messages import (
     Contract,
     Counts,
     Event,
+    Logprob,
+    Origin,
     Output,
     Phase,
     Policy,
@@ -25,13 +27,25 @@ from sdcpd.protocol.messages import (
 from sdcpd.protocol.problems import Code, Problem
 from sdcpd.protocol.records import Ending, Judgement, Record
 from sdcpd.protocol.sampling import Logits, Weights
+from sdcpd.protocol.shaping import Shaper, logprob_of
 
 MAX_PENDING_POLICIES = 64
 PHASE_AFTER = {Action.SWITCH: Phase.WAITING, Action.SELF_DECODE: Phase.SELF_DECODING}
 
 
 class Session:
-    def __init__(self, id: bytes, epoch: int, contract: Contract, prompt: Sequence[int]) -> None:
+    def __init__(
+        self,
+        id: bytes,
+        epoch: int,
+        contract: Contract,
+        prompt: Sequence[int],
+        shaper: Shaper | None = None,
+    ) -> None:
+        self.shaping = shaper.shaping if shaper else None
+        self._shaper = shaper
+        self._origins = bytearray()
+        self._logprobs: list[Logprob] = []
         self.id, self.epoch, self.contract = id, epoch, contract
         self.prompt_length = len(prompt)
         self.tokens = list(prompt)  # the committed prefix
@@ -80,6 +94,8 @@ class Session:
             finish=self.ending.finish if self.ending else None,
             x_reason=self.ending.reason if self.ending else None,
             x_counts=self.counts,
+            x_origins=bytes(self._origins[start:]),
+            x_logprobs=tuple(self._logprobs[start:]) or None,
         )
 
     def output_since_round(self, round: int) -> tuple[int, ...]:
@@ -176,8 +192,15 @@ class Session:
         profile = self._updated_profile(round) or self.contract.sampling or Sampling()
         seed = profile.seed
 
+        shaper = self._shaper.fork() if self._shaper else None
+
         def p(i: int) -> Weights:
-            return sampling.distribution(logits[i], profile)
+            """Asked for each position in turn, and only while the draft has been right."""
+            if shaper is None:
+                return sampling.distribution(logits[i], profile)
+            if i:
+                shaper.advance(draft[i - 1])
+            return sampling.distribution(shaper.apply(logits[i]), profile, shaper.shaping.min_p)
 
         def uniform(position: int, purpose: int) -> float:
             if seed is None:
@@ -185,7 +208,7 @@ class Session:
             return sampling.seeded_uniform(seed, self.id, round, position, purpose)
 
         # At temperature 0 every rule comes down to the greedy one.
-        if self.contract.rule == Rule.GREEDY or sampling.is_greedy(profile):
+        if self.contract.rule == Rule.GREEDY or (sampling.is_greedy(profile) and not shaper):
             return acceptance.accept_matching(draft, lambda i: int(logits[i].argmax()))
         if self.contract.rule == Rule.KEYED and seed is not None:
             return acceptance.accept_matching(
@@ -193,10 +216,21 @@ class Session:
             )
         return acceptance.accept_sampled(draft, q, p, uniform)
 
-    def round_record(self, decided: Sequence[int], proposal: Proposal | None, load: int) -> Record:
+    def round_record(
+        self, decided: Sequence[int], logits: Logits, proposal: Proposal | None, load: int
+    ) -> Record:
         emitted = acceptance.cut_at_end(decided, self.contract.stop, self.room)
+        alternatives = self.shaping.top_logprobs if self.shaping else None
+        logprobs = (
+            ()
+            if alternatives is None
+            else tuple(
+                logprob_of(logits[i], token, alternatives) for i, token in enumerate(emitted)
+            )
+        )
         record = Record(
             epoch=self.epoch,
+            x_logprobs=logprobs,
             round=self.round + 1,
             emitted=emitted,
             committed=self.committed + len(emitted),
@@ -217,6 +251,7 @@ class Session:
             accepted=accepted,
             action=action,
             load=load,
+            looked_up=(proposal.x_looked_up or 0) % (1 << accepted),
             sampling=self._updated_profile(self.round + 2),
         )
         after = ladder.limit_for_load(after, self.contract, load)
@@ -236,7 +271,7 @@ class Session:
                 raise InvariantBroken(f"round {record.round} does not follow round {self.round}")
             # A verifier that knows only the draft does not log how a session ended.
             ending = ending or self._natural_ending(record.emitted)
-            self.tokens += record.emitted
+            self._extend(record)
             self.digest = digest
             self._committed_after.append(self.committed)
         self.ladder = record.x_ladder or self.ladder
@@ -248,6 +283,18 @@ class Session:
         if ending and not self.ending:
             self.ending = ending
             self.phase = Phase.FINISHED if ending.finish == Action.FINISH else Phase.FAILED
+
+    def _extend(self, record: Record) -> None:
+        self.tokens += record.emitted
+        self._logprobs += record.x_logprobs
+        verdict = record.x_verdict
+        for position, token in enumerate(record.emitted):
+            origin = Origin.VERIFIER
+            if verdict and position < verdict.accepted:
+                origin = Origin.LOOKUP if verdict.looked_up >> position & 1 else Origin.DRAFT
+            self._origins.append(origin)
+            if self._shaper:
+                self._shaper.advance(token)
 
     def _note_verdict(self, record: Record, judgement: Judgement) -> None:
         self.counts = replace(

@@ -1,9 +1,9 @@
 import random
 
-from sdcpd.api.text import TextStream
+from sdcpd.api.text import StopFilter
 
 
-def test_text_is_cut_at_the_first_stop_string_however_the_bytes_arrive():
+def test_text_is_cut_at_the_first_stop_string_however_it_arrives():
     randomness = random.Random(0)
 
     def some_text(longest):
@@ -11,10 +11,10 @@ def test_text_is_cut_at_the_first_stop_string_however_the_bytes_arrive():
 
     for _ in range(3000):
         text, stop = some_text(30), some_text(4)
-        data, stream, sent = text.encode(), TextStream([stop, "never"]), ""
-        while data:
-            length = randomness.randint(1, 7)
-            sent += stream.feed(data[:length])
-            data = data[length:]
-        sent += stream.feed(b"", is_last=True)
-        assert (sent, stream.has_stopped) == (text.partition(stop)[0], stop in text)
+        unsent, stops, sent = text, StopFilter([stop, "never"]), ""
+        while unsent:
+            length = randomness.randint(1, 4)
+            sent += stops.feed(unsent[:length])
+            unsent = unsent[length:]
+        sent += stops.flush()
+        assert (sent, stops.matched) == (text.partition(stop)[0], stop if stop in text else None)

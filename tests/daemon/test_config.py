@@ -4,7 +4,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from sdcpd.daemon.catalogue import Catalogue
 from sdcpd.daemon.config import Config, load_config
 from sdcpd.errors import ConfigurationError
 
@@ -22,9 +24,37 @@ def load(tmp_path):
 
 
 def test_the_example_shows_every_setting_with_its_default(load):
-    uncommented = re.sub(r"^#(?=\w+ = )", "", EXAMPLE.read_text(), flags=re.MULTILINE)
+    uncommented = re.sub(r"^#(?=\w+ = |\[)", "", EXAMPLE.read_text(), flags=re.MULTILINE)
     assert tomllib.loads(uncommented).keys() == set(Config.__struct_fields__)
-    assert load(uncommented) == load(EXAMPLE.read_text()) == Config()
+    assert replace(load(uncommented), models=()) == load(EXAMPLE.read_text()) == Config()
+
+
+def test_the_other_examples_load(load):
+    edge, workstation = (
+        load(EXAMPLE.with_stem(name).read_text()) for name in ("edge-box", "gpu-workstation")
+    )
+    assert (edge.cache_memory, edge.cache_disk, edge.drafts) == (256 << 20, 0, ())
+    big, small = Catalogue(workstation).entries().values()
+    assert (big.name, big.context, len(big.drafts), big.gpu_layers) == ("qwen3", 16384, 1, "all")
+    assert (small.name, small.context, small.drafts, small.kv_type) == ("small", 0, (), "q8_0")
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("2 GiB", 2 << 30),
+        ("512MB", 512 * 10**6),
+        ("1.5g", 3 << 29),
+        ("4096", 4096),
+        (" 7 kb ", 7000),
+    ],
+)
+def test_sizes_are_read_as_people_write_them(load, text, size):
+    assert (
+        load(f'cache_disk = "{text}"').cache_disk
+        == load("", SDCPD_CACHE_DISK=text).cache_disk
+        == size
+    )
 
 
 def test_flags_override_variables_which_override_the_file(load):
@@ -64,6 +94,11 @@ def test_a_file_is_read_as_editors_save_it(load, data):
         ("port = 70000", "'port' .* is not valid"),
         ('kernels = "neon"', "Choose from auto"),
         ('trusted_drafters = ["http://a"]', "not a base URI"),
+        ('cache_disk = "2 bananas"', "is not a size"),
+        ('gpu_layers = "many"', '"all" or a number'),
+        ('[[models]]\nmodel = "a/b"\ndraft = []', "Did you mean 'drafts'"),
+        ('[[models]]\nmodel = "a/b"\nport = 1', "belongs above"),
+        ('[[models]]\nname = "a"', "missing required field `model`"),
         ("port = ", "cannot be read as TOML"),
         (b"\n# caf\xe9", "line 2 is not UTF-8"),
     ],

@@ -69,6 +69,10 @@ def test_attention_matches_plain_arithmetic_whatever_the_order_of_cells(
         assert np.array_equal(alone[0], whole[row])
 
 
+def test_a_worker_on_a_gpu_leaves_the_kernels_to_llama_cpp():
+    assert "uses a GPU" in str(choice.attach_kernels("auto", {Type.Q4_0: 100}, uses_gpu=True))
+
+
 def wrong_matmul(self, kind, weights, rows, threads):
     return 1.01 * native.plain_matmul(kind, weights, rows)
 
@@ -77,7 +81,6 @@ def wrong_matmul(self, kind, weights, rows, threads):
 @pytest.mark.parametrize(
     ("owner", "name", "value", "reason"),
     [
-        (library, "has_gpu", lambda: True, "uses a GPU"),
         (choice, "supported_variants", list, "need x86-64 Linux with AVX2"),
         (choice, "WEIGHT_TYPES", {}, "do not cover"),
         (choice, "supported_variants", lambda: ["unbuilt"], "has no unbuilt kernels"),

@@ -3,9 +3,14 @@
 import asyncio
 import random
 from collections import Counter
+from pathlib import Path
 
 import cbor2
 
+from sdcpd.cache.disk_tier import DiskTier
+from sdcpd.cache.kv_store import KvStore
+from sdcpd.cache.memory_tier import PAGE_BYTES, MemoryTier
+from sdcpd.cache.prefixes import Prefixes
 from sdcpd.protocol import sampling
 from sdcpd.protocol.messages import Sampling
 from sdcpd.router.session import GenerationFailed
@@ -19,10 +24,20 @@ RECOVERY_LIMIT_S = 180
 MAX_VERIFIER_FAULTS = 3
 
 
+class NoDisk(DiskTier):
+    def __init__(self):
+        super().__init__(Path(), 0)
+
+    def open(self):
+        return []
+
+
 class Scenario:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.cluster = Cluster(seed=seed, max_sessions=self.random.choice((2, 8)))
+        pages = self.random.choice((0, 2, 50))
+        self.kv = KvStore(Prefixes(MemoryTier(pages * PAGE_BYTES), NoDisk(), 3600, lambda: 0))
+        self.cluster = Cluster(seed=seed, max_sessions=self.random.choice((2, 8)), kv=self.kv)
         self.world = self.cluster.world
         self.workers = {}  # URI -> how to start it again
         self.requests = []
@@ -49,6 +64,7 @@ class Scenario:
             # Lets a deposed verifier that has only now woken up try its append.
             await asyncio.sleep(1)
             self._check_logs()
+            self.seen["KV loaded"] += self.kv.prefixes.stats()["memory"]["hits"]
             for client in clients:
                 client.result()
             for node in self.world.nodes.values():
@@ -176,8 +192,11 @@ def _check_is_targets(request, received):
 
 
 def simulate(seed):
+    scenario = Scenario(seed)
     try:
-        return run_virtually(Scenario(seed).run())
+        return run_virtually(scenario.run())
     except BaseException as error:
         error.add_note(f"simulation seed {seed}")
         raise
+    finally:
+        scenario.kv.close()

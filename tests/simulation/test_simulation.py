@@ -20,6 +20,7 @@ def test_answers_survive_any_mix_of_faults():
         "kill drafter",
         "long freeze verifier",
         "sleep",
+        "KV loaded",
         "client left",
         "sdcp-stale-epoch",
         "sdcp-not-assigned",

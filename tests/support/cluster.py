@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import cbor2
 
 from sdcpd.cache.client import Cache
+from sdcpd.cache.kv_keeper import KvKeeper
 from sdcpd.cache.shared_memory import SharedMemory
 from sdcpd.cache.store import Store
 from sdcpd.drafter.experience import Experience
@@ -26,6 +27,7 @@ from tests.support.networks import SimulatedWorld
 from tests.support.toy_model import WIDTH, ToyModel
 
 TARGET, TOKENIZER, DRAFT_MODEL = b"t" * 32, b"k" * 32, b"d" * 32
+BLOCK_TOKENS = 16
 SCOPE = b"s" * 16
 PROMPT = (3, 1, 4, 1, 5)
 GREEDY = Sampling(temperature_milli=0)
@@ -68,13 +70,13 @@ async def until(condition, limit_s=20):
 class Cluster:
     """Use with `async with`. `traffic` has every request that any instance received."""
 
-    def __init__(self, world=None, seed=0, max_sessions=8, forced_rule=None):
+    def __init__(self, world=None, seed=0, max_sessions=8, forced_rule=None, kv=None):
         self.world = world or SimulatedWorld(seed)
         self.random = random.Random(seed)
         self.traffic = []
         self._max_sessions = max_sessions
         self.node = self.world.add_node(Role.ROUTER)
-        self.store = Store(self.world.logs, SharedMemory())
+        self.store = Store(self.world.logs, SharedMemory(), kv)
         self.registry = Registry([])
         self.router = Router(
             Target(TARGET, TOKENIZER, WIDTH),
@@ -120,6 +122,7 @@ class Cluster:
             ttl_ms=STATUS_TTL_MS,
             x_boot=self.random.randbytes(16),
             x_model=model,
+            x_binding=model if self.store.kv else None,
             **extensions,
         )
 
@@ -139,6 +142,13 @@ class Cluster:
             return model.forward(chunks)
 
         return Scheduler(model, forward, waits_for_room)
+
+    def _keeper(self, role, about, scheduler, cache, router):
+        if scheduler and self.store.kv:
+            scheduler.prefill_row_s = 0.001
+            pages = self.store.kv.prefixes.memory.descriptor
+            return KvKeeper(scheduler, cache, router, role, about.x_binding, BLOCK_TOKENS, pages)
+        return None
 
     def start_verifier(self, model=None, pass_s=0.001, pass_us=PASS_US, node=None, memory=None):
         node = node or self.world.add_node(Role.VERIFIER)
@@ -161,7 +171,16 @@ class Cluster:
         scheduler = self._scheduler(node, model, pass_s, True)
         cache = Cache(router, memory or SharedMemory())
         return self._run(
-            node, Verifier(about, scheduler, cache, router, self._max_sessions, random_bytes)
+            node,
+            Verifier(
+                about,
+                scheduler,
+                cache,
+                router,
+                self._max_sessions,
+                random_bytes,
+                self._keeper(Role.VERIFIER, about, scheduler, cache, router),
+            ),
         )
 
     def start_drafter(
@@ -190,6 +209,7 @@ class Cluster:
                 router,
                 self._max_sessions,
                 randomness,
+                self._keeper(Role.DRAFTER, about, scheduler, cache, router),
             ),
         )
 

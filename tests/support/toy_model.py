@@ -84,6 +84,16 @@ class ToyModel:
         self._states[empty] = self._states[source][: length if self.can_cut_back else 0]
         return len(self._states[empty])
 
+    def save(self, sequence, start, end):
+        return np.array([start, *self._states[sequence][start:end]]).tobytes()
+
+    def load(self, sequence, data):
+        start, *states = np.frombuffer(data, int).tolist()
+        assert start == len(self._states[sequence])
+        self._states[sequence] += states
+        assert sum(map(len, self._states)) <= self.capacity
+        return True
+
     @property
     def num_rows_computed(self):
         return sum(len(chunk.tokens) for chunks in self.passes for chunk in chunks)

@@ -63,6 +63,14 @@ class _Loop(asyncio.SelectorEventLoop):
             task.add_done_callback(process.tasks.pop)
         return task
 
+    def run_in_executor(self, executor, function, *args):
+        """Without a thread, whose timing no seed could replay."""
+
+        async def run():
+            return function(*args)
+
+        return self.create_task(run())
+
     def call_soon(self, callback, *args, context=None):
         return _gated(super().call_soon, callback, args, context)
 

@@ -28,14 +28,16 @@ class KernelPath:
         return f"sdcpd {self.ours.variant}" if self.ours else f"llama.cpp ({self.reason})"
 
 
-def attach_kernels(setting: str, matrix_bytes: Mapping[int, int]) -> KernelPath:
+def attach_kernels(
+    setting: str, matrix_bytes: Mapping[int, int], uses_gpu: bool = False
+) -> KernelPath:
     """Call once in a process, before its model loads; ours then join every context it creates.
 
     `setting` is auto, off or a variant's name; `matrix_bytes` is the model's weights by ggml type.
     """
     if setting == "off":
         return KernelPath(None, "ours are turned off")
-    if library.has_gpu():
+    if uses_gpu:
         return KernelPath(None, "this worker uses a GPU")
     variants = [name for name in supported_variants() if setting in ("auto", name)]
     if not variants:

@@ -28,12 +28,16 @@ WEIGHT_TYPES = {
 }
 
 
-def supported_variants() -> list[str]:
+def cpu_features() -> set[str]:
+    """Among other words."""
     try:
-        words = set(Path("/proc/cpuinfo").read_text().split())
+        return set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
-        return []
-    return [name for name, features in VARIANTS.items() if features <= words]
+        return set()
+
+
+def supported_variants() -> list[str]:
+    return [name for name, features in VARIANTS.items() if features <= cpu_features()]
 
 
 class _Heads(ctypes.Structure):

@@ -1,0 +1,73 @@
+"""Saved KV, as both the store and workers describe it.
+
+A sequence is saved in blocks of a few megabytes. A block's name is a hash of its tokens and of the
+block before it, so conversations that begin alike share blocks, and one that grows only adds some.
+The first hash covers the role, the scope and the worker's binding: its model, engine and kernels.
+"""
+
+import struct
+import zlib
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Annotated
+
+from msgspec import Meta
+
+from sdcpd.cache.references import Reference
+from sdcpd.protocol.messages import Hash, Message, Tokens, Uint32, Uri
+
+MAX_BLOCK_BYTES = 8 << 20
+MAX_BLOCK_TOKENS = 128
+
+Name = Annotated[str, Meta(pattern=r"^kv\.[0-9a-f]{32}\Z")]
+BlockTokens = Annotated[tuple[Uint32, ...], Meta(min_length=1, max_length=MAX_BLOCK_TOKENS)]
+
+
+class Block(Message, frozen=True, kw_only=True):
+    parent: Name
+    tokens: BlockTokens
+    size: Uint32
+    checksum: Uint32
+
+    @property
+    def name(self) -> str:
+        return block_name(self.parent, self.tokens)
+
+
+class Search(Message, frozen=True, kw_only=True):
+    binding: Hash
+    tokens: Tokens
+
+
+class Offer(Message, frozen=True, kw_only=True):
+    binding: Hash
+    block: Block
+    # An object that holds the block's bytes for the moment.
+    data: Uri
+
+
+class Lease(Message, frozen=True, kw_only=True):
+    # Where the block lies in the shared-memory tier, if it could be brought there.
+    pages: tuple[Uint32, ...] | None = None
+
+
+def root_name(role: str, binding: bytes, scope: str) -> str:
+    """With the role in it, no drafter can write what a verifier will load."""
+    return _name(b"\0".join((b"sdcpd-kv-1", role.encode(), binding, scope.encode())))
+
+
+def block_name(parent: str, tokens: Sequence[int]) -> str:
+    return _name(parent.encode() + struct.pack(f">{len(tokens)}I", *tokens))
+
+
+def _name(content: bytes) -> str:
+    return f"kv.{sha256(content).hexdigest()[:32]}"
+
+
+def checksum(name: str, data: bytes | bytearray) -> int:
+    """Over the name too, so that the bytes of another block never pass for this one's."""
+    return zlib.crc32(data, zlib.crc32(name.encode()))
+
+
+def route_of(block: Reference) -> str:
+    return f"cache/kv/{block.key}"

@@ -1,0 +1,196 @@
+"""A worker's side of the KV cache: it saves what its model has computed, and loads it again.
+
+Saved KV is only ever a short cut. Whatever goes wrong here, the tokens are computed instead.
+"""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from itertools import accumulate
+
+from sdcpd.cache.client import Cache
+from sdcpd.cache.kv_blocks import (
+    Block,
+    Lease,
+    Offer,
+    Search,
+    block_name,
+    checksum,
+    root_name,
+    route_of,
+)
+from sdcpd.cache.memory_tier import read_pages
+from sdcpd.cache.references import Reference
+from sdcpd.clock import now
+from sdcpd.engine.scheduler import Scheduler
+from sdcpd.engine.sequences import Slot, Tenant
+from sdcpd.protocol.problems import Problem, to_base64url
+from sdcpd.token_lists import common_length
+from sdcpd.transport.exchange import Peer
+from sdcpd.transport.identity import Role
+
+FIRST_LOAD_RATE = 1e9  # bytes a second, until measured
+# A smaller block's time is nearly all round trips, and says little about the rate.
+MEASURABLE_BYTES = 1 << 20
+# The end of a running session's sequence may be a draft that is about to be rejected.
+UNSETTLED_TOKENS = 17
+ATTEMPTS = 2
+
+log = logging.getLogger(__name__)
+
+
+class KvKeeper:
+    """`binding` names all that the KV depends on. `pages` is the memory tier's descriptor."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        cache: Cache,
+        store: Peer,
+        role: Role,
+        binding: bytes,
+        block_tokens: int,
+        pages: int | None,
+    ) -> None:
+        self._scheduler, self._cache, self._store = scheduler, cache, store
+        self._role, self._binding = role, binding
+        self._block_tokens, self._pages = block_tokens, pages
+        self._load_rate = FIRST_LOAD_RATE
+
+    async def restore(
+        self, tenant: Tenant, tokens: list[int], reference: str | None = None
+    ) -> None:
+        """Loads the start of `tokens`: up to the referenced block, or else all there is."""
+        if tenant.scope is None:
+            return
+        with contextlib.suppress(Problem):
+            if reference:
+                path = f"{route_of(Reference.parse(reference, tenant.scope))}/chain"
+                chain = await self._store.ask(list[Block], "GET", path, attempts=ATTEMPTS)
+            else:
+                chain = await self._search(tenant.scope, tokens)
+            await self._load_chain(tenant, tenant.scope, tokens, chain)
+
+    async def _search(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
+        path = f"cache/kv/{to_base64url(scope)}/search"
+        search = Search(binding=self._binding, tokens=tuple(tokens))
+        return await self._store.ask(list[Block], "POST", path, search, attempts=ATTEMPTS)
+
+    def _root(self, scope: bytes) -> str:
+        return root_name(self._role, self._binding, to_base64url(scope))
+
+    async def _load_chain(
+        self, tenant: Tenant, scope: bytes, tokens: list[int], chain: list[Block]
+    ) -> None:
+        scheduler = self._scheduler
+        held = scheduler.num_reusable(tenant, tokens)
+        usable = common_length([token for block in chain for token in block.tokens], tokens)
+        starts = accumulate((len(block.tokens) for block in chain), initial=0)
+        parent = self._root(scope)
+        self._load_rate += max(0.0, FIRST_LOAD_RATE - self._load_rate) / 16  # a stall passes
+        for block, start in zip(chain, starts, strict=False):
+            # Names are computed here, so only KV of our binding, this scope and these tokens fits.
+            if block.parent != parent or start >= usable:
+                return
+            parent, end = block.name, min(usable, start + len(block.tokens))
+            if end <= held:
+                continue
+            gain_s = (end - max(start, held)) * scheduler.prefill_row_s
+            load_s = block.size / self._load_rate
+            is_first_of_several = start < held and end < usable
+            if gain_s <= load_s and not is_first_of_several:
+                return
+            started = now()
+            data = await self._fetch(Reference.within(scope, block.name), block)
+            if block.size >= MEASURABLE_BYTES:
+                self._load_rate += (block.size / (now() - started) - self._load_rate) / 8
+            if data is None or not await scheduler.load(
+                tenant, [*tokens[:start], *block.tokens], start, data
+            ):
+                return
+            tenant.num_cached = end
+
+    async def _fetch(self, reference: Reference, block: Block) -> bytes | bytearray | None:
+        path = route_of(reference)
+        lease = await self._store.ask(Lease, "PUT", f"{path}/lease", attempts=ATTEMPTS)
+        data: bytes | bytearray
+        try:
+            if lease.pages and self._pages is not None:
+                data = read_pages(self._pages, lease.pages, block.size)
+            else:
+                data = await self._store.call("GET", path, attempts=ATTEMPTS)
+        finally:
+            await self._store.call("DELETE", f"{path}/lease", attempts=ATTEMPTS)
+        if checksum(block.name, data) == block.checksum:
+            return data
+        log.warning("A block of saved KV was damaged, and is computed again.")
+        await self._store.call("DELETE", path, attempts=ATTEMPTS)
+        return None
+
+    def last_saved(self, tenant: Tenant) -> str | None:
+        slot = tenant.slot
+        if tenant.scope is None or slot is None or not slot.num_saved:
+            return None
+        return str(
+            Reference.within(tenant.scope, self._name_at(slot, tenant.scope, slot.num_saved))
+        )
+
+    def _name_at(self, slot: Slot, scope: bytes, length: int) -> str:
+        name = self._root(scope)
+        for start in range(0, length, self._block_tokens):
+            name = block_name(name, slot.tokens[start : min(length, start + self._block_tokens)])
+        return name
+
+    async def run(self) -> None:
+        """Saves block after block while the worker is idle, and within its allowance otherwise."""
+        scheduler = self._scheduler
+        while True:
+            await scheduler.until_spare_time()
+            while scheduler.has_spare_time and (slot := self._next_unsaved()):
+                started = now()
+                try:
+                    await self._save_block(slot)
+                except Problem:
+                    slot.is_unsaveable = True
+                scheduler.use_spare_time(now() - started)
+
+    def _next_unsaved(self) -> Slot | None:
+        unsaved = (
+            slot
+            for slot in self._scheduler.slots
+            if slot.scope and not slot.is_unsaveable and slot.num_saved < self._saveable(slot)
+        )
+        # The longest idle first, since it is the first to be overwritten.
+        return min(unsaved, key=lambda s: (s.owner is not None, s.released_at), default=None)
+
+    def _saveable(self, slot: Slot) -> int:
+        if slot.owner is None:
+            return len(slot.tokens)
+        return (
+            max(0, len(slot.tokens) - UNSETTLED_TOKENS) // self._block_tokens * self._block_tokens
+        )
+
+    async def _save_block(self, slot: Slot) -> None:
+        scope, tokens = slot.scope or b"", slot.tokens[: self._saveable(slot)]
+        chain = await self._search(scope, tokens)
+        stored = common_length([token for block in chain for token in block.tokens], tokens)
+        start = stored // self._block_tokens * self._block_tokens
+        end = stored if stored == len(tokens) else min(len(tokens), start + self._block_tokens)
+        if stored < end:
+            data = await self._scheduler.save(slot, scope, tokens[:end], start)
+            if data is None:
+                return
+            parent = chain[start // self._block_tokens - 1].name if start else self._root(scope)
+            await self._offer(scope, parent, tuple(tokens[start:end]), data)
+        if slot.scope == scope and slot.tokens[:end] == tokens[:end]:
+            slot.num_saved = end
+
+    async def _offer(self, scope: bytes, parent: str, tokens: tuple[int, ...], data: bytes) -> None:
+        name = block_name(parent, tokens)
+        block = Block(parent=parent, tokens=tokens, size=len(data), checksum=checksum(name, data))
+        staged = await self._cache.put(Reference.within(scope, f"{name}.{block.checksum}"), data)
+        try:
+            offer = Offer(binding=self._binding, block=block, data=str(staged))
+            await self._store.call("POST", f"cache/kv/{staged.scope}", offer, attempts=ATTEMPTS)
+        finally:
+            await self._cache.release(staged)

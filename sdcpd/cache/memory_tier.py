@@ -1,0 +1,72 @@
+"""Saved KV in shared memory: equal pages of one unnamed file that local workers read directly.
+
+Only the `serve` process writes. It uses write calls, not a mapping, so memory that runs out is an
+error to handle and never a bus error.
+"""
+
+import os
+import tempfile
+from collections.abc import Sequence
+
+PAGE_BYTES = 128 << 10
+
+
+def _num_pages(size: int) -> int:
+    return -(-size // PAGE_BYTES)
+
+
+def read_pages(descriptor: int, pages: Sequence[int], size: int) -> bytearray:
+    data = bytearray(size)
+    view = memoryview(data)
+    for start, page in zip(range(0, size, PAGE_BYTES), pages, strict=False):
+        os.preadv(descriptor, [view[start : start + PAGE_BYTES]], page * PAGE_BYTES)
+    return data
+
+
+class MemoryTier:
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes // PAGE_BYTES * PAGE_BYTES
+        self.pages: dict[str, tuple[int, ...]] = {}
+        if hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("sdcpd-kv")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        # The lowest go first, so that the file grows only as far as it must.
+        self._free = list(reversed(range(self.budget_bytes // PAGE_BYTES)))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.pages
+
+    def __len__(self) -> int:
+        return len(self.pages)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.budget_bytes - len(self._free) * PAGE_BYTES
+
+    def has_room(self, size: int) -> bool:
+        return _num_pages(size) <= len(self._free)
+
+    def write(self, name: str, data: bytes | bytearray) -> None:
+        pages = self.pages[name] = tuple(self._free.pop() for _ in range(_num_pages(len(data))))
+        try:
+            for index, page in enumerate(pages):
+                part = memoryview(data)[index * PAGE_BYTES : (index + 1) * PAGE_BYTES]
+                if os.pwrite(self.descriptor, part, page * PAGE_BYTES) < len(part):
+                    raise OSError("there is no room")
+        except OSError:
+            self.drop(name)
+            raise
+
+    def read(self, name: str, size: int) -> bytearray:
+        return read_pages(self.descriptor, self.pages[name], size)
+
+    def drop(self, name: str) -> None:
+        self._free += reversed(self.pages.pop(name, ()))
+        if not self.pages:
+            os.ftruncate(self.descriptor, 0)
+            self._free.sort(reverse=True)
+
+    def close(self) -> None:
+        os.close(self.descriptor)

@@ -1,0 +1,74 @@
+"""`sdcpd cache`."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sdcpd.cli.options import config_option, json_option, state_option
+from sdcpd.cli.running import Connection, NotRunning
+from sdcpd.cli.service import settings
+from sdcpd.daemon.config import Config
+from sdcpd.daemon.state import claimed
+from sdcpd.errors import UserError
+from sdcpd.sizes import show_size
+
+
+@click.group()
+def cache() -> None:
+    """The KV cache, which spares a prompt that was seen before its computing."""
+
+
+@cache.command()
+@config_option
+@state_option
+@json_option
+def stats(file: Path | None, state_dir: str | None, as_json: bool) -> None:
+    """Show what each tier holds, and how often it was used since the daemon started."""
+    with settings(file, {"state_dir": state_dir}) as config:
+        try:
+            tiers = Connection(config).ask("GET", "/status")["cache"]
+        except NotRunning:
+            tiers = _without_daemon(config, clears=False)
+    click.echo(json.dumps(tiers, indent=1) if as_json else describe_tiers(tiers))
+
+
+@cache.command()
+@config_option
+@state_option
+def clear(file: Path | None, state_dir: str | None) -> None:
+    """Delete all saved KV and the logs of finished requests, whether or not the daemon runs."""
+    with settings(file, {"state_dir": state_dir}) as config:
+        try:
+            Connection(config).ask("DELETE", "/cache")
+        except NotRunning:
+            _without_daemon(config, clears=True)
+    click.echo("The cache is empty.")
+
+
+def describe_tiers(tiers: dict[str, dict[str, int]]) -> str:
+    return "\n".join(
+        f"{name:<7}{show_size(tier['bytes']):>10} of {show_size(tier['budget_bytes']):<10}"
+        f"{tier['hits']:>7} hits"
+        for name, tier in tiers.items()
+    )
+
+
+def _without_daemon(config: Config, clears: bool) -> Any:
+    import asyncio
+
+    from sdcpd.cache.lmdb_logs import LmdbLogs
+    from sdcpd.daemon.kv_cache import open_prefixes
+
+    state = config.state_path
+    try:
+        with claimed(state), contextlib.closing(open_prefixes(config)) as prefixes:
+            if clears:
+                prefixes.clear()
+                with contextlib.closing(LmdbLogs(state / "commit-logs")) as logs:
+                    asyncio.run(logs.collect((), retention_s=0))
+            return {"disk": prefixes.stats()["disk"]}
+    except OSError as error:
+        raise UserError(f"The state folder cannot be used: {error}") from None

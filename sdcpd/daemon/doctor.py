@@ -1,0 +1,177 @@
+"""Checks what decides whether sdcpd works on this machine, and how fast."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+
+from sdcpd.cache.shared_memory import create_arena
+from sdcpd.daemon.catalogue import Catalogue
+from sdcpd.daemon.config import Config
+from sdcpd.daemon.hardware import available_bytes, default_threads
+from sdcpd.daemon.kv_cache import memory_budget
+from sdcpd.daemon.layout import Layout, lay_out
+from sdcpd.drafter.audition import audition
+from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
+from sdcpd.engine.kernels.native import VARIANTS, cpu_features
+from sdcpd.engine.library import has_gpu
+from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.errors import UserError
+from sdcpd.models.identity import ModelFile
+from sdcpd.models.spec import parse_spec
+from sdcpd.models.store import ModelStore
+from sdcpd.sizes import show_size
+
+# Below this the rounds' own overhead eats the gain.
+PAYING_SPEED_UP = 1.1
+AUDITION_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    verdict: Literal["ok", "note", "problem"]
+    detail: str
+
+
+def examine(config: Config, measures: bool) -> Iterator[Finding]:
+    """Downloads nothing. With `measures` it loads the models, which takes a while."""
+    features = sorted(cpu_features() & set().union(*VARIANTS.values())) or ["no AVX2"]
+    threads = config.threads or default_threads()
+    yield Finding("cpu", "ok", f"{platform.machine()}, {threads} threads; {', '.join(features)}")
+    yield Finding(
+        "gpu",
+        "ok" if has_gpu() else "note",
+        "llama.cpp finds one" if has_gpu() else "llama.cpp finds none, or was not built for one",
+    )
+    yield _shared_memory(config)
+    yield _certificates(config.state_path)
+    try:
+        yield from _models(config, measures, threads)
+    except UserError as error:
+        yield Finding("model", "problem", str(error))
+
+
+def _shared_memory(config: Config) -> Finding:
+    try:
+        os.close(create_arena())
+    except OSError as error:
+        return Finding(
+            "shared memory", "note", f"none ({error}); TLS is used instead, which is slower"
+        )
+    return Finding(
+        "shared memory", "ok", f"works; up to {show_size(memory_budget(config))} for saved KV"
+    )
+
+
+def _certificates(state: Path) -> Finding:
+    authority = state / "authority"
+    try:
+        x509.load_pem_x509_certificate((authority / "ca.pem").read_bytes())
+        if (authority / "key.pem").stat().st_mode & 0o077:
+            return Finding(
+                "certificates", "problem", f"others can read {authority / 'key.pem'}; chmod 600 it"
+            )
+        issued = [
+            x509.load_pem_x509_certificate(p.read_bytes())
+            for p in state.glob("instances/*/cert.pem")
+        ]
+    except (OSError, ValueError) as error:
+        if not os.path.exists(authority / "ca.pem"):
+            return Finding("certificates", "note", f"none in {state}; the first start makes them")
+        return Finding("certificates", "problem", f"{error}; delete {authority} to get new ones")
+    now = datetime.now(UTC)
+    num_valid = sum(c.not_valid_before_utc <= now < c.not_valid_after_utc for c in issued)
+    return Finding(
+        "certificates", "ok", f"{num_valid} of {len(issued)} valid; the daemon renews its own"
+    )
+
+
+def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
+    entry, store = Catalogue(config).default, ModelStore(config.models_path)
+    specs = [parse_spec(text) for text in (entry.model, *entry.drafts)]
+    for spec in specs:
+        if store.find(spec) is None:
+            yield Finding(
+                "model", "note", f"{spec.name} is not pulled yet; run `sdcpd pull {spec.name}`"
+            )
+    if store.find(specs[0]) is None:
+        return
+    target, *drafters = [store.identify(spec) for spec in specs if store.find(spec)]
+    free_bytes = available_bytes()
+    layout = lay_out(config, entry, [target, *drafters], free_bytes)
+    yield Finding(
+        "memory",
+        "ok",
+        f"{target.name} needs {show_size(layout.needed_bytes)} of {show_size(free_bytes)} free, "
+        f"for a context of {layout.context} and {layout.sessions} sessions",
+    )
+    kernels = attach_kernels(config.kernels, target.matrix_bytes, layout.models[0].gpu_layers != 0)
+    yield Finding("kernels", "ok" if kernels.ours else "note", str(kernels))
+
+    candidates = {drafter.digest: drafter for drafter in drafters}
+    for stored in store.stored():
+        with contextlib.suppress(UserError):
+            file = store.identify_stored(stored)
+            if (
+                file.tokenizer_digest == target.tokenizer_digest
+                and file.file_bytes < target.file_bytes / 2
+            ):
+                candidates.setdefault(file.digest, file)
+    if not candidates:
+        yield Finding(
+            "drafter", "note", "no small local model shares the vocabulary; drafts come from lookup"
+        )
+    fitting = [
+        file for file in candidates.values() if file.tokenizer_digest == target.tokenizer_digest
+    ]
+    for file in candidates.values():
+        if file not in fitting:
+            yield Finding(
+                "drafter", "problem", f"{file.name} has another vocabulary than the target"
+            )
+        elif not measures:
+            yield Finding("drafter", "ok", f"{file.name} could draft")
+    if measures and fitting:
+        yield from _auditions(layout, kernels, threads, fitting, drafters)
+
+
+def _auditions(
+    layout: Layout,
+    kernels: KernelPath,
+    threads: int,
+    files: list[ModelFile],
+    configured: list[ModelFile],
+) -> Iterator[Finding]:
+    def load(file: ModelFile, gpu_layers: int) -> contextlib.closing[LlamaModel]:
+        context = min(AUDITION_CONTEXT, file.trained_context)
+        return contextlib.closing(
+            LlamaModel(Path(file.path), kernels, context, 1, threads, gpu_layers)
+        )
+
+    target = layout.models[0]
+    with load(target.file, target.gpu_layers) as verifier:
+        if not verifier.can_cut_back:
+            yield Finding(
+                "drafter", "note", "this model's state cannot be cut back, so none can help"
+            )
+            return
+        judge = audition(verifier, Tokenizer(Path(target.file.path)))
+    for file in files:
+        with load(file, layout.models[-1].gpu_layers) as drafter:
+            acceptance, speed_up = judge(drafter)
+        pays = speed_up >= PAYING_SPEED_UP
+        role = "configured" if file in configured else "in the store"
+        yield Finding(
+            "drafter",
+            "ok" if pays else "note",
+            f"{file.name} ({role}) {'pays' if pays else 'does not pay'}: it guesses "
+            f"{acceptance:.0%} of tokens, for about {speed_up:.2f}x before overhead",
+        )

@@ -1,0 +1,27 @@
+"""Opens the KV cache with budgets that suit the machine."""
+
+import shutil
+
+from sdcpd.cache.disk_tier import DiskTier
+from sdcpd.cache.memory_tier import MemoryTier
+from sdcpd.cache.prefixes import Prefixes
+from sdcpd.daemon.config import Config
+from sdcpd.daemon.hardware import available_bytes
+
+MEMORY_SHARE, MAX_DEFAULT_MEMORY_BYTES = 1 / 16, 4 << 30
+DISK_SHARE, MAX_DEFAULT_DISK_BYTES = 1 / 10, 20 << 30
+
+
+def memory_budget(config: Config) -> int:
+    default = min(round(MEMORY_SHARE * available_bytes()), MAX_DEFAULT_MEMORY_BYTES)
+    return default if config.cache_memory == "auto" else config.cache_memory
+
+
+def open_prefixes(config: Config) -> Prefixes:
+    folder = config.state_path / "cache"
+    # What the cache holds already counts as free, or the budget would shrink at each start.
+    held = sum(path.stat().st_size for path in folder.glob("blocks/*"))
+    free = shutil.disk_usage(config.state_path).free + held
+    default = min(round(DISK_SHARE * free), MAX_DEFAULT_DISK_BYTES)
+    disk = DiskTier(folder, default if config.cache_disk == "auto" else config.cache_disk)
+    return Prefixes(MemoryTier(memory_budget(config)), disk, 3600 * config.cache_hours)

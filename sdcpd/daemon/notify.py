@@ -1,0 +1,51 @@
+"""Tells systemd how the daemon is doing, as sd_notify(3) describes, if systemd is there."""
+
+import asyncio
+import contextlib
+import os
+import socket
+
+EXTENSION_S = 60
+EXTENSION_PERIOD_S = 10
+
+
+class Notifier:
+    def __init__(self) -> None:
+        # Taken out of the environment, since they are not meant for the workers.
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        watchdog_us = os.environ.pop("WATCHDOG_USEC", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._watchdog_s = int(watchdog_us) / 1e6 if watchdog_us.isdigit() else 0
+        self._is_starting = True
+
+    def _send(self, message: str) -> None:
+        if self._address:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as out,
+            ):
+                out.setblocking(False)
+                out.sendto(message.encode(errors="replace"), self._address)
+
+    def status(self, text: str) -> None:
+        self._send("STATUS=" + " ".join(text.split()))
+
+    def ready(self) -> None:
+        self._is_starting = False
+        self._send("READY=1")
+
+    def stopping(self) -> None:
+        self._is_starting = False
+        self._send("STOPPING=1")
+
+    async def run(self) -> None:
+        """On the event loop, so that the watchdog starves if the loop hangs.
+
+        A start may go on for any time: a download or a load that stalls has limits of its own.
+        """
+        while True:
+            if self._is_starting:
+                self._send(f"EXTEND_TIMEOUT_USEC={EXTENSION_S * 1_000_000}")
+            if self._watchdog_s:
+                self._send("WATCHDOG=1")
+            await asyncio.sleep(min(EXTENSION_PERIOD_S, self._watchdog_s / 3 or EXTENSION_PERIOD_S))

@@ -1,0 +1,92 @@
+"""What the `serve` process holds whichever model is loaded: state, cache and the router's port."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from pathlib import Path
+
+from sdcpd.cache.kv_store import KvStore
+from sdcpd.cache.lmdb_logs import LmdbLogs
+from sdcpd.daemon.config import Config
+from sdcpd.daemon.kv_cache import open_prefixes
+from sdcpd.daemon.lifetime import listen_or_explain
+from sdcpd.daemon.state import Scopes, claimed
+from sdcpd.errors import UserError
+from sdcpd.protocol.problems import Code, Problem
+from sdcpd.transport.certificates import Authority, Credentials
+from sdcpd.transport.exchange import Handler, Request, Response
+from sdcpd.transport.identity import BaseUri, Identity, Role
+from sdcpd.transport.server import serving
+
+CERTIFICATE_CHECK_S = 2
+
+log = logging.getLogger(__name__)
+
+
+class Premises:
+    def __init__(self, config: Config, resources: contextlib.AsyncExitStack) -> None:
+        self.config = config
+        # The routes of the deployment that is running.
+        self.routes: Handler | None = None
+        self._certificates: dict[Path, Identity] = {}
+        state = config.state_path
+        try:
+            resources.enter_context(claimed(state))
+            self._authority = Authority(state / "authority")
+            self.scopes = Scopes(state)
+            self.logs = resources.enter_context(contextlib.closing(LmdbLogs(state / "commit-logs")))
+            self.kv = resources.enter_context(contextlib.closing(KvStore(open_prefixes(config))))
+            self._listener, self.router_uri, folder = self.new_instance(
+                Role.ROUTER, "router", resources, config.sdcp_port
+            )
+        except OSError as error:
+            raise UserError(
+                f"The state folder cannot be used: {error}. Choose another --state-dir."
+            ) from None
+        self.credentials = Credentials(folder)
+
+    def new_instance(
+        self, role: Role, name: str, resources: contextlib.AsyncExitStack, port: int = 0
+    ) -> tuple[socket.socket, str, Path]:
+        """The socket stays open here, so a worker keeps its URI and certificate over a restart."""
+        host = self.config.sdcp_host.lower()
+        listener = resources.enter_context(listen_or_explain(host, port, "sdcp_host or sdcp_port"))
+        identity = Identity(role, str(BaseUri(host, listener.getsockname()[1])))
+        folder = self.config.state_path / "instances" / name.replace(" ", "-")
+        (folder / "key.pem").unlink(missing_ok=True)
+        self._authority.issue(identity, folder)
+        self._certificates[folder] = identity
+        resources.callback(self._certificates.pop, folder)
+        return listener, identity.uri, folder
+
+    async def close_abandoned_logs(self) -> None:
+        try:
+            await self.logs.close_abandoned()
+        except Problem as problem:
+            raise UserError(
+                f"Cannot start: {problem}. Check the disk of {self.config.state_path}."
+            ) from None
+
+    async def run(self) -> None:
+        async with serving(self._listener, self.credentials, self._handle):
+            await self._renew_certificates()
+
+    async def _handle(self, caller: Identity, request: Request) -> Response:
+        if self.routes is None:
+            return Response.refusing(Problem(Code.UNAVAILABLE, "no model is loaded"))
+        return await self.routes(caller, request)
+
+    async def _renew_certificates(self) -> None:
+        """Often, because a machine may wake, or have its clock set, outside their validity."""
+        has_warned = False
+        while True:
+            await asyncio.sleep(CERTIFICATE_CHECK_S)
+            try:
+                for folder, identity in self._certificates.items():
+                    self._authority.renew_if_due(identity, folder)
+                self.credentials.refresh()
+            except (OSError, UserError) as error:
+                if not has_warned:
+                    log.warning("Certificates could not be renewed: %s", error)
+                has_warned = True

@@ -1,0 +1,77 @@
+"""Small files in the state folder: the secret behind cache scopes, and where the daemon listens."""
+
+import contextlib
+import hmac
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from sdcpd.errors import UserError
+from sdcpd.private_files import write_private
+
+
+@contextlib.contextmanager
+def claimed(state: Path) -> Iterator[None]:
+    state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    lock = FileLock(state / "serve.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"Another sdcpd is using {state}. Stop it, or choose another --state-dir."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Scopes:
+    """Gives each API key a scope that lasts, and from which the key cannot be worked out."""
+
+    def __init__(self, state: Path) -> None:
+        self._path = state / "scope-secret.v1"
+        self._secret = self._path.read_bytes() if self._path.exists() else b""
+        if len(self._secret) != 32:
+            self.renew()
+
+    def of(self, key: str) -> bytes:
+        return hmac.digest(self._secret, key.encode(), "sha256")[:16]
+
+    def renew(self) -> None:
+        """Whatever any process has cached so far is out of every later request's reach."""
+        self._secret = secrets.token_bytes(32)
+        write_private(self._path, self._secret)
+
+
+class Running(msgspec.Struct):
+    """How the command line finds a daemon. Whoever can read the key may administer it."""
+
+    url: str
+    key: str
+    version: int = 1
+
+    @contextlib.contextmanager
+    def published(self, state: Path) -> Iterator[None]:
+        write_private(state / "running.json", msgspec.json.encode(self))
+        # Under systemd, every user may learn the address.
+        if runtime := os.environ.get("RUNTIME_DIRECTORY"):
+            with contextlib.suppress(OSError):
+                public = Path(runtime, "running.json")
+                write_private(public, msgspec.json.encode(Running(self.url, "")))
+                public.chmod(0o644)
+        try:
+            yield
+        finally:
+            (state / "running.json").unlink(missing_ok=True)
+
+    @staticmethod
+    def read(state: Path) -> "Running | None":
+        try:
+            return msgspec.json.decode((state / "running.json").read_bytes(), type=Running)
+        except (OSError, ValueError):
+            return None

@@ -1,0 +1,71 @@
+"""Grammars, through llguidance."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.llamacpp import lltokenizer_from_vocab
+from numpy.typing import NDArray
+
+from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.protocol.shaping import GrammarFailed
+
+# A verbose error quotes the text so far, which must not reach a log.
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class _Matcher:
+    """Implements Grammar."""
+
+    def __init__(self, matcher: LLMatcher, index: LLTokenizer) -> None:
+        self._matcher, self._index = matcher, index
+
+    def allowed(self) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error() or not bits.any():
+            raise GrammarFailed(_first_line(self._matcher.get_error()))
+        return np.unpackbits(bits, bitorder="little")[: self._index.vocab_size].view(np.bool_)
+
+    def forced(self) -> int | None:
+        return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def allows(self, token: int) -> bool:
+        if self._matcher.is_stopped():  # then it validates nothing, not even the end
+            return token in self._index.eos_tokens
+        return token < self._index.vocab_size and self._matcher.validate_tokens([token]) == 1
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def fork(self) -> "_Matcher":
+        return _Matcher(self._matcher.deep_copy(), self._index)
+
+
+def _first_line(error: str) -> str:
+    return error.strip().partition("\n")[0][:300] or "no token can come next"
+
+
+class Grammars:
+    """Indexes the vocabulary on first use, which takes about a second. Safe for several threads."""
+
+    def __init__(self, tokenizer: Callable[[], Tokenizer]) -> None:
+        self._open_tokenizer = tokenizer
+        self._indexed: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def _index(self) -> LLTokenizer:
+        with self._lock:
+            if self._indexed is None:
+                # Kept, because the index goes on calling it.
+                self._tokenizer = tokenizer = self._open_tokenizer()
+                ends = sorted(tokenizer.end_tokens, key=lambda token: token != tokenizer.eos)
+                self._indexed = lltokenizer_from_vocab(tokenizer.vocabulary, eos_token=ends or None)
+            return self._indexed
+
+    def compile(self, lark: str) -> _Matcher:
+        index = self._index()
+        matcher = LLMatcher(index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise GrammarFailed(_first_line(matcher.get_error()))
+        return _Matcher(matcher, index)

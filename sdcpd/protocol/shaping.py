@@ -1,0 +1,86 @@
+"""What changes the target's logits before sampling: bias, then penalties, then a grammar's mask."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcpd.protocol.messages import Logprob, Shaping
+from sdcpd.protocol.sampling import Logits, likeliest
+
+
+class GrammarFailed(Exception):
+    pass
+
+
+class Grammar(Protocol):
+    def allowed(self) -> NDArray[np.bool_]:
+        """For each token, whether it may come next. Raises GrammarFailed if none may."""
+
+    def forced(self) -> int | None:
+        """The next token, if the grammar leaves no choice."""
+
+    def allows(self, token: int) -> bool: ...
+    def advance(self, token: int) -> None: ...
+    def fork(self) -> "Grammar": ...
+
+
+# May take a second, and raises GrammarFailed.
+CompileGrammar = Callable[[str], Grammar]
+
+
+def fits(shaping: Shaping, width: int) -> bool:
+    return all(token < width for token, _ in shaping.bias)
+
+
+class Shaper:
+    """Follows an output token by token. A draft is followed on a fork."""
+
+    def __init__(self, shaping: Shaping, prompt: Sequence[int], grammar: Grammar | None) -> None:
+        self.shaping, self.grammar = shaping, grammar
+        self._biased = np.array([token for token, _ in shaping.bias], np.intp)
+        self._biases = np.array([bias for _, bias in shaping.bias], np.float32)
+        self._counts: Counter[int] = Counter()
+        self._recent = tuple(prompt[max(0, len(prompt) - shaping.repeat_window) :])
+
+    def fork(self) -> "Shaper":
+        forked = copy.copy(self)
+        forked._counts = self._counts.copy()
+        forked.grammar = self.grammar.fork() if self.grammar else None
+        return forked
+
+    def advance(self, token: int) -> None:
+        shaping = self.shaping
+        if shaping.presence_penalty or shaping.frequency_penalty:
+            self._counts[token] += 1
+        if shaping.repeat_penalty != 1 and shaping.repeat_window:
+            self._recent = (*self._recent, token)[-shaping.repeat_window :]
+        if self.grammar:
+            self.grammar.advance(token)
+
+    def apply(self, logits: Logits) -> Logits:
+        shaping, shaped = self.shaping, logits.copy()
+        np.add.at(shaped, self._biased, self._biases)
+        if shaping.repeat_penalty != 1:
+            recent, factor = np.array(self._recent, np.intp), shaping.repeat_penalty
+            shaped[recent] *= np.where(shaped[recent] > 0, 1 / factor, factor)
+        if self._counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            penalties = shaping.presence_penalty + shaping.frequency_penalty * counts
+            shaped[list(self._counts)] -= penalties
+        if self.grammar:
+            allowed = self.grammar.allowed()[: len(shaped)]
+            shaped[len(allowed) :] = -np.inf
+            shaped[: len(allowed)][~allowed] = -np.inf
+        return shaped
+
+
+def logprob_of(logits: Logits, token: int, num_alternatives: int) -> Logprob:
+    """From the target's own logits, before any shaping or sampling."""
+    shifted = logits.astype(np.float64) - logits.max()
+    values = shifted - np.log(np.exp(shifted).sum())
+    top = likeliest(logits, min(num_alternatives, len(logits))) if num_alternatives else ()
+    return Logprob(value=float(values[token]), top=tuple((int(t), float(values[t])) for t in top))

@@ -1,0 +1,16 @@
+"""Comparing lists of tokens."""
+
+from collections.abc import Sequence
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Both must be of one type: a list never equals a tuple."""
+    # Bisection keeps the comparing in C; a Python loop over a long context would show in a round.
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -1,0 +1,111 @@
+"""Saving and loading between the real roles, with toy models that count what they compute."""
+
+import asyncio
+import contextlib
+import os
+
+from sdcpd.cache.disk_tier import DiskTier
+from sdcpd.cache.kv_store import KvStore
+from sdcpd.cache.memory_tier import MemoryTier
+from sdcpd.cache.prefixes import Prefixes
+from sdcpd.transport.identity import Role
+from tests.conformance.actors import Actor, HandSession
+from tests.support.cluster import Cluster, job, until
+from tests.support.toy_model import ToyModel, decode_plainly
+from tests.support.virtual_time import virtually
+
+CHAT = decode_plainly([7], 300)
+
+
+@contextlib.asynccontextmanager
+async def caching(folder, memory=1 << 26):
+    kv = KvStore(Prefixes(MemoryTier(memory), DiskTier(folder, 1 << 26), 3600))
+    with contextlib.closing(kv):
+        async with Cluster(kv=kv) as cluster:
+            yield cluster
+
+
+async def cached(cluster, prompt, **options):
+    assert await cluster.generate(job(20, prompt=prompt, **options)) == decode_plainly(prompt, 20)
+    await asyncio.sleep(2)
+    return cluster.last_output.x_counts.cached
+
+
+@virtually
+async def test_a_prefix_is_reused_to_its_last_matching_token_within_its_scope(tmp_path):
+    async with caching(tmp_path) as cluster:
+        await cluster.joined(cluster.start_verifier(ToyModel(num_sequences=1)))
+        edited = [*CHAT[:213], (CHAT[213] + 1) % 16, *CHAT[214:]]
+        assert await cached(cluster, CHAT) == 0
+        for prompt, expected in ((edited, 213), (CHAT, 299), ([*CHAT, 15, 15], 300)):
+            assert await cached(cluster, CHAT, scope=os.urandom(16)) == 0
+            assert expected <= await cached(cluster, prompt) <= expected + (expected == 300)
+        before = cluster.store.kv.prefixes.stats()
+        assert await cached(cluster, CHAT[::-1], scope=None) == 0
+        assert cluster.store.kv.prefixes.stats() == before
+
+
+@virtually
+async def test_after_a_restart_both_models_load_from_disk_even_without_shared_memory(tmp_path):
+    for memory in (1 << 26, 0):
+        async with caching(tmp_path, memory) as cluster:
+            verifier, drafter = cluster.start_verifier(), cluster.start_drafter()
+            await cluster.joined(verifier, drafter)
+            await cached(cluster, CHAT)
+    assert cluster.exchanges("sessions")[0].sent["prompt_kv"]
+    for worker in (verifier, drafter):
+        assert worker.model.passes[0][0].start >= 299
+
+
+@virtually
+async def test_a_failover_and_a_switch_of_drafter_do_not_start_from_nothing(tmp_path):
+    async with caching(tmp_path) as cluster:
+        verifiers = [cluster.start_verifier(pass_s=0.3) for _ in range(2)]
+        drafters = [cluster.start_drafter(step_s=step_s) for step_s in (0.02, 0.03)]
+        await cluster.joined(*verifiers, *drafters)
+        received = []
+        answer = asyncio.create_task(cluster.generate(job(600, prompt=CHAT), received))
+        await until(lambda: len(received) > 400, 100)
+        verifiers[0].kill()
+        drafters[0].kill()
+        assert await answer == decode_plainly(CHAT, 600)
+        assert cluster.exchanges("sessions", verifiers[1])[0].sent["resume"]["target_kv"]
+        assert any("draft_kv" in exchange.sent for exchange in cluster.exchanges("proposals"))
+        for successor in (verifiers[1], drafters[1]):
+            assert successor.model.passes[0][0].start >= 64
+
+
+@virtually
+async def test_a_damaged_or_swapped_block_is_a_miss_and_is_saved_again(tmp_path):
+    async def restarted():
+        async with caching(tmp_path) as cluster:
+            await cluster.joined(cluster.start_verifier())
+            return await cached(cluster, CHAT)
+
+    await restarted()
+    files = [path for path in tmp_path.glob("blocks/*") if path.stat().st_size == 8 * 17]
+    contents = [path.read_bytes() for path in files]
+    for path, other in zip(files, contents[1:] + contents[:1], strict=True):
+        path.write_bytes(other)
+    assert [await restarted(), await restarted()] == [0, 299]
+
+
+@virtually
+async def test_kv_of_another_model_or_role_is_out_of_reach(tmp_path):
+    async with caching(tmp_path) as cluster:
+        verifier, drafter = cluster.start_verifier(), cluster.start_drafter()
+        await cluster.joined(verifier, drafter)
+        await cached(cluster, CHAT)
+        await cached(cluster, [*CHAT, 1, 2, 3])
+        drafts = next(
+            e.sent["draft_kv"] for e in cluster.exchanges("proposals") if "draft_kv" in e.sent
+        )
+        fresh = cluster.start_verifier()
+        await HandSession(cluster, fresh, prompt=CHAT).open(prompt_kv=drafts)
+        assert fresh.model.num_rows_computed == len(CHAT)
+
+        targets = (
+            cluster.exchanges("sessions")[1].sent["prompt_kv"].replace("mlc://local", "cache/kv")
+        )
+        for role, status in ((Role.VERIFIER, 200), (Role.DRAFTER, 404)):
+            assert (await Actor(cluster, role).send(cluster.node, "GET", targets)).status == status

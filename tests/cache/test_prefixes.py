@@ -1,0 +1,203 @@
+"""The index and its two tiers, on real files, LMDB and shared memory."""
+
+import os
+import random
+import shutil
+import stat
+from types import SimpleNamespace
+
+import pytest
+
+from sdcpd.cache import disk_tier
+from sdcpd.cache.disk_tier import DiskTier
+from sdcpd.cache.kv_blocks import Block, block_name, checksum, root_name
+from sdcpd.cache.memory_tier import PAGE_BYTES, MemoryTier
+from sdcpd.cache.prefixes import LEASE_S, Prefixes
+from sdcpd.protocol.problems import Problem
+
+ROOT = root_name("verifier", bytes(32), "scope")
+SIZE = 1000
+
+
+def content(name):
+    return name.encode().ljust(SIZE)
+
+
+class Cache(Prefixes):
+    """Budgets are in blocks, of four tokens each."""
+
+    def __init__(self, folder, memory=100, disk=100, now=0):
+        self.now = now
+        tiers = MemoryTier(memory * PAGE_BYTES), DiskTier(folder / "cache", disk * SIZE)
+        super().__init__(*tiers, retention_s=3600, clock=lambda: self.now)
+
+    def save(self, text):
+        parent = ROOT
+        for start in range(0, len(text), 4):
+            tokens = tuple(text[start : start + 4].encode())
+            name = block_name(parent, tokens)
+            block = Block(
+                parent=parent, tokens=tokens, size=SIZE, checksum=checksum(name, content(name))
+            )
+            self.add(block, content(name), ROOT, "verifier", "scope")
+            parent = name
+
+    def found(self, text):
+        return "".join(bytes(block.tokens).decode() for block in self.find(ROOT, text.encode()))
+
+    def last(self, text):
+        return self.entry(self.find(ROOT, text.encode())[-1].name, "verifier", "scope")
+
+    def count(self, name):
+        return [tier[name] for tier in self.stats().values()]
+
+
+@pytest.fixture
+def open_cache(tmp_path):
+    opened = []
+
+    def reopen(**options):
+        if opened:
+            opened.pop().close()
+        opened.append(Cache(tmp_path, **options))
+        return opened[0]
+
+    yield reopen
+    opened.pop().close()
+
+
+def test_the_longest_start_is_found_and_a_growing_conversation_is_kept_once(open_cache):
+    cache = open_cache()
+    for text in ("aaaabb", "aaaabbbbc", "aaaabbbbccccd", "aaaabxxx"):
+        cache.save(text)
+    assert cache.count("blocks") == [5, 5]
+    assert cache.found("aaaabbbbccZ") == "aaaabbbbcccc"
+    assert cache.found("aaaabxZ") == "aaaabxxx"
+    assert cache.found("Zaaa") == ""
+    assert cache.find(root_name("verifier", bytes(32), "other"), b"aaaa") == []
+    for role, scope in (("drafter", "scope"), ("verifier", "other")):
+        with pytest.raises(Problem):
+            cache.entry(cache.last("aaaa").block.name, role, scope)
+
+
+def test_cold_blocks_go_down_to_disk_and_come_back_on_use(open_cache):
+    cache = open_cache(memory=2, disk=4)
+    cache.save("aaaaAAAA")
+    cache.save("bbbbBBBB")
+    entry = cache.last("aaaa")
+    assert entry.block.name not in cache.memory
+    assert cache.lease(entry, "reader") and cache.lease(entry, "reader")
+    assert cache.count("hits") == [1, 1]
+    cache.save("cccc")
+    assert [cache.found(text) for text in ("aaaaAAAA", "bbbbBBBB")] == ["aaaa", "bbbbBBBB"]
+
+
+def test_a_leased_block_stays_until_its_lease_ends(open_cache):
+    cache = open_cache(memory=2, disk=0)
+    cache.save("aaaaAAAA")
+    cache.lease(cache.last("aaaaAAAA"), "reader")
+    with pytest.raises(Problem):
+        cache.save("bbbb")
+    cache.age(LEASE_S)
+    cache.save("bbbb")
+    assert cache.found("aaaaAAAA") == "aaaa"
+
+
+@pytest.mark.parametrize(("memory", "disk"), [(3, 0), (0, 6), (3, 8), (8, 3)])
+def test_budgets_hold_and_every_block_found_is_whole(open_cache, tmp_path, memory, disk):
+    cache, randomness = open_cache(memory=memory, disk=disk), random.Random(0)
+    for step in range(400):
+        text = "".join(randomness.choices(["aaaa", "bbbb", "c"], k=randomness.randint(1, 7)))
+        try:
+            cache.save(text)
+        except Problem:
+            pass
+        else:
+            assert cache.found(text).startswith(text)
+        for block in cache.find(ROOT, text.encode()):
+            entry = cache.entry(block.name, "verifier", "scope")
+            cache.lease(entry, "reader")
+            assert cache.read(entry) == content(block.name)
+            if randomness.random() < 0.95:
+                cache.release(block.name, "reader")
+        cache.age(10)
+        assert all(tier["bytes"] <= tier["budget_bytes"] for tier in cache.stats().values())
+        assert len(list(tmp_path.glob("cache/blocks/*"))) == cache.count("blocks")[1]
+        if step % 100 == 99:
+            cache = open_cache(memory=memory, disk=disk)
+
+
+def test_blocks_outlive_a_restart_until_their_retention_ends(open_cache, tmp_path):
+    cache = open_cache()
+    cache.save("aaaaAAAA")
+    cache.save("bbbb")
+    assert stat.S_IMODE((tmp_path / "cache").stat().st_mode) == 0o700
+    assert open_cache(now=3000).found("aaaaAAAA") == "aaaaAAAA"
+    cache = open_cache(now=4000)
+    assert (cache.found("aaaaAAAA"), cache.found("bbbb")) == ("aaaaAAAA", "")
+    assert open_cache(now=4000, disk=1).found("aaaaAAAA") == "aaaa"
+    open_cache(disk=0)
+    assert not (tmp_path / "cache").exists()
+
+
+def test_what_a_kill_in_mid_write_leaves_is_removed(open_cache, tmp_path):
+    cache = open_cache()
+    cache.save("aaaaAAAA")
+    os.truncate(tmp_path / "cache/blocks" / cache.last("aaaaAAAA").block.name, 10)
+    (tmp_path / "cache/blocks" / f"kv.{'0' * 32}").write_bytes(b"no index entry yet")
+    assert open_cache().found("aaaaAAAA") == "aaaa"
+    assert len(list(tmp_path.glob("cache/blocks/*"))) == 1
+
+
+def test_a_damaged_index_is_started_afresh(open_cache, tmp_path):
+    open_cache().save("aaaa")
+    open_cache(disk=0)
+    (tmp_path / "cache/index").mkdir(parents=True)
+    (tmp_path / "cache/index/data.mdb").write_bytes(b"\xff" * 20_000)
+    open_cache().save("bbbb")
+    assert open_cache().found("bbbb") == "bbbb"
+
+
+def test_a_later_format_is_left_alone(open_cache, tmp_path, caplog):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/format").write_text("2")
+    cache = open_cache()
+    cache.save("aaaa")
+    assert cache.found("aaaa") == "aaaa"
+    cache.clear()
+    assert [path.read_text() for path in (tmp_path / "cache").iterdir()] == ["2"]
+    assert "from a newer sdcpd" in caplog.text
+
+
+def refuse(*_):
+    raise OSError(28, "No space left on device")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "blocks"),
+    [
+        (os, "pwrite", refuse, [0, 3]),
+        (shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20), [3, 0]),
+        (disk_tier, "INDEX_BYTES", 8192, [3, 0]),
+    ],
+    ids=["shared memory", "disk", "map"],
+)
+def test_a_full_tier_costs_one_warning(open_cache, monkeypatch, caplog, owner, name, value, blocks):
+    monkeypatch.setattr(owner, name, value)
+    cache = open_cache()
+    cache.save("aaaabbbbcccc")
+    assert cache.count("blocks") == blocks
+    assert cache.read(entry := cache.last("aaaabbbbcccc")) == content(entry.block.name)
+    assert len(caplog.records) == 1
+
+
+def test_a_deleted_folder_costs_one_warning_and_fills_again(open_cache, tmp_path, caplog):
+    cache = open_cache(memory=0)
+    cache.save("aaaaAAAA")
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(Problem):
+        cache.read(cache.last("aaaa"))
+    assert cache.found("aaaaAAAA") == ""
+    cache.save("aaaaAAAA")
+    assert open_cache().found("aaaaAAAA") == "aaaaAAAA"
+    assert len(caplog.records) == 1

@@ -1,0 +1,133 @@
+"""The KV cache in the real daemon, for each kind of model."""
+
+import json
+import random
+import resource
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.support.daemon import Daemon, sdcpd, wait_for
+from tests.support.texts import STORY
+from tests.support.tiny_gguf import write_gguf
+
+PLAINLY = {"speculative": False, "cache_prompt": False}
+
+
+def complete(daemon, prompt, **fields):
+    request = {"prompt": prompt, "temperature": 0, "max_tokens": 30} | fields
+    response = daemon.send("/v1/completions", request)
+    reply = json.load(response)
+    assert response.status == 200, reply
+    return reply["choices"][0]["text"], reply["timings"]
+
+
+def wait_until_saved(daemon):
+    def unchanged_for_a_while():
+        readings.append(daemon.status()["cache"]["disk"]["bytes"])
+        return readings[-1] and readings[-20:] == readings[-1:] * 20
+
+    readings = []
+    wait_for(unchanged_for_a_while)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "llama", "gemma3", "mamba"])
+def test_other_families_give_the_same_text_drafted_cached_and_restarted(tmp_path, architecture):
+    model = write_gguf(tmp_path / "model.gguf", architecture)
+    can_cut_back = architecture != "mamba"
+    edited = STORY[:400] + "And then?"
+    with Daemon(tmp_path, model) as daemon:
+        expected = [complete(daemon, prompt, **PLAINLY)[0] for prompt in (STORY, edited)]
+        (verifier,) = daemon.instances("verifier")
+        assert verifier["speculates"] == verifier["caches"] == can_cut_back
+        assert complete(daemon, STORY)[0] == expected[0]
+        text, timings = complete(daemon, STORY)  # drafted from the answer before
+        assert text == expected[0] and (timings["draft_n_accepted"] > 0) == can_cut_back
+        if can_cut_back:
+            wait_until_saved(daemon)
+        daemon.process.kill()
+    with Daemon(tmp_path, model) as daemon:
+        text, timings = complete(daemon, edited)
+        assert text == expected[1] and (timings["cache_n"] > 250) == can_cut_back
+        assert complete(daemon, STORY)[0] == expected[0]
+
+
+def test_real_kv_is_loaded_after_other_conversations_and_a_restart_until_cleared(
+    tmp_path, model_135m
+):
+    def hits(tier):
+        return json.loads(sdcpd("cache", "stats", "--json", **where).stdout)[tier]["hits"]
+
+    where = {"state_dir": tmp_path / "state"}
+    with Daemon(tmp_path, model_135m, context=256) as daemon:
+        cold, timings = complete(daemon, STORY)
+        length = timings["prompt_n"]
+        wait_until_saved(daemon)
+        complete(daemon, "7" * 225)
+        text, timings = complete(daemon, STORY)
+        assert (text, timings["cache_n"]) == (cold, length - 1) and hits("memory")
+    with Daemon(tmp_path, model_135m, context=256) as daemon:
+        text, timings = complete(daemon, STORY)
+        assert (text, timings["cache_n"]) == (cold, length - 1) and hits("disk")
+        sdcpd("cache", "clear", **where)
+        assert not list(daemon.state.glob("cache/blocks/*"))
+        assert complete(daemon, STORY)[1]["cache_n"] == 0
+        wait_until_saved(daemon)
+    with Daemon(tmp_path, model_135m, context=256, kernels="off") as daemon:
+        assert complete(daemon, STORY)[1]["cache_n"] == 0
+    assert "disk" in sdcpd("cache", "stats", **where).stdout
+    sdcpd("cache", "clear", **where)
+    assert not list(daemon.state.glob("cache/blocks/*"))
+
+
+def test_a_thousand_varied_requests_leave_everything_flat(tmp_path, tiny_model):
+    budgets = {"cache_memory": "1 MiB", "cache_disk": "2 MiB", "sessions": 3}
+    randomness = random.Random(0)
+
+    def some_request():
+        start = random.Random(randomness.randrange(30)).choices(range(4, 260), k=300)
+        prompt = start[: randomness.randint(1, 300)] + randomness.choices(range(4, 260), k=5)
+        sampling = randomness.choice(
+            [{}, {"temperature": 1}, {"temperature": 1, "seed": 1}, {"stop": "e"}]
+        )
+        return {"prompt": prompt, "max_tokens": randomness.randint(1, 4), **sampling}
+
+    def usage_after(count):
+        with ThreadPoolExecutor(3) as pool:
+            list(
+                pool.map(
+                    lambda fields: complete(daemon, **fields),
+                    [some_request() for _ in range(count)],
+                )
+            )
+        wait_until_saved(daemon)
+        tiers, processes = daemon.status()["cache"], daemon.processes()
+        assert all(tier["bytes"] <= tier["budget_bytes"] for tier in tiers.values())
+        assert tiers["memory"]["leases"] == daemon.status()["sessions"]["active"] == 0
+        assert sum(p.stat().st_size for p in daemon.state.glob("cache/*/*")) < 3 << 20
+        return sum(p.memory_info().rss for p in processes), sum(p.num_fds() for p in processes)
+
+    with Daemon(tmp_path, tiny_model, **budgets) as daemon:
+        memory, descriptors = usage_after(300)
+        shutil.rmtree(daemon.state / "cache")
+        later_memory, later_descriptors = usage_after(700)
+        assert later_memory < 1.05 * memory and later_descriptors <= descriptors + 2
+        assert all(tier["hits"] for tier in daemon.status()["cache"].values())
+        assert daemon.log.read_text().count("WARNING") <= 1
+
+
+def test_when_the_commit_log_cannot_be_written_requests_fail_and_then_recover(tmp_path, tiny_model):
+    with Daemon(tmp_path, tiny_model, cache_disk=0) as daemon:
+        expected = daemon.say("Hi", max_tokens=400)
+        serve, text = daemon.processes()[0], ""
+        with pytest.raises(openai.APIError, match="commit log cannot be written"):
+            for chunk in daemon.chat("Hi", max_tokens=400, stream=True):
+                text += chunk.choices[0].delta.content or ""
+                # Every page of LMDB's but its first two now fails, as on a broken disk.
+                serve.rlimit(resource.RLIMIT_FSIZE, (8192, resource.RLIM_INFINITY))
+        assert expected.startswith(text) and len(text) < len(expected)
+        serve.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+        assert daemon.say("Hi", max_tokens=400) == expected
+        assert not (daemon.state / "cache").exists()

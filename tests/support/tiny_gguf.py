@@ -1,0 +1,108 @@
+"""Writes small GGUF files of other model families, with random weights."""
+
+import numpy as np
+from gguf import GGMLQuantizationType, GGUFWriter, TokenType, quantize
+
+from tests.support.tiny_checkpoint import MARKERS, TEMPLATE, tokenizer_definition
+
+HIDDEN, INNER, HEAD = 128, 256, 64
+WINDOW = 32
+
+ATTENTION = {
+    "attn_norm.weight": (HIDDEN,),
+    "attn_q.weight": (2 * HEAD, HIDDEN),
+    "attn_k.weight": (HEAD, HIDDEN),
+    "attn_v.weight": (HEAD, HIDDEN),
+    "attn_output.weight": (HIDDEN, 2 * HEAD),
+    "ffn_norm.weight": (HIDDEN,),
+    "ffn_gate.weight": (INNER, HIDDEN),
+    "ffn_up.weight": (INNER, HIDDEN),
+    "ffn_down.weight": (HIDDEN, INNER),
+}
+HEAD_NORMS = {"attn_q_norm.weight": (HEAD,), "attn_k_norm.weight": (HEAD,)}
+LAYERS = {
+    "llama": ATTENTION,
+    "qwen3": ATTENTION | HEAD_NORMS,
+    "gemma3": ATTENTION
+    | HEAD_NORMS
+    | {"post_attention_norm.weight": (HIDDEN,), "post_ffw_norm.weight": (HIDDEN,)},
+    "mamba": {
+        "attn_norm.weight": (HIDDEN,),
+        "ssm_in.weight": (2 * INNER, HIDDEN),
+        "ssm_conv1d.weight": (INNER, 4),
+        "ssm_conv1d.bias": (INNER,),
+        "ssm_x.weight": (8 + 2 * 16, INNER),
+        "ssm_dt.weight": (INNER, 8),
+        "ssm_dt.bias": (INNER,),
+        "ssm_a": (INNER, 16),
+        "ssm_d": (INNER,),
+        "ssm_out.weight": (HIDDEN, INNER),
+    },
+}
+
+
+def write_settings(writer, architecture):
+    is_recurrent = architecture == "mamba"
+    writer.add_block_count(6)  # Gemma 3's sixth layer is the first without a window
+    writer.add_context_length(2048)
+    writer.add_embedding_length(HIDDEN)
+    writer.add_feed_forward_length(0 if is_recurrent else INNER)
+    writer.add_head_count(0 if is_recurrent else 2)
+    writer.add_layer_norm_rms_eps(1e-5)
+    if is_recurrent:
+        writer.add_ssm_conv_kernel(4)
+        writer.add_ssm_inner_size(INNER)
+        writer.add_ssm_state_size(16)
+        writer.add_ssm_time_step_rank(8)
+    else:
+        writer.add_head_count_kv(1)
+        writer.add_key_length(HEAD)
+        writer.add_value_length(HEAD)
+        writer.add_rope_freq_base(500_000.0)
+    if architecture == "gemma3":
+        writer.add_sliding_window(WINDOW)
+
+
+def write_gguf(path, architecture="llama", template=TEMPLATE, controls=(), added=()):
+    """`controls` and `added` are further special tokens; the second kind shows in text."""
+    model = tokenizer_definition()["model"]
+    kinds = dict.fromkeys(model["vocab"], TokenType.NORMAL)
+    kinds |= dict.fromkeys([*MARKERS, *controls], TokenType.CONTROL)
+    kinds |= dict.fromkeys(added, TokenType.USER_DEFINED)
+    writer = GGUFWriter(path, architecture)
+    write_settings(writer, architecture)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list(list(kinds))
+    writer.add_token_types(list(kinds.values()))
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(1)
+    writer.add_add_bos_token(True)
+    writer.add_chat_template(template)
+
+    embedding = (len(kinds), HIDDEN)
+    shapes = {
+        "token_embd.weight": embedding,
+        "output_norm.weight": (HIDDEN,),
+        "output.weight": embedding,
+    }
+    shapes |= {f"blk.{n}.{k}": shape for n in range(6) for k, shape in LAYERS[architecture].items()}
+    if architecture == "llama":  # as Llama 3 has
+        shapes["rope_freqs.weight"] = (HEAD // 2,)
+    random = np.random.default_rng(0)
+    for name, shape in shapes.items():
+        values = random.standard_normal(shape, np.float32)
+        values = 1 + values / 10 if len(shape) == 1 else 1.5 * values / shape[1] ** 0.5
+        if name == "output.weight":
+            values[[kind != TokenType.NORMAL for kind in kinds.values()]] = 0  # answers run on
+        if len(shape) == 2 and shape[1] % 32 == 0:
+            kind = GGMLQuantizationType.Q8_0
+            writer.add_tensor(name, quantize(values, kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, -np.abs(values) if name.endswith("ssm_a") else values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
