@@ -52,7 +52,9 @@ class Controller:
 
     def pays_to_catch_up(self, backlog: int, room: int) -> bool:
         """Whether the model will win back the time to read `backlog` tokens that it lacks."""
-        round_s = [self._verifying_s(length) for length in range(LONGEST_DRAFT_WEIGHED + 1)]
+        # Without the slowdown: a long context slows the draft model as much as the target.
+        lengths = range(LONGEST_DRAFT_WEIGHED + 1)
+        round_s = [self._costs.seconds(self.num_sharing * (length + 1)) for length in lengths]
         rate = best_rate(self._model_chance.value, self.experience.step_s.value, round_s)
         num_helped = min(room, self.experience.output_length.value) * (1 - self._lookup_share.value)
         saved_s = num_helped * (round_s[0] - 1 / rate)

@@ -30,6 +30,9 @@ def test_a_prompt_is_read_only_if_the_answer_can_pay_for_it():
     assert controller.pays_to_catch_up(backlog=500, room=1000)
     assert not controller.pays_to_catch_up(backlog=500, room=20)
     assert not controller.pays_to_catch_up(backlog=8000, room=1000)
+    for _ in range(20):
+        controller.learn_round([], 0, 3 * COSTS.seconds(1))  # as at a long context
+    assert not controller.pays_to_catch_up(backlog=3000, room=128)
 
 
 def start_verifier(cluster):
