@@ -55,16 +55,19 @@ GENERIC = replace(HERMES, is_native=False)
 def detect_format(template: ChatTemplate) -> ToolFormat:
     """By what the template makes of a call. One that drops the tools has no format of its own."""
     tool = Tool("probe_tool", "probe description", {"type": "object", "properties": {}})
+    # Under another name than the tool's, or the list of tools would pass for a call.
+    call = ToolCall("id", "probe_call", '{"key": 1}')
     conversation = [
         ChatMessage("user", "Hello"),
-        ChatMessage("assistant", "", (ToolCall("id", tool.name, '{"key": 1}'),)),
+        ChatMessage("assistant", "", (call,)),
         ChatMessage("tool", "probe result", call_id="id"),
     ]
     with contextlib.suppress(ApiError):
         text = template.render(native_turns(conversation, HERMES), tools=[definition(tool)])
         for candidate in (HERMES, MISTRAL_LIST, MISTRAL, LLAMA_3):
-            head = candidate.opener + "".join(candidate.before_name) + tool.name
-            signs = (head, "".join(candidate.before_arguments), tool.description, "probe result")
+            head = candidate.opener + "".join(candidate.before_name) + call.name
+            tail = "".join(candidate.before_arguments) + call.arguments
+            signs = (head, tail, tool.description, "probe result")
             if all(sign in text for sign in signs):
                 return candidate
     return GENERIC

@@ -182,6 +182,17 @@ def test_a_late_system_message_reaches_the_model_and_markers_stay_text(families,
     assert markers_with(sly) == markers_with("harmless")
 
 
+def test_a_template_that_only_lists_its_tools_as_llama_3_writes_calls_gets_the_generic_format():
+    source = (
+        '{% for t in tools %}{"name": "{{ t.function.name }}", "parameters": {}}'
+        "{{ t.function.description }}{% endfor %}"
+        "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "<{{ c.function.name }}>{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    with contextlib.closing(ChatTemplate(source, "", "")) as template:
+        assert tool_formats.detect_format(template) == tool_formats.GENERIC
+
+
 def test_a_suffix_becomes_fill_in_the_middle_tokens(families):
     prompt = families["llama3"].prompt(Infill("a", "b"))
     assert prompt == "<s><|fim_prefix|>a<|fim_suffix|>b<|fim_middle|>"
