@@ -50,13 +50,15 @@ class Controller:
     def _verifying_s(self, length: int) -> float:
         return self._slowdown.value * self._costs.seconds(self.num_sharing * (length + 1))
 
-    def pays_to_catch_up(self, backlog: int, room: int) -> bool:
+    def pays_to_catch_up(self, backlog: int, committed: int, room: int) -> bool:
         """Whether the model will win back the time to read `backlog` tokens that it lacks."""
         # Without the slowdown: a long context slows the draft model as much as the target.
         lengths = range(LONGEST_DRAFT_WEIGHED + 1)
         round_s = [self._costs.seconds(self.num_sharing * (length + 1)) for length in lengths]
         rate = best_rate(self._model_chance.value, self.experience.step_s.value, round_s)
-        num_helped = min(room, self.experience.output_length.value) * (1 - self._lookup_share.value)
+        # An answer that has outgrown the usual length is likely to go on as long again.
+        remaining = min(room, max(self.experience.output_length.value, committed))
+        num_helped = remaining * (1 - self._lookup_share.value)
         saved_s = num_helped * (round_s[0] - 1 / rate)
         return saved_s > self.num_sharing * backlog * self.experience.row_s.value
 

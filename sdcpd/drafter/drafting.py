@@ -151,7 +151,9 @@ class Drafting:
         scheduler, tenant = self._model
         held = scheduler.num_reusable(tenant, self._fed)
         backlog, room = len(self._fed) - held, self._contract.max_new - self.committed
-        if backlog > USUAL_BACKLOG and not self._controller.pays_to_catch_up(backlog, room):
+        if backlog > USUAL_BACKLOG and not self._controller.pays_to_catch_up(
+            backlog, self.committed, room
+        ):
             return False
         if backlog <= CATCH_UP_ROWS:
             return True

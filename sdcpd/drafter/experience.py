@@ -72,6 +72,12 @@ class Experience:
         self.step_s.add_time(seconds)
         self._quickest_step_s = min(self._quickest_step_s, seconds)
 
+    def learn_best_case(self, step_s: float, row_s: float) -> None:
+        """Other work on the machine only ever adds time, so these can only lower the estimates."""
+        self._quickest_step_s = min(self._quickest_step_s, step_s)
+        self.step_s.value = min(self.step_s.value, step_s)
+        self.row_s.value = min(self.row_s.value, row_s)
+
     def forget_a_little(self) -> None:
         """An unused model gives no evidence, so doubt about it fades until it is tried again."""
         self.step_s.drift(self._quickest_step_s, 20)

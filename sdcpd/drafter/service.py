@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from sdcpd.cache.client import Cache
 from sdcpd.cache.kv_keeper import KvKeeper
 from sdcpd.cache.references import scope_of
+from sdcpd.clock import now
 from sdcpd.drafter.controller import Controller
 from sdcpd.drafter.drafting import Drafting
 from sdcpd.drafter.experience import Average, Experience
 from sdcpd.drafter.lookup import EarlierOutputs, as_passage
 from sdcpd.drafter.rounds import Rounds
-from sdcpd.engine.scheduler import Scheduler
+from sdcpd.engine.model import ModelFailed
+from sdcpd.engine.scheduler import NoRoom, Scheduler
 from sdcpd.protocol.digests import extend_digest, prompt_digest
 from sdcpd.protocol.messages import Assignment, Rule, Shaping, Status
 from sdcpd.protocol.problems import Code, Problem, from_base64url
@@ -30,6 +32,9 @@ from sdcpd.transport.routes import Call, Route
 
 # The usual ways for an assignment to end early; anything else deserves a line in the log.
 ORDINARY_ENDS = (Code.NOT_ASSIGNED, Code.SESSION_CLOSED, Code.STALE_EPOCH, Code.NOT_FOUND)
+
+FIRST_RETIMING_S, LONGEST_RETIMING_S = 15, 600
+RETIMED_ROWS = 32
 
 log = logging.getLogger(__name__)
 
@@ -76,12 +81,30 @@ class Drafter:
             async with asyncio.TaskGroup() as group:
                 if self._scheduler:
                     group.create_task(self._scheduler.run())
+                    group.create_task(self._retime_when_idle(self._scheduler))
                 if self._keeper:
                     group.create_task(self._keeper.run())
                 await report_status(self._router, self.status)
         finally:
             for work in self._work.values():
                 work.task.cancel()
+
+    async def _retime_when_idle(self, scheduler: Scheduler) -> None:
+        """A model timed on a busy machine would never be used, and so never be timed again."""
+        pause_s = FIRST_RETIMING_S
+        while scheduler.model.capacity > RETIMED_ROWS + 3:
+            await asyncio.sleep(pause_s)
+            if self._work:
+                continue
+            tenant, seconds = scheduler.admit(None), []
+            with contextlib.suppress(NoRoom, ModelFailed):
+                for length in range(RETIMED_ROWS, RETIMED_ROWS + 4):
+                    started = now()
+                    await scheduler.evaluate(tenant, [0] * length, 1)
+                    seconds.append(now() - started)
+                self._experience.learn_best_case(min(seconds[1:]), seconds[0] / RETIMED_ROWS)
+            scheduler.release(tenant)
+            pause_s = min(2 * pause_s, LONGEST_RETIMING_S)
 
     def status(self) -> Status:
         status = replace(

@@ -5,6 +5,7 @@ alternative name. The host of that URI is named too, for clients that know nothi
 """
 
 import contextlib
+import functools
 import ipaddress
 import os
 import ssl
@@ -187,7 +188,11 @@ def _host_name(uri: str) -> x509.GeneralName:
 
 
 def _read_certificate(path: Path) -> x509.Certificate:
-    return x509.load_pem_x509_certificate(path.read_bytes())
+    return _parse_certificate(path.read_bytes())
+
+
+# An idle daemon checks its certificates every few seconds.
+_parse_certificate = functools.lru_cache(maxsize=64)(x509.load_pem_x509_certificate)
 
 
 def _read_key(path: Path, create: bool) -> ec.EllipticCurvePrivateKey:

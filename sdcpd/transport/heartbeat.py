@@ -9,8 +9,8 @@ from sdcpd.protocol.problems import Problem, to_base64url
 from sdcpd.transport.exchange import Peer
 
 TICK_S = 0.5
-REPORT_PERIOD_S = 1.0
 STATUS_TTL_MS = 4000
+REPORT_PERIOD_S = STATUS_TTL_MS / 1000 / 3
 
 log = logging.getLogger(__name__)
 

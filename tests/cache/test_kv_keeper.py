@@ -72,7 +72,8 @@ async def test_a_failover_and_a_switch_of_drafter_do_not_start_from_nothing(tmp_
         assert cluster.exchanges("sessions", verifiers[1])[0].sent["resume"]["target_kv"]
         assert any("draft_kv" in exchange.sent for exchange in cluster.exchanges("proposals"))
         for successor in (verifiers[1], drafters[1]):
-            assert successor.model.passes[0][0].start >= 64
+            first = next(chunk for (chunk,) in successor.model.passes if any(chunk.tokens))
+            assert first.start >= 64
 
 
 @virtually

@@ -42,7 +42,7 @@ def test_the_other_examples_load(load):
 @pytest.mark.parametrize(
     ("text", "size"),
     [
-        ("2 GiB", 2 << 30),
+        ("2\u00a0GiB", 2 << 30),
         ("512MB", 512 * 10**6),
         ("1.5g", 3 << 29),
         ("4096", 4096),

@@ -157,11 +157,23 @@ def test_each_model_is_placed_and_a_missing_gpu_is_an_error(monkeypatch):
     assert [model.gpu_layers for model in laid_out(GIB, draft_gpu_layers=0).models] == [-1, 0]
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="cgroups are Linux's")
-def test_a_cgroups_limits_count(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"own": "0::/a/b", "a/b/memory.max": "max", "a/memory.max": "12345", "cpu.max": "150 100"},
+        {
+            "own": "2:memory:/a\n1:cpu,cpuacct:/a",
+            "memory/a/memory.limit_in_bytes": "12345",
+            "cpu/a/cpu.cfs_quota_us": "150",
+            "cpu/a/cpu.cfs_period_us": "100",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_cgroups_limits_count(monkeypatch, tmp_path, files):
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
-    (tmp_path / "memory.max").write_text("max\n")
-    assert hardware.available_bytes() > 12345
-    (tmp_path / "memory.max").write_text("12345\n")
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
     assert (hardware.available_bytes(), hardware.default_threads()) == (12345, 1)

@@ -27,12 +27,14 @@ def test_a_model_that_once_seemed_slow_is_tried_again():
 
 def test_a_prompt_is_read_only_if_the_answer_can_pay_for_it():
     controller = Controller(Experience(step_s=0.005, row_s=0.001), 1, COSTS)
-    assert controller.pays_to_catch_up(backlog=500, room=1000)
-    assert not controller.pays_to_catch_up(backlog=500, room=20)
-    assert not controller.pays_to_catch_up(backlog=8000, room=1000)
+    assert controller.pays_to_catch_up(backlog=500, committed=1, room=1000)
+    assert not controller.pays_to_catch_up(backlog=500, committed=1, room=20)
+    assert not controller.pays_to_catch_up(backlog=8000, committed=1, room=1000)
+    controller.experience.output_length.value = 10
+    assert controller.pays_to_catch_up(backlog=500, committed=300, room=1000)
     for _ in range(20):
         controller.learn_round([], 0, 3 * COSTS.seconds(1))  # as at a long context
-    assert not controller.pays_to_catch_up(backlog=3000, room=128)
+    assert not controller.pays_to_catch_up(backlog=3000, committed=1, room=128)
 
 
 def start_verifier(cluster):
@@ -83,6 +85,18 @@ async def test_the_first_token_waits_for_no_drafter():
         # The prompt went in by slices, with rounds in between.
         assert [len(chunks[0].tokens) for chunks in drafter.model.passes[:2]] == [128, 128]
         assert len(drafter.model.passes[2][0].tokens) > 300 + 1 - 256
+
+
+@virtually
+async def test_a_drafter_that_started_on_a_busy_machine_comes_to_use_its_model():
+    async with Cluster() as cluster:
+        drafter = cluster.start_drafter(step_s=0.003, first_step_s=0.5)
+        await cluster.joined(start_verifier(cluster), drafter)
+        await cluster.generate(job(50, scope=None))
+        assert not drafter.model.passes
+        await asyncio.sleep(30)
+        await cluster.generate(job(50, scope=None))
+        assert cluster.last_output.x_counts.accepted > 20
 
 
 @virtually

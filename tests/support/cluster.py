@@ -184,7 +184,14 @@ class Cluster:
         )
 
     def start_drafter(
-        self, model=None, step_s=0.0, trusted=True, node=None, randomness=None, memory=None
+        self,
+        model=None,
+        step_s=0.0,
+        trusted=True,
+        node=None,
+        randomness=None,
+        memory=None,
+        first_step_s=None,
     ):
         """`model` is a ToyModel, or "lookup"."""
         node = node or self.world.add_node(Role.DRAFTER)
@@ -204,7 +211,7 @@ class Cluster:
             Drafter(
                 about,
                 scheduler,
-                Experience(step_s, step_s / 50),
+                Experience(first_step_s or step_s, step_s / 50),
                 cache,
                 router,
                 self._max_sessions,
