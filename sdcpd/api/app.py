@@ -18,7 +18,7 @@ from sdcpd.api.adapters.completions import TextCompletion
 from sdcpd.api.adapters.fields import Exchange, SamplingFields, read_json, unsupported
 from sdcpd.api.adapters.responses import Response
 from sdcpd.api.adapters.tokens import Detokenize, Tokenize
-from sdcpd.api.errors import ApiError
+from sdcpd.api.errors import ApiError, internal_error
 from sdcpd.api.request import Json
 from sdcpd.api.served_model import ServedModel
 
@@ -119,7 +119,7 @@ class FrontEnd:
             error = ApiError("The connection was lost.")
         except Exception:
             log.exception("A request failed")
-            error = ApiError("Internal error. See the server's log.", status=500)
+            error = internal_error()
         is_anthropics = request.path.removeprefix("/v1").startswith("/messages")
         return web.json_response(
             messages.error_body(error) if is_anthropics else error.body(),

@@ -18,6 +18,10 @@ class ApiError(Exception):
         }
 
 
+def internal_error() -> ApiError:
+    return ApiError("Internal error. See the server's log.", status=500)
+
+
 def context_overflow(context: int, length: int, param: str) -> ApiError:
     # Clients recognise an overflow by these very phrases, so no other error may use them.
     relation = ">" if length > context else "leave no room for an answer, given the"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import AsyncIterator, Sequence
 
 from msgspec.structs import replace
@@ -63,10 +64,17 @@ class ServedModel:
         self, requests: Sequence[GenerationRequest], scope: bytes
     ) -> AsyncIterator[list[Answer]]:
         """Raises ApiError before yielding if a request is bad. Leaving frees the sessions."""
-        prepared = [await asyncio.to_thread(self._prepare, request, scope) for request in requests]
+        # The choices for one prompt differ in their seeds alone.
+        by_prompt = {id(request.prompt): request for request in requests}
+        prepared = {
+            key: await asyncio.to_thread(self._prepare, request, scope)
+            for key, request in by_prompt.items()
+        }
         answers: list[Answer] = []
         with contextlib.ExitStack() as stack:
-            for request, (job, syntax) in zip(requests, prepared, strict=True):
+            for request in requests:
+                job, syntax = prepared[id(request.prompt)]
+                job = dataclasses.replace(job, sampling=request.sampling)
                 # Another choice for the same prompt waits until it can share that prompt's KV.
                 twin = next((a.generation for a in answers if a.job.prompt == job.prompt), None)
                 try:

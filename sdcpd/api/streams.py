@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import json
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 
-from sdcpd.api.errors import ApiError
+from sdcpd.api.errors import ApiError, internal_error
 from sdcpd.api.request import Json
 
 # Some clients and proxies give up on a stream that is silent during a long queue or prefill.
 KEEP_ALIVE_S = 10
 # A reader that takes nothing for this long is dropped. Its session never waits for it.
 WRITE_LIMIT_S = 120
+
+log = logging.getLogger(__name__)
 
 
 class EventStream:
@@ -55,6 +58,11 @@ class EventStream:
                 yield
             except ApiError as error:
                 await report(error)
+            except ConnectionError:
+                raise
+            except Exception:
+                log.exception("A stream failed")
+                await report(internal_error())
         except ConnectionError:
             if request.transport:
                 request.transport.abort()

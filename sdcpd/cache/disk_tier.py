@@ -54,9 +54,11 @@ class DiskTier:
         """Returns what an earlier run left, having removed all that is incomplete."""
         marker = self._folder / "format"
         found = marker.read_text(errors="replace").strip() if marker.exists() else ""
-        if found not in ("", FORMAT):
-            self.budget_bytes = 0
-            raise OSError(f"{self._folder} has format {found[:9]}, from a newer sdcpd")
+        foreign = {path.name for path in self._folder.glob("*")} - {"format", "index", "blocks"}
+        if found not in ("", FORMAT) or (foreign and not found):
+            self.budget_bytes = 0  # from here on, nothing in the folder is touched
+            why = f"format {found[:9]}, from a newer sdcpd" if found else "files that are not ours"
+            raise OSError(f"{self._folder} has {why}")
         if not self.budget_bytes:
             shutil.rmtree(self._folder, ignore_errors=True)
             return []

@@ -60,15 +60,17 @@ def _without_daemon(config: Config, clears: bool) -> Any:
     import asyncio
 
     from sdcpd.cache.lmdb_logs import LmdbLogs
-    from sdcpd.daemon.kv_cache import open_prefixes
+    from sdcpd.daemon.kv_cache import disk_use, open_prefixes
 
     state = config.state_path
     try:
-        with claimed(state), contextlib.closing(open_prefixes(config)) as prefixes:
+        with claimed(state):
             if clears:
-                prefixes.clear()
+                with contextlib.closing(open_prefixes(config)) as prefixes:
+                    prefixes.clear()
                 with contextlib.closing(LmdbLogs(state / "commit-logs")) as logs:
                     asyncio.run(logs.collect((), retention_s=0))
-            return {"disk": prefixes.stats()["disk"]}
+            held, budget = disk_use(config)
+            return {"disk": {"bytes": held, "budget_bytes": budget, "hits": 0}}
     except OSError as error:
         raise UserError(f"The state folder cannot be used: {error}") from None

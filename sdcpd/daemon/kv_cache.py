@@ -17,11 +17,16 @@ def memory_budget(config: Config) -> int:
     return default if config.cache_memory == "auto" else config.cache_memory
 
 
-def open_prefixes(config: Config) -> Prefixes:
-    folder = config.state_path / "cache"
+def disk_use(config: Config) -> tuple[int, int]:
+    """The bytes that the disk tier holds, and its budget."""
+    state = config.state_path
+    held = sum(path.stat().st_size for path in state.glob("cache/blocks/*"))
     # What the cache holds already counts as free, or the budget would shrink at each start.
-    held = sum(path.stat().st_size for path in folder.glob("blocks/*"))
-    free = shutil.disk_usage(config.state_path).free + held
+    free = shutil.disk_usage(state).free + held
     default = min(round(DISK_SHARE * free), MAX_DEFAULT_DISK_BYTES)
-    disk = DiskTier(folder, default if config.cache_disk == "auto" else config.cache_disk)
+    return held, default if config.cache_disk == "auto" else config.cache_disk
+
+
+def open_prefixes(config: Config) -> Prefixes:
+    disk = DiskTier(config.state_path / "cache", disk_use(config)[1])
     return Prefixes(MemoryTier(memory_budget(config)), disk, 3600 * config.cache_hours)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 
 from sdcpd.api.answers import Observer
@@ -35,7 +36,7 @@ class Switchboard:
         # Requests take it in turn, so one for another model is not starved by later ones.
         self._turn = asyncio.Lock()
         self._loads: set[asyncio.Task[ServedModel]] = set()
-        self._preparing = asyncio.Lock()
+        self._preparing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._num_users = 0
         self._is_unused, self._was_used = asyncio.Event(), asyncio.Event()
         self._is_unused.set()
@@ -105,7 +106,7 @@ class Switchboard:
 
     async def _prepare(self, entry: ModelEntry) -> Layout:
         config = self._premises.config
-        async with self._preparing:
+        async with self._preparing[entry.name]:  # or each waiting request would start a pull
             files = [
                 await obtain_model(text, config.models_path, self._announce)
                 for text in (entry.model, *entry.drafts)

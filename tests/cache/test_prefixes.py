@@ -158,15 +158,19 @@ def test_a_damaged_index_is_started_afresh(open_cache, tmp_path):
     assert open_cache().found("bbbb") == "bbbb"
 
 
-def test_a_later_format_is_left_alone(open_cache, tmp_path, caplog):
+@pytest.mark.parametrize(("name", "why"), [("format", "a newer sdcpd"), ("notes", "not ours")])
+@pytest.mark.parametrize("disk", [0, 100])
+def test_a_later_format_or_a_strangers_folder_is_left_alone(
+    open_cache, tmp_path, caplog, name, why, disk
+):
     (tmp_path / "cache").mkdir()
-    (tmp_path / "cache/format").write_text("2")
-    cache = open_cache()
+    (tmp_path / "cache" / name).write_text("2")
+    cache = open_cache(disk=disk)
     cache.save("aaaa")
     assert cache.found("aaaa") == "aaaa"
     cache.clear()
     assert [path.read_text() for path in (tmp_path / "cache").iterdir()] == ["2"]
-    assert "from a newer sdcpd" in caplog.text
+    assert why in caplog.text
 
 
 def refuse(*_):

@@ -126,7 +126,9 @@ def test_a_full_queue_gets_429_and_the_daemon_goes_on(tmp_path, tiny_model):
         verifier.suspend()
         request = {"prompt": "a", "max_tokens": 1, "stream": True}
         responses = [daemon.send("/v1/completions", request) for _ in range(130)]
+        responses[-2].close()  # a client that leaves the queue gives its place up
+        wait_for(lambda: daemon.status()["sessions"]["queued"] == 127, 3)
         verifier.resume()
         assert [response.status for response in responses] == [200] * 129 + [429]
         assert responses[-1].headers["Retry-After"]
-        assert all(b"[DONE]" in response.read() for response in responses[:-1])
+        assert all(b"[DONE]" in response.read() for response in responses[:-2])
