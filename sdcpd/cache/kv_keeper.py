@@ -112,9 +112,9 @@ class KvKeeper:
 
     async def _fetch(self, reference: Reference, block: Block) -> bytes | bytearray | None:
         path = route_of(reference)
-        lease = await self._store.ask(Lease, "PUT", f"{path}/lease", attempts=ATTEMPTS)
         data: bytes | bytearray
         try:
+            lease = await self._store.ask(Lease, "PUT", f"{path}/lease", attempts=ATTEMPTS)
             if lease.pages and self._pages is not None:
                 data = read_pages(self._pages, lease.pages, block.size)
             else:

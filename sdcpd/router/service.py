@@ -165,7 +165,7 @@ class Router:
             try:
                 return await running.tenure.run(resume)
             except Problem as problem:
-                running.failures += 1
+                running.failures += not await self._was_only_silent(running.tenure.verifier)
                 if problem.code in HOPELESS or running.failures >= FAILURES_TO_GIVE_UP:
                     raise GenerationFailed(
                         f"The verifier cannot serve this request: {problem}"
@@ -173,6 +173,12 @@ class Router:
                 log.warning("Resuming a session under epoch %d: %s", session.epoch + 1, problem)
             self.num_failovers += 1
             resume = await session.fence()
+
+    async def _was_only_silent(self, lost: Instance) -> bool:
+        """Whether a lost verifier is back without a restart, so that no request killed it."""
+        if not lost.lost.is_set() or not lost.has_extensions:
+            return False
+        return (await self._find_verifier(0)).status.x_boot == lost.status.x_boot
 
     def _rejoin(self, running: _Running) -> None:
         running.has_progressed.set()

@@ -132,6 +132,22 @@ async def test_6_9_a_long_prefill_is_not_taken_for_a_hang():
 
 
 @virtually
+async def test_6_9_a_verifier_that_only_goes_silent_never_gets_a_request_blamed():
+    async with Cluster() as cluster:
+        verifier = cluster.start_verifier()
+        verifier.gate.clear()
+        answer = asyncio.create_task(cluster.generate(job()))
+        for _ in range(8):
+            await asyncio.sleep(2)
+            verifier.freeze()
+            await asyncio.sleep(6)
+            verifier.thaw()
+        verifier.gate.set()
+        assert await answer == decode_plainly(PROMPT, 40)
+        assert cluster.router.num_failovers == 8
+
+
+@virtually
 async def test_6_9_a_request_that_keeps_killing_the_verifier_fails_alone():
     poison = [9, 9, 9, 9]
 

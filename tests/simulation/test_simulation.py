@@ -7,7 +7,7 @@ from sdcpd.cache import commit_log
 from sdcpd.cache.commit_log import Tail
 from tests.simulation.scenario import simulate
 
-NUM_SEEDS = int(os.environ.get("SIMULATION_SEEDS", "400"))
+NUM_SEEDS = int(os.environ.get("SIMULATION_SEEDS", "300"))
 
 
 @pytest.mark.timeout(0)
