@@ -1,6 +1,7 @@
 """The instances that have reported their status, and the choice among them."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 
@@ -38,6 +39,7 @@ class Registry:
         """`trusted_drafters` is in order of preference. Others get greedy sessions only."""
         self.instances: dict[str, Instance] = {}
         self.trusted_drafters = list(trusted_drafters)
+        self._past_boots: deque[bytes] = deque(maxlen=MAX_INSTANCES)
         self._reported = asyncio.Event()
 
     def report(self, uri: str, status: Status) -> None:
@@ -45,6 +47,8 @@ class Registry:
         if known and known.status.x_boot == status.x_boot:
             known.status, known.silent_s = status, 0.0
             return
+        if known and status.x_boot in self._past_boots:
+            return  # a late report from before a restart must not depose the living
         if not known and len(self.instances) >= MAX_INSTANCES:
             raise Problem(Code.UNAVAILABLE, f"a router takes {MAX_INSTANCES} instances at most")
         self.forget(uri)
@@ -55,6 +59,7 @@ class Registry:
     def forget(self, uri: str) -> None:
         if instance := self.instances.pop(uri, None):
             instance.lost.set()
+            self._past_boots.extend(filter(None, [instance.status.x_boot]))
 
     def age(self, seconds: float) -> None:
         for instance in list(self.instances.values()):

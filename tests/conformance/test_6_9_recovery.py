@@ -6,7 +6,7 @@ import pytest
 from sdcpd.protocol.messages import Output, Sampling
 from sdcpd.router.session import GenerationFailed, RoutedSession
 from sdcpd.transport.identity import Role
-from tests.conformance.actors import HandSession, one_hot_rows
+from tests.conformance.actors import Actor, HandSession, one_hot_rows
 from tests.support.cluster import PROMPT, Cluster, job, until
 from tests.support.toy_model import ToyModel, decode_plainly
 from tests.support.virtual_time import virtually
@@ -129,6 +129,13 @@ async def test_6_9_a_long_prefill_is_not_taken_for_a_hang():
         assert await cluster.generate(job(10, prompt=prompt)) == decode_plainly(prompt, 10)
         assert asyncio.get_running_loop().time() > 300
         assert cluster.router.num_failovers == 0
+
+
+async def test_6_9_a_late_status_from_before_a_restart_is_ignored(cluster):
+    verifier = Actor(cluster, Role.VERIFIER)
+    for boot in (b"1", b"2", b"1"):
+        await verifier.report(x_boot=boot * 16)
+    assert cluster.registry.instances[verifier.uri].status.x_boot == b"2" * 16
 
 
 @virtually
