@@ -109,7 +109,7 @@ def test_the_sampling_of_a_running_request_can_be_changed(daemon):
     assert text[0] == cold[0] and text != cold
     wait_for(lambda: daemon.send(path, {"temperature": 1}).status == 404)
 
-    with daemon.chat(prompt, max_tokens=80, stream=True) as greedy:
+    with daemon.chat(prompt, max_tokens=80, stream=True, extra=PLAINLY) as greedy:
         refusal = daemon.send(f"/v1/generations/{next(greedy).id}/sampling", {"temperature": 1})
     assert refusal.status == 409
 

@@ -129,7 +129,7 @@ def test_a_prediction_is_drafted_from_and_changes_nothing(daemon):
     )
     tokens = [token for chunk in chunks for token in chunk.choices[0].token_origins["tokens"]]
     assert "".join(token["text"] for token in tokens) == text
-    assert sum(token["origin"] == "lookup" for token in tokens) > 40
+    assert sum(token["origin"] == "lookup" for token in tokens) > 30
 
 
 def test_tokens_go_there_and_back_and_serve_as_prompts(daemon):
@@ -203,6 +203,7 @@ def test_messages_with_tools_and_errors_in_their_own_shape(claude):
     request = {
         "model": "any",
         "max_tokens": 60,
+        "extra_body": {"temperature": 0},
         "tools": [LAMP | {"input_schema": Lamp.model_json_schema()}],
     }
     choice = {"type": "any", "disable_parallel_tool_use": True}

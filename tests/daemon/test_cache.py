@@ -123,7 +123,7 @@ def test_when_the_commit_log_cannot_be_written_requests_fail_and_then_recover(tm
         expected = daemon.say("Hi", max_tokens=400)
         serve, text = daemon.processes()[0], ""
         with pytest.raises(openai.APIError, match="commit log cannot be written"):
-            for chunk in daemon.chat("Hi", max_tokens=400, stream=True):
+            for chunk in daemon.chat("Hi", max_tokens=400, stream=True, extra=PLAINLY):
                 text += chunk.choices[0].delta.content or ""
                 # Every page of LMDB's but its first two now fails, as on a broken disk.
                 serve.rlimit(resource.RLIMIT_FSIZE, (8192, resource.RLIM_INFINITY))

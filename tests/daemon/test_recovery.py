@@ -31,7 +31,7 @@ def interrupted(daemon, fault, **sampling):
     text = ""
     for index, chunk in enumerate(daemon.chat(PROMPT, max_tokens=LENGTH, stream=True, **sampling)):
         text += chunk.choices[0].delta.content or ""
-        if index == 3:
+        if index == 1:
             fault()
     return text
 

@@ -33,10 +33,10 @@ def test_systemd_hears_of_progress_readiness_life_and_a_draining_stop(tmp_path, 
             assert "STATUS=Loading" in starting and "EXTEND_TIMEOUT_USEC=" in starting
             heard_until("WATCHDOG=1")
 
-            stream = daemon.chat("Hi", max_tokens=300, stream=True)
-            next(stream)
             verifier = psutil.Process(daemon.instances("verifier")[0]["pid"])
             assert "NOTIFY_SOCKET" not in verifier.environ()
+            stream = daemon.chat("Hi", max_tokens=300, stream=True, extra={"speculative": False})
+            next(stream)
             verifier.suspend()
             daemon.process.terminate()
             wait_for(lambda: daemon.health() == 503)
