@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,14 +47,13 @@ async def own_daemon(
     http: aiohttp.ClientSession,
     flags: Sequence[str],
     state: Path,
-    settings: Mapping[str, str] | None = None,
 ) -> AsyncIterator[OwnDaemon]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "sdcpd", "serve", *flags),
         *("--host", "127.0.0.1", "--port", str(port), "--state-dir", str(state)),
-        env=os.environ | {"SDCPD_LOG_LEVEL": "error", "SDCPD_API_KEYS": "", **(settings or {})},
+        env=os.environ | {"SDCPD_LOG_LEVEL": "error", "SDCPD_API_KEYS": ""},
     )
     try:
         daemon = OwnDaemon(http, Server("sdcpd", f"http://127.0.0.1:{port}"))

@@ -80,35 +80,31 @@ async def cache(
     length = workload.prompt_tokens or CACHED_PROMPT_TOKENS
     # So short that the other conversations push the first out of the workers' own memory.
     flags = [*flags, f"--context={length + workload.max_tokens + 200}"]
-    no_tiers = {"SDCPD_CACHE_MEMORY": "0", "SDCPD_CACHE_DISK": "0"}
-    async with (
-        own_daemon(http, flags, folder / "on") as on,
-        own_daemon(http, flags, folder / "off", no_tiers) as off,
-    ):
-        first, *others = [
-            await prompt_of_length(http, on.server, workload.prompts, index, length)
-            for index in range(min(3, len(workload.prompts)))
+    decode_s = {True: 0.0, False: 0.0}
+    async with own_daemon(http, flags, folder) as daemon:
+        first, other = [
+            await prompt_of_length(http, daemon.server, workload.prompts, index, length)
+            for index in (0, len(workload.prompts) // 2)
         ]
-        cold = await on.ask(first, **fields)
-        rates = []
-        for index, prompt in enumerate([*others, *workload.prompts[: workload.num_prompts]]):
-            pair = {}
-            for daemon in (on, off) if index % 2 else (off, on):
+        cold = await daemon.ask(first, **fields)
+        for index, prompt in enumerate([other, *workload.prompts[: workload.num_prompts]]):
+            for caches in (True, False) if index % 2 else (False, True):
                 await daemon.status()  # lets the last request's KV be saved, as a reader would
-                pair[daemon is on] = await daemon.ask(prompt, **fields)
-            rates.append((pair[True].decode_s, pair[False].decode_s))
-        warm = await on.ask(first, **fields)
-        if not (await on.status())["cache"]["memory"]["hits"]:
+                # Without drafts, whose luck would hide a difference of a few percent.
+                own = fields | {"cache_prompt": caches, "speculative": False}
+                decode_s[caches] += (await daemon.ask(prompt, **own)).decode_s
+        warm = await daemon.ask(first, **fields)
+        tiers = (await daemon.status())["cache"]
+        if not tiers["memory"]["hits"] + tiers["disk"]["hits"]:
             raise UserError("The prompt never left the verifier's memory; give more prompts.")
-    async with own_daemon(http, flags, folder / "on") as restarted:
+    async with own_daemon(http, flags, folder) as restarted:
         after_restart = await restarted.ask(first, **fields)
-    with_s, without_s = map(sum, zip(*rates, strict=True))
     return {
         "prompt tokens": cold.prompt_tokens,
         "first token with nothing cached, s": cold.first_token_s,
         "times sooner after other conversations": cold.first_token_s / warm.first_token_s,
         "times sooner after a restart": cold.first_token_s / after_restart.first_token_s,
-        "decoding rate with the cache, over that without": without_s / with_s,
+        "decoding rate with the cache, over that without": decode_s[False] / decode_s[True],
         "answers that changed": sum(sample.text != cold.text for sample in (warm, after_restart)),
     }
 

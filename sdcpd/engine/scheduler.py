@@ -21,7 +21,9 @@ SHARED_PREFILL_ROWS = 32
 GATHER_SHARE = 0.75
 # While sessions run, saving KV may take this share of the time of a decoding or a prefill pass.
 SPARE_SHARE_DECODING, SPARE_SHARE_PREFILL = 0.01, 0.04
-MAX_SPARE_S = 0.1
+# About what one block takes. Saving waits until it has earned that, and never saves up for more
+# than a few, or the first moments of an answer would pay for the whole prompt.
+MIN_SPARE_S, MAX_SPARE_S = 0.02, 0.1
 
 Forward = Callable[[Sequence[Chunk]], Awaitable[list[Logits]]]
 
@@ -75,7 +77,7 @@ class Scheduler:
 
     @property
     def has_spare_time(self) -> bool:
-        return self._spare_s > 0 or not self._tenants
+        return self._spare_s >= MIN_SPARE_S or not self._tenants
 
     def use_spare_time(self, seconds: float) -> None:
         self._spare_s = self._spare_s - seconds if self._tenants else 0
@@ -226,7 +228,8 @@ class Scheduler:
             self._short_pass_s = min(seconds, 2 * self._short_pass_s or 1.0)
         elif num_rows >= SHARED_PREFILL_ROWS:
             self.prefill_row_s = min(seconds / num_rows, 2 * self.prefill_row_s)
-        share = SPARE_SHARE_DECODING if is_short else SPARE_SHARE_PREFILL
+        is_decoding = any(chunk.num_logits for chunk in chunks)
+        share = SPARE_SHARE_DECODING if is_decoding else SPARE_SHARE_PREFILL
         self._spare_s = min(self._spare_s + share * seconds, MAX_SPARE_S)
         self._has_progressed.set()
 
