@@ -3,6 +3,7 @@
 Saved KV is only ever a short cut. Whatever goes wrong here, the tokens are computed instead.
 """
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Sequence
@@ -34,6 +35,8 @@ FIRST_LOAD_RATE = 1e9  # bytes a second, until measured
 MEASURABLE_BYTES = 1 << 20
 # The end of a running session's sequence may be a draft that is about to be rejected.
 UNSETTLED_TOKENS = 17
+# A prompt waits at most this share of its prefill's time for what it overwrites to be saved.
+RESCUE_SHARE = 0.1
 ATTEMPTS = 2
 
 log = logging.getLogger(__name__)
@@ -56,6 +59,7 @@ class KvKeeper:
         self._role, self._binding = role, binding
         self._block_tokens, self._pages = block_tokens, pages
         self._load_rate = FIRST_LOAD_RATE
+        self._saving = asyncio.Lock()
 
     async def restore(
         self, tenant: Tenant, tokens: list[int], reference: str | None = None
@@ -146,18 +150,33 @@ class KvKeeper:
         scheduler = self._scheduler
         while True:
             await scheduler.until_spare_time()
-            while scheduler.has_spare_time and (slot := self._next_unsaved()):
-                started = now()
+            while scheduler.has_spare_time and await self._save_one_block(scheduler.slots):
+                pass
+
+    async def save_before_overwriting(self, tenant: Tenant, tokens: list[int]) -> None:
+        """Requests that follow each other closely leave no idle time in which to save."""
+        scheduler = self._scheduler
+        prefill_s = (len(tokens) - scheduler.num_reusable(tenant, tokens)) * scheduler.prefill_row_s
+        deadline = now() + RESCUE_SHARE * prefill_s
+        slots = scheduler.in_the_way(tenant, tokens)
+        # Asked first without the lock, so that a prompt with nothing in its way never waits.
+        while now() < deadline and self._next_unsaved(slots):
+            await self._save_one_block(slots)
+
+    async def _save_one_block(self, slots: Sequence[Slot]) -> bool:
+        """Returns False if they hold nothing to save."""
+        async with self._saving:
+            if slot := self._next_unsaved(slots):
                 try:
                     await self._save_block(slot)
                 except Problem:
                     slot.is_unsaveable = True
-                scheduler.use_spare_time(now() - started)
+            return slot is not None
 
-    def _next_unsaved(self) -> Slot | None:
+    def _next_unsaved(self, slots: Sequence[Slot]) -> Slot | None:
         unsaved = (
             slot
-            for slot in self._scheduler.slots
+            for slot in slots
             if slot.scope and not slot.is_unsaveable and slot.num_saved < self._saveable(slot)
         )
         # The longest idle first, since it is the first to be overwritten.
@@ -172,7 +191,8 @@ class KvKeeper:
 
     async def _save_block(self, slot: Slot) -> None:
         scope, tokens = slot.scope or b"", slot.tokens[: self._saveable(slot)]
-        chain = await self._search(scope, tokens)
+        with self._scheduler.using_spare_time():
+            chain = await self._search(scope, tokens)
         stored = common_length([token for block in chain for token in block.tokens], tokens)
         start = stored // self._block_tokens * self._block_tokens
         end = stored if stored == len(tokens) else min(len(tokens), start + self._block_tokens)
@@ -181,7 +201,8 @@ class KvKeeper:
             if data is None:
                 return
             parent = chain[start // self._block_tokens - 1].name if start else self._root(scope)
-            await self._offer(scope, parent, tuple(tokens[start:end]), data)
+            with self._scheduler.using_spare_time():
+                await self._offer(scope, parent, tuple(tokens[start:end]), data)
         if slot.scope == scope and slot.tokens[:end] == tokens[:end]:
             slot.num_saved = end
 

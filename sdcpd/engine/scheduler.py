@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import numpy as np
 
+from sdcpd.clock import now
 from sdcpd.engine.model import MAX_PASS_ROWS, Chunk, Model, ModelFailed
 from sdcpd.engine.sequences import Sequences, Slot, Tenant
 from sdcpd.errors import InvariantBroken
@@ -79,8 +80,14 @@ class Scheduler:
     def has_spare_time(self) -> bool:
         return self._spare_s >= MIN_SPARE_S or not self._tenants
 
-    def use_spare_time(self, seconds: float) -> None:
-        self._spare_s = self._spare_s - seconds if self._tenants else 0
+    @contextlib.contextmanager
+    def using_spare_time(self) -> Iterator[None]:
+        """Not for the wait for a pass to end, which delays nobody."""
+        started = now()
+        try:
+            yield
+        finally:
+            self._spare_s = self._spare_s - (now() - started) if self._tenants else 0
 
     async def until_spare_time(self) -> None:
         """Returns after a later pass or release."""
@@ -95,7 +102,8 @@ class Scheduler:
         async with self._between_passes:
             if slot.scope != scope or slot.tokens[: len(tokens)] != tokens:
                 return None
-            data = self.model.save(slot.index, start, len(tokens))
+            with self.using_spare_time():
+                data = self.model.save(slot.index, start, len(tokens))
             slot.is_unsaveable = data is None
             return data
 
@@ -116,8 +124,7 @@ class Scheduler:
 
     @property
     def current_pass_ms(self) -> int:
-        now = asyncio.get_running_loop().time()
-        return round(1000 * (now - (self._pass_started or now)))
+        return 0 if self._pass_started is None else round(1000 * (now() - self._pass_started))
 
     def admit(self, scope: bytes | None) -> Tenant:
         tenant = self._sequences.admit(scope)
@@ -126,6 +133,9 @@ class Scheduler:
 
     def num_reusable(self, tenant: Tenant, tokens: list[int]) -> int:
         return self._sequences.num_reusable(tenant, tokens)
+
+    def in_the_way(self, tenant: Tenant, tokens: list[int]) -> list[Slot]:
+        return self._sequences.in_the_way(tenant, tokens)
 
     async def evaluate(self, tenant: Tenant, tokens: list[int], num_logits: int) -> Logits:
         """The logits that follow each of the last `num_logits` of `tokens`."""
@@ -202,10 +212,9 @@ class Scheduler:
         return plan
 
     async def _run_pass(self, plan: list[tuple[Tenant, _Job, Slot, Chunk]]) -> None:
-        loop = asyncio.get_running_loop()
         self._expected = {tenant for tenant, _, _, chunk in plan if chunk.num_logits}
         self.num_shared_passes += len(self._expected) > 1
-        self._pass_started = started = loop.time()
+        self._pass_started = started = now()
         try:
             results = await self._forward([chunk for *_, chunk in plan])
         except ModelFailed as error:
@@ -215,7 +224,7 @@ class Scheduler:
             return
         finally:
             self._pass_started = None
-        self._learn_pass([chunk for *_, chunk in plan], loop.time() - started)
+        self._learn_pass([chunk for *_, chunk in plan], now() - started)
         for (tenant, job, slot, chunk), logits in zip(plan, results, strict=True):
             slot.tokens += chunk.tokens
             if len(slot.tokens) == len(job.tokens) and self._jobs.get(tenant) is job:

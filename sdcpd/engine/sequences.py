@@ -103,7 +103,24 @@ class Sequences:
             idle, key=lambda slot: (bool(slot.tokens), bool(slot.scope), slot.released_at)
         )
 
-    def _take_slot(self, tenant: Tenant, tokens: list[int]) -> Slot:
+    def in_the_way(self, tenant: Tenant, tokens: list[int]) -> list[Slot]:
+        """The idle slots that a new tenant's `tokens` would overwrite, wholly or in part."""
+        if all(slot.owner for slot in self.slots):
+            return []
+        taken, source, _ = self._choose_slot(tenant, tokens)
+        others = [slot for slot in self.slots if slot is not taken]
+        excess = sum(s.reserved or len(s.tokens) for s in others) + len(tokens)
+        excess -= self._model.capacity
+        overwritten = [] if taken is source else [taken]
+        for idle in self._idle_oldest_first():
+            if excess > 0 and idle is not taken:
+                overwritten.append(idle)
+                excess -= len(idle.tokens)
+        return overwritten
+
+    def _choose_slot(self, tenant: Tenant, tokens: list[int]) -> tuple[Slot, Slot | None, int]:
+        """The idle slot to take, and the slot and length of the longest start of `tokens`."""
+
         def match(slot: Slot) -> int:
             return common_length(slot.tokens, tokens) if tenant.may_use(slot) else 0
 
@@ -112,10 +129,14 @@ class Sequences:
         # Taking a slot over drops its tail, so one with a long tail is only borrowed from.
         continues_it = best.owner is None and length > 0 and 2 * length >= len(best.tokens)
         slot = best if continues_it else self._idle_oldest_first()[0]
-        if slot is not best or length == 0:
+        return slot, best if length else None, length
+
+    def _take_slot(self, tenant: Tenant, tokens: list[int]) -> Slot:
+        slot, source, length = self._choose_slot(tenant, tokens)
+        if slot is not source:
             self.cut(slot, 0)
-            if length > 0:
-                slot.tokens = tokens[: self._model.share_prefix(best.index, slot.index, length)]
+            if source:
+                slot.tokens = tokens[: self._model.share_prefix(source.index, slot.index, length)]
         slot.is_unsaveable = False
         slot.scope, slot.owner, tenant.slot = tenant.scope, tenant, slot
         return slot

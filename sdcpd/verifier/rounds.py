@@ -130,11 +130,7 @@ class LiveSession:
                     await self._recover(resume)
                     self._is_recovered = True
                     if not session.ending:
-                        if saved_kv and self._around.keeper:
-                            # The last token is always computed, for its logits.
-                            tokens = session.tokens[:-1]
-                            await self._around.keeper.restore(self._tenant, tokens, saved_kv)
-                        self._opening_logits = await self._score([*session.tokens], 1)
+                        await self._prefill(saved_kv)
                 finally:
                     self.is_opening = False
                     if not self._is_recovered:
@@ -142,6 +138,15 @@ class LiveSession:
                 cached = min(self._tenant.num_cached or 0, session.prompt_length)
                 session.counts = replace(session.counts, cached=cached)
         return self.state()
+
+    async def _prefill(self, saved_kv: str | None) -> None:
+        tokens = self.session.tokens
+        if keeper := self._around.keeper:
+            await keeper.save_before_overwriting(self._tenant, tokens)
+            if saved_kv:
+                # The last token is always computed, for its logits.
+                await keeper.restore(self._tenant, tokens[:-1], saved_kv)
+        self._opening_logits = await self._score([*tokens], 1)
 
     async def _recover(self, resume: Resume | None) -> None:
         session = self.session

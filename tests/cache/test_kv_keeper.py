@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import os
 
+import pytest
+
 from sdcpd.cache.disk_tier import DiskTier
 from sdcpd.cache.kv_store import KvStore
 from sdcpd.cache.memory_tier import MemoryTier
@@ -43,6 +45,16 @@ async def test_a_prefix_is_reused_to_its_last_matching_token_within_its_scope(tm
         before = cluster.store.kv.prefixes.stats()
         assert await cached(cluster, CHAT[::-1], scope=None) == 0
         assert cluster.store.kv.prefixes.stats() == before
+
+
+@pytest.mark.parametrize("room", [{"num_sequences": 1}, {"capacity": 330}])
+@virtually
+async def test_a_prompt_is_saved_although_the_next_follows_at_once(tmp_path, room):
+    async with caching(tmp_path) as cluster:
+        await cluster.joined(cluster.start_verifier(ToyModel(**room), pass_s=1))
+        for prompt in (CHAT, CHAT[::-1]):
+            await cluster.generate(job(2, prompt=prompt))
+        assert await cached(cluster, CHAT) == 299
 
 
 @virtually
