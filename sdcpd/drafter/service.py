@@ -69,6 +69,7 @@ class Drafter:
         self._earlier = EarlierOutputs()
         self._acceptance = Average(0.0, 64, weight=0)
         self._work: dict[bytes, _Work] = {}
+        self._retiming_s = 0.0  # no session's work, so not reported as the model's time
 
     def routes(self) -> list[Route]:
         return [
@@ -96,7 +97,7 @@ class Drafter:
             await asyncio.sleep(pause_s)
             if self._work:
                 continue
-            tenant, seconds = scheduler.admit(None), []
+            tenant, seconds, busy_s = scheduler.admit(None), [], scheduler.model.busy_s
             with contextlib.suppress(NoRoom, ModelFailed):
                 for length in range(RETIMED_ROWS, RETIMED_ROWS + 4):
                     started = now()
@@ -104,6 +105,7 @@ class Drafter:
                     seconds.append(now() - started)
                 self._experience.learn_best_case(min(seconds[1:]), seconds[0] / RETIMED_ROWS)
             scheduler.release(tenant)
+            self._retiming_s += scheduler.model.busy_s - busy_s
             pause_s = min(2 * pause_s, LONGEST_RETIMING_S)
 
     def status(self) -> Status:
@@ -121,7 +123,7 @@ class Drafter:
             x_step_us=round(1e6 * self._experience.step_s.value),
             x_alpha_milli=round(1000 * self._experience.model_chance.value),
             x_pass_ms=self._scheduler.current_pass_ms,
-            x_model_ms=round(1000 * self._scheduler.model.busy_s),
+            x_model_ms=round(1000 * (self._scheduler.model.busy_s - self._retiming_s)),
         )
 
     def _brief_status(self) -> Status:

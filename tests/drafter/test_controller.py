@@ -95,6 +95,7 @@ async def test_a_drafter_that_started_on_a_busy_machine_comes_to_use_its_model()
         await cluster.generate(job(50, scope=None))
         assert not drafter.model.passes
         await asyncio.sleep(30)
+        assert drafter.model.busy_s > 0 and drafter.service.status().x_model_ms == 0
         await cluster.generate(job(50, scope=None))
         assert cluster.last_output.x_counts.accepted > 20
 

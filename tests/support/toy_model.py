@@ -60,6 +60,7 @@ class ToyModel:
         assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= MAX_PASS_ROWS
         assert len({chunk.sequence for chunk in chunks}) == len(chunks)
         self.passes.append(list(chunks))
+        self.busy_s += 0.001
         results = []
         for chunk in chunks:
             states = self._states[chunk.sequence]
