@@ -69,6 +69,19 @@ def test_attention_matches_plain_arithmetic_whatever_the_order_of_cells(
         assert np.array_equal(alone[0], whole[row])
 
 
+@pytest.mark.parametrize("largest", [65_504, -65_504, 1, 1e-3])
+def test_attention_over_many_like_values_is_accurate_in_any_order(kernels, largest):
+    random = np.random.default_rng(0)
+    queries = 0.1 * random.standard_normal((1, 4, 64), np.float32)
+    keys = random.standard_normal((32_768, 1, 64)).astype(np.float16)
+    values = (largest * random.uniform(0.9, 1, keys.shape)).astype(np.float16)
+    visible = np.ones((1, len(keys)), bool)
+    forwards = kernels.attend(queries, keys, values, visible, 1)
+    assert_close(forwards, native.plain_attention(queries, keys, values, visible), 1e-4)
+    backwards = keys[::-1].copy(), values[::-1].copy()
+    assert np.array_equal(forwards, kernels.attend(queries, *backwards, visible, 1))
+
+
 def test_a_worker_on_a_gpu_leaves_the_kernels_to_llama_cpp():
     assert "uses a GPU" in str(choice.attach_kernels("auto", {Type.Q4_0: 100}, uses_gpu=True))
 
