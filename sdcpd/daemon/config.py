@@ -19,7 +19,7 @@ from sdcpd.transport.identity import BaseUri
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0"
 DEFAULT_DRAFTS = (
-    "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0",
+    "HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M",
     "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0",
 )
 MAX_FILE_BYTES = 1 << 20
