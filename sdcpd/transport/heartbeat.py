@@ -4,15 +4,25 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 
+from sdcpd.clock import now
 from sdcpd.protocol.messages import Status
 from sdcpd.protocol.problems import Problem, to_base64url
 from sdcpd.transport.exchange import Peer
 
 TICK_S = 0.5
-STATUS_TTL_MS = 4000
-REPORT_PERIOD_S = STATUS_TTL_MS / 1000 / 3
+REPORT_PERIOD_S = 3 * TICK_S
+STATUS_TTL_MS = round(3 * REPORT_PERIOD_S * 1000)
 
 log = logging.getLogger(__name__)
+
+
+async def _next_beat(period_s: float) -> None:
+    """Sleeps about a period, to a multiple of it on the clock that all our processes share.
+
+    Waking with cold caches is most of what an idle daemon costs, so its timers wake together.
+    """
+    time_s = now()
+    await asyncio.sleep((round(time_s / period_s) + 1) * period_s - time_s)
 
 
 async def ticks() -> AsyncIterator[float]:
@@ -22,7 +32,7 @@ async def ticks() -> AsyncIterator[float]:
     does not find every status, lease and session expired.
     """
     while True:
-        await asyncio.sleep(TICK_S)
+        await _next_beat(TICK_S)
         yield TICK_S
 
 
@@ -38,4 +48,4 @@ async def report_status(router: Peer, status: Callable[[], Status]) -> None:
             if str(problem) != last_complaint:
                 log.warning("The router did not take our status: %s", problem)
             last_complaint = str(problem)
-        await asyncio.sleep(REPORT_PERIOD_S)
+        await _next_beat(REPORT_PERIOD_S)
