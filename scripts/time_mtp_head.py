@@ -9,15 +9,15 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from sdcpd.daemon.hardware import default_threads
-from sdcpd.daemon.loaded_head import load_head
-from sdcpd.daemon.placement import ModelPlacement
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk
 from sdcpd.models.identity import identify
 from sdcpd.models.mtp import head_of
 from sdcpd.objects.hidden_rows import HiddenRows, create_table
+from sdcpd.planning.hardware import default_threads
+from sdcpd.planning.placement import ModelPlacement
+from sdcpd.worker.loaded_head import load_head
 
 CONTEXT, REPEATS = 128, 15
 

@@ -11,10 +11,10 @@ from statistics import median
 
 import numpy as np
 
-from sdcpd.daemon.hardware import default_threads
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk
+from sdcpd.planning.hardware import default_threads
 
 ROWS, CONTEXTS, REPEATS, SLICE = (1, 2, 4, 8, 16), (128, 2048), 9, 128
 

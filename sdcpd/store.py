@@ -1,10 +1,10 @@
 """All that SDCP's references can point to. The spec calls this the multi-level cache."""
 
 from sdcpd.commit_log.rules import LogStorage
-from sdcpd.commit_log.server import CommitLogServer
+from sdcpd.commit_log.server.routes import CommitLogServer
 from sdcpd.objects.server import ObjectServer
 from sdcpd.objects.shared_memory import SharedMemory
-from sdcpd.prefix_cache.server import PrefixCacheServer
+from sdcpd.prefix_cache.server.routes import PrefixCacheServer
 from sdcpd.transport.routes import Route
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from sdcpd.daemon.config import Config
+from sdcpd.config.settings import Config
 from tests.support.daemon import Daemon, sdcpd
 from tests.support.tiny_checkpoint import write_checkpoint
 from tests.support.tiny_gguf import write_gguf

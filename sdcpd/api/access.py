@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from sdcpd.api.errors import ApiError
+from sdcpd.api_errors import ApiError
 
 
 def is_loopback(host: str) -> bool:

@@ -4,8 +4,8 @@ import contextlib
 
 from aiohttp import web
 
-from sdcpd.api.adapters.call import ApiCall
 from sdcpd.api.backend import Backend
+from sdcpd.api.dialects.common.call import ApiCall
 
 
 async def answer(

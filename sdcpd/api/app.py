@@ -11,25 +11,25 @@ from pathlib import Path
 from aiohttp import web
 
 from sdcpd.api.access import Access
-from sdcpd.api.adapters.bodies import read_json
-from sdcpd.api.adapters.call import ApiCall
-from sdcpd.api.adapters.chat import ChatCompletion
-from sdcpd.api.adapters.completions import TextCompletion
-from sdcpd.api.adapters.embeddings import EmbeddingsCall, RerankCall
-from sdcpd.api.adapters.llama_server import NativeCompletion, NativeInfill
-from sdcpd.api.adapters.messages import MessagesCall
-from sdcpd.api.adapters.responses import ResponsesCall
-from sdcpd.api.adapters.sampling import SamplingFields
-from sdcpd.api.adapters.tokens import Detokenize, Tokenize
 from sdcpd.api.answering import answer
 from sdcpd.api.backend import Backend, Library, ModelListing
 from sdcpd.api.body_reader import MAX_BODY_BYTES, BodyReader
-from sdcpd.api.errors import ApiError, internal_error, unsupported
-from sdcpd.api.ollama import routes as ollama
-from sdcpd.api.ollama.generating import OllamaCall
+from sdcpd.api.dialects.anthropic.messages import MessagesCall
+from sdcpd.api.dialects.common.bodies import read_json
+from sdcpd.api.dialects.common.call import ApiCall
+from sdcpd.api.dialects.common.sampling import SamplingFields
+from sdcpd.api.dialects.llama_server.completion import NativeCompletion, NativeInfill
+from sdcpd.api.dialects.llama_server.tokens import Detokenize, Tokenize
+from sdcpd.api.dialects.ollama import routes as ollama
+from sdcpd.api.dialects.ollama.generating import OllamaCall
+from sdcpd.api.dialects.openai.chat import ChatCompletion
+from sdcpd.api.dialects.openai.completions import TextCompletion
+from sdcpd.api.dialects.openai.embeddings import EmbeddingsCall, RerankCall
+from sdcpd.api.dialects.openai.responses import ResponsesCall
 from sdcpd.api.page_files import PAGE_PATHS, page_routes
-from sdcpd.api.request import GenerationRequest, Json
 from sdcpd.api.streams import EARLY_STREAM
+from sdcpd.api_errors import ApiError, internal_error, unsupported
+from sdcpd.prompting.request import GenerationRequest, Json
 
 # llama-server also answers without the /v1, so some clients' base URLs lack it. Anthropic's
 # clients add one of their own to a base URL that may have it already.

@@ -5,12 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from sdcpd.api.encoding import Encoder
-from sdcpd.api.preparer import Preparer
-from sdcpd.api.request import Json
-from sdcpd.api.served_model import ServedModel
+from sdcpd.api.answers.embeddings import Encoder
+from sdcpd.api.answers.preparer_client import PreparerClient
+from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.models.details import ModelDetails
 from sdcpd.models.identity import ModelFile, ModelKind
+from sdcpd.prompting.request import Json
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ModelCard:
 
 
 @dataclass(frozen=True)
-class LoadedModel:
+class RunningModel:
     card: ModelCard
     memory_bytes: int
     gpu_bytes: int
@@ -54,7 +54,7 @@ class Library(Protocol):
         """None stands for the default model."""
 
     async def cards(self) -> list[ModelCard]: ...
-    async def loaded(self) -> list[LoadedModel]: ...
+    async def loaded(self) -> list[RunningModel]: ...
     async def unload(self, name: str) -> None: ...
     async def pull(self, name: str, report: Callable[[Json], None]) -> None: ...
     async def delete(self, name: str) -> None: ...
@@ -77,7 +77,7 @@ class Backend(Protocol):
     ) -> AbstractAsyncContextManager[Encoder]:
         """The same for an embedding or a reranking model."""
 
-    def use_text(self, name: str | None) -> AbstractAsyncContextManager[Preparer]:
+    def use_text(self, name: str | None) -> AbstractAsyncContextManager[PreparerClient]:
         """Loads no weights, and so never unloads another model."""
 
     async def load(self, name: str, keep_s: float | None) -> None:

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from sdcpd.api.errors import ApiError
-from sdcpd.api.isolation.limits import Activity, doing
-from sdcpd.api.isolation.pool import ProcessPool
+from sdcpd.api_errors import ApiError
+from sdcpd.processes.forking.limits import Activity, doing
+from sdcpd.processes.forking.pool import ProcessPool
 
 MAX_BODY_BYTES = 8 << 20
 BODY_TIMEOUT_S = 120
@@ -27,7 +27,7 @@ T = TypeVar("T")
 class BodyReader:
     """Large bodies are parsed in child processes, which start with the first such body.
 
-    They are not a `Preparer`'s, because only the parsed body says which model it is for.
+    They are not a `PreparerClient`'s, because only the parsed body says which model it is for.
     """
 
     def __init__(self) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 import msgspec
 from aiohttp import web
 
-from sdcpd.api.request import Json
 from sdcpd.api.streams import WRITE_LIMIT_S
+from sdcpd.prompting.request import Json
 
 # Encoding this much takes about a millisecond. A reply that is no longer goes out in one piece.
 PIECE_BYTES = 256 << 10

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 from aiohttp import web
 
-from sdcpd.api.errors import ApiError, internal_error
-from sdcpd.api.request import Json
+from sdcpd.api_errors import ApiError, internal_error
+from sdcpd.prompting.request import Json
 
 # Some clients and proxies give up on a stream that is silent during a long queue or prefill.
 KEEP_ALIVE_S = 10

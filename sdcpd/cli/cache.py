@@ -9,9 +9,9 @@ import click
 
 from sdcpd.cli.options import config_option, json_option, state_option
 from sdcpd.cli.system_service import settings
-from sdcpd.daemon.config import Config
-from sdcpd.daemon.state import claimed
+from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
+from sdcpd.serve.state import claimed
 from sdcpd.sizes import show_size
 
 
@@ -62,8 +62,8 @@ def describe_tiers(tiers: dict[str, dict[str, int]]) -> str:
 def _without_daemon(config: Config, clears: bool) -> Any:
     import asyncio
 
-    from sdcpd.commit_log.lmdb_logs import LmdbLogs
-    from sdcpd.daemon.cache_budgets import disk_use, open_prefix_index
+    from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
+    from sdcpd.planning.cache_budgets import disk_use, open_prefix_index
 
     state = config.state_path
     try:

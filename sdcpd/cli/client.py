@@ -8,9 +8,9 @@ from typing import Any
 
 from sdcpd.api_client import ApiClient, Json, NotUnderstood, Refused, Unreachable
 from sdcpd.cli.system_service import RUNTIME
-from sdcpd.daemon.config import Config
-from sdcpd.daemon.state import DaemonAddress
+from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
+from sdcpd.serve.state import DaemonAddress
 from sdcpd.transport.identity import BaseUri
 
 

@@ -17,12 +17,13 @@ from msgspec.structs import replace
 from sdcpd.api_client import Json, Refused
 from sdcpd.cli.client import DaemonClient, NotRunning
 from sdcpd.cli.system_service import settings
-from sdcpd.daemon.catalogue import Catalogue
-from sdcpd.daemon.config import Config, load_config
+from sdcpd.config.catalogue import Catalogue
+from sdcpd.config.settings import Config, load_config
 from sdcpd.errors import UserError
 from sdcpd.models.progress import progress
 from sdcpd.models.spec import Repository, parse_spec
 from sdcpd.models.store import ModelStore
+from sdcpd.puller.pull import pull
 
 # A first start pulls its model, which may be large.
 START_LIMIT_S = 6 * 3600
@@ -81,7 +82,7 @@ def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:
     if isinstance(spec, Repository):
         _pull_at(daemon, spec)
         return spec.name
-    digest = ModelStore(config.models_path).identify(spec).digest.hex()
+    digest = pull(ModelStore(config.models_path), spec).digest.hex()
     offered = daemon.ask("GET", "/api/tags")["models"]
     return next((model["name"] for model in offered if model["digest"] == digest), None)
 

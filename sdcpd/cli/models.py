@@ -44,24 +44,13 @@ def pull(file: Path | None, drafter: bool | None, as_json: bool, spec: str) -> N
 
 
 def _pull(file: Path | None, drafter: bool | None, spec: str) -> str:
-    from sdcpd.models.drafters import pull_general_drafter
-    from sdcpd.models.spec import Repository, parse_spec
+    from sdcpd.models.spec import parse_spec
     from sdcpd.models.store import ModelStore
+    from sdcpd.puller import pull as puller
 
     with settings(file) as config:
-        store, parsed = ModelStore(config.models_path), parse_spec(spec)
-        # A model that is here already needs no network, and that should stay so.
-        is_from_hub = isinstance(parsed, Repository) and store.find(parsed) is None
-        model = store.identify(parsed)
-        wants_drafter = config.drafts != () if drafter is None else drafter
-        if is_from_hub and wants_drafter and model.kind == "chat":
-            try:
-                pull_general_drafter(store)
-            except UserError as error:
-                click.echo(
-                    f"{model.name} is pulled, but not the general drafter: {error}", err=True
-                )
-    return model.path
+        with_drafter = config.drafts != () if drafter is None else drafter
+        return puller.pull(ModelStore(config.models_path), parse_spec(spec), with_drafter).path
 
 
 @click.group(invoke_without_command=True)
@@ -102,7 +91,7 @@ def list_models(file: Path | None, as_json: bool) -> None:
 @click.argument("name")
 def show(file: Path | None, as_json: bool, name: str) -> None:
     """Describe a stored or configured model, or a GGUF file. --json adds all of its metadata."""
-    from sdcpd.daemon.catalogue import Catalogue
+    from sdcpd.config.catalogue import Catalogue
     from sdcpd.models.details import read_details
     from sdcpd.models.gguf_header import read_trained_context
     from sdcpd.models.identity import read_kind

@@ -16,9 +16,9 @@ from sdcpd.cli.options import (
     threads_option,
 )
 from sdcpd.cli.system_service import settings
-from sdcpd.daemon.config import Config, load_config
-from sdcpd.daemon.logs import log_to_stderr
+from sdcpd.config.settings import Config, load_config
 from sdcpd.errors import UserError
+from sdcpd.processes.log_format import log_to_stderr
 from sdcpd.transport.identity import BaseUri, Identity, Role
 
 
@@ -39,9 +39,9 @@ def serve(file: Path | None, **flags: object) -> None:
     """
     config = load_config(file, flags)
     log_to_stderr("router", config.log_level)
-    from sdcpd.daemon.kernel_choice import KernelChoice
-    from sdcpd.daemon.serve import Daemon
-    from sdcpd.daemon.startup import run_with_signals
+    from sdcpd.planning.kernel_choice import KernelChoice
+    from sdcpd.serve.daemon import Daemon
+    from sdcpd.serve.startup import run_with_signals
 
     run_with_signals(Daemon(KernelChoice(config).settled()).run)
 
@@ -103,9 +103,9 @@ def _role_command(role: Role, summary: str, model_help: str) -> click.Command:
         model: str | None,
         **flags: object,
     ) -> None:
-        from sdcpd.daemon.kernel_choice import KernelChoice
-        from sdcpd.daemon.standalone import run_role
-        from sdcpd.daemon.startup import run_with_signals
+        from sdcpd.cli.standalone_role import run_role
+        from sdcpd.planning.kernel_choice import KernelChoice
+        from sdcpd.serve.startup import run_with_signals
 
         config = load_config(file, flags)
         log_to_stderr(role, config.log_level)

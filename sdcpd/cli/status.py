@@ -89,7 +89,7 @@ def doctor(
 
     Exits with 1 if there is a problem. Stop the daemon first for true timings.
     """
-    from sdcpd.daemon.doctor import examine
+    from sdcpd.cli.doctor import examine
 
     findings = []
     if spec:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from sdcpd.daemon.config import Config, load_config
+from sdcpd.config.settings import Config, load_config
 
 HOME = Path("/var/lib/sdcpd")
 CONFIG = Path("/etc/sdcpd/sdcpd.toml")

@@ -8,7 +8,7 @@ import numpy as np
 from sdcpd.drafter.draft import Draft
 from sdcpd.drafter.sampler import Guess, Sampler
 from sdcpd.engine.scheduler import NoRoom, Scheduler
-from sdcpd.prefix_cache.client import PrefixCacheClient
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.protocol.messages import BAN
 from sdcpd.protocol.sampling import Logits
 

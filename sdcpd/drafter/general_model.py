@@ -21,9 +21,9 @@ from sdcpd.drafter.draft import Draft
 from sdcpd.drafter.draft_model import DraftModel
 from sdcpd.drafter.sampler import RIVAL_MARGIN, Guess, Sampler
 from sdcpd.drafter.translation import OPEN_TOKENS, Candidates, Transcript, split_after
-from sdcpd.engine.byte_tokenizer import ByteTokenizer
 from sdcpd.engine.scheduler import Scheduler
-from sdcpd.prefix_cache.client import PrefixCacheClient
+from sdcpd.engine.text.byte_tokenizer import ByteTokenizer
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.protocol import sampling
 from sdcpd.protocol.noise import Ids
 from sdcpd.protocol.sampling import Logits

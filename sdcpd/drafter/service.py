@@ -24,7 +24,7 @@ from sdcpd.drafter.vocabularies import Vocabularies, Vocabulary
 from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.scheduler import NoRoom, Scheduler
 from sdcpd.objects.client import ObjectClient
-from sdcpd.prefix_cache.client import PrefixCacheClient
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.protocol.digests import extend_digest, prompt_digest
 from sdcpd.protocol.logit_processor import GrammarFailed, LogitProcessor, fits
 from sdcpd.protocol.messages import Assignment, Contract, LogitOptions, Rule, Status

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-from sdcpd.engine.byte_tokenizer import ByteTokenizer
 from sdcpd.engine.llama import LlamaModel
-from sdcpd.engine.model import MAX_PASS_ROWS, Chunk
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.engine.model import Chunk
+from sdcpd.engine.text.byte_tokenizer import ByteTokenizer
+from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.models.kv_sizes import MAX_PASS_ROWS
 from sdcpd.protocol.speed import LONGEST_DRAFT_WEIGHED, speed_up
 
 OPENINGS = (

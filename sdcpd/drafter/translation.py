@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from sdcpd.engine.byte_tokenizer import ByteTokenizer
+from sdcpd.engine.text.byte_tokenizer import ByteTokenizer
 
 # Later text can change how the end of a text is split, so this many tokens stay open to that.
 OPEN_TOKENS = 6

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sdcpd.clock import now
-from sdcpd.engine.byte_tokenizer import ByteTokenizer
-from sdcpd.engine.grammar import Grammars
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.engine.text.byte_tokenizer import ByteTokenizer
+from sdcpd.engine.text.grammar import Grammars
+from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 from sdcpd.protocol.problems import Problem, to_base64url
 from sdcpd.transport.exchange import Peer

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from sdcpd.engine.library import llama
-from sdcpd.engine.model import EXPERT_TENSORS
+from sdcpd.models.identity import EXPERT_TENSORS
 
 Kind = Literal["cpu", "dedicated", "integrated"]
 # By ggml's number for the type of a device. It has other types, which hold no weights.

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcpd.engine.encoder_inputs import EncoderInputs
 from sdcpd.engine.kernels.native import Kernels
 from sdcpd.engine.library import last_errors, llama, open_model
 from sdcpd.engine.model import ModelFailed
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.engine.text.encoder_inputs import EncoderInputs
+from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 
 # Short inputs share a pass of this many tokens, which reads each weight once for them all. Every

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from sdcpd.engine.devices import ExpertsOnCpu
 from sdcpd.engine.kernels.choice import KernelPath
 from sdcpd.engine.library import last_errors, llama, open_model
-from sdcpd.engine.model import MAX_PASS_ROWS, Capabilities, Chunk, ModelFailed
-from sdcpd.engine.window_sizes import num_sequence_ids, num_window_cells
+from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
 from sdcpd.errors import UserError
+from sdcpd.models.kv_sizes import MAX_PASS_ROWS, num_sequence_ids, num_window_cells
 from sdcpd.protocol.sampling import Logits
 
 # What our kernels leave to ggml in such a pass takes less time than starting its threads would.

@@ -6,12 +6,6 @@ from typing import Protocol
 
 from sdcpd.protocol.sampling import Logits
 
-MAX_PASS_ROWS = 256
-# The size of each type of KV, as a share of float16's.
-KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64, "q4_0": 18 / 64}
-# How the names of a layer's routed experts begin, as a regular expression.
-EXPERT_TENSORS = r"ffn_\w+_(ch)?exps\."
-
 
 @dataclass(frozen=True)
 class Chunk:

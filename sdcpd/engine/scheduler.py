@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sdcpd.clock import now
-from sdcpd.engine.kv_pool import Claim, KvPool, Slot
-from sdcpd.engine.model import MAX_PASS_ROWS, Chunk, Model, ModelFailed
+from sdcpd.engine.kv.pool import Claim, KvPool, Slot
+from sdcpd.engine.model import Chunk, Model, ModelFailed
 from sdcpd.errors import InvariantBroken
+from sdcpd.models.kv_sizes import MAX_PASS_ROWS
 from sdcpd.protocol.sampling import Logits
 
 # Chunked prefill. A pass takes many prompt tokens when no stream is waiting for it, and few when

@@ -5,7 +5,6 @@ from typing import Literal
 
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
-from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore, Stored
 
 # It drafts text, which serves a target of any vocabulary.
@@ -32,12 +31,6 @@ def could_pay(drafter_bytes: int, target: ModelFile) -> bool:
 def is_general_drafter(model: Stored) -> bool:
     """In any quantisation, whether it was pulled or imported."""
     return "smollm2-135m-instruct" in model.name.lower()
-
-
-def pull_general_drafter(store: ModelStore) -> None:
-    """Unless the store has it already. Raises UserError."""
-    if not any(map(is_general_drafter, store.stored())):
-        store.identify(parse_spec(GENERAL_DRAFTER))
 
 
 def stored_drafters(store: ModelStore, target: ModelFile) -> list[ModelFile]:

@@ -14,7 +14,6 @@ from gguf import PoolingType, TokenType
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from sdcpd.engine.model import EXPERT_TENSORS
 from sdcpd.errors import UserError
 from sdcpd.models.gguf_header import TensorInfo, read_header, read_leading_metadata
 from sdcpd.models.gguf_names import parts_of
@@ -40,6 +39,8 @@ ENCODER_ARCHITECTURES = (
 )
 # Our converter's own key, since GGUF's context length must be that of the position table.
 USUAL_CONTEXT_KEY = "sdcpd.usual_context_length"
+# How the names of a layer's routed experts begin, as a regular expression.
+EXPERT_TENSORS = r"ffn_\w+_(ch)?exps\."
 MAX_REMEMBERED_KINDS = 1024
 # Those whose head for multi-token prediction (MTP) has been tested against llama.cpp's drafts.
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
@@ -47,7 +48,7 @@ MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 ModelKind = Literal["chat", "embedding", "reranker"]
 
 
-class MtpHead(Struct, frozen=True):
+class MtpHeadFacts(Struct, frozen=True):
     """An extra layer in a model's file, which guesses further tokens from its hidden rows."""
 
     layer: int
@@ -84,7 +85,7 @@ class ModelFile(Struct, frozen=True):
     hidden_size: int = 0
     feed_forward_size: int = 0
     num_heads: int = 0
-    mtp_head: MtpHead | None = None
+    mtp_head: MtpHeadFacts | None = None
     # Whether these facts are about that head alone, as a drafter runs it.
     is_head: bool = False
     # The sliding window, and the part of `kv_bytes_per_token` that is needed only within it.
@@ -178,7 +179,7 @@ def _kind(metadata: dict[str, Any], tensor_names: Container[str]) -> ModelKind:
 
 def _mtp_head(
     metadata: dict[str, Any], tensors: dict[str, TensorInfo], layers: Layers
-) -> MtpHead | None:
+) -> MtpHeadFacts | None:
     layer = _number(metadata, "block_count", 0) - 1
     # Some files announce a head, but were written without its tensors.
     if (
@@ -188,7 +189,7 @@ def _mtp_head(
     ):
         return None
     own = (tensor for name, tensor in tensors.items() if name.startswith(f"blk.{layer}."))
-    return MtpHead(layer, sum(t.num_bytes for t in own), layers.head_kv_bytes_per_token())
+    return MtpHeadFacts(layer, sum(t.num_bytes for t in own), layers.head_kv_bytes_per_token())
 
 
 def _bytes_by_layer(tensors: dict[str, TensorInfo], pattern: str) -> tuple[int, ...]:

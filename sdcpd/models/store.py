@@ -14,7 +14,7 @@ import hashlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -22,10 +22,8 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from sdcpd.errors import UserError
-from sdcpd.models.checkpoint import weight_files
-from sdcpd.models.convert import SETTINGS_FILES, Converter, space_needed
+from sdcpd.models.checkpoint_files import files_to_convert
 from sdcpd.models.gguf_header import read_header
-from sdcpd.models.gguf_names import choose_gguf
 from sdcpd.models.identity import ModelFile, identify
 from sdcpd.models.spec import Folder, GgufFile, Repository, Spec
 
@@ -155,9 +153,7 @@ class ModelStore:
                     raise UserError(
                         f"{name} is stored already. `sdcpd models remove {name}` deletes it."
                     )
-                _check_space(
-                    output, sum(os.fstat(file.fileno()).st_size for file in parts.values())
-                )
+                check_space(output, sum(os.fstat(file.fileno()).st_size for file in parts.values()))
                 for part, source in parts.items():
                     with (output / part).open("wb") as copy:
                         shutil.copyfileobj(source, copy)
@@ -168,19 +164,29 @@ class ModelStore:
         return name
 
     def identify(self, spec: Spec) -> ModelFile:
-        """Reads the facts about a model, which is pulled first if it is not here."""
-        return identify(self._pull(spec), spec.name, self._root / "digests")
+        """Reads the facts about a model that is here. Raises UserError if it must be pulled."""
+        path = self.find(spec)
+        if path is None:
+            raise UserError(f"{spec.name} is not pulled yet; run `sdcpd pull {spec.name}`.")
+        return self.identify_file(path, spec.name)
 
-    def _pull(self, spec: Spec) -> Path:
-        if isinstance(spec, GgufFile):
-            return spec.path
-        if found := self.find(spec):
-            return found
+    def fill(self, spec: Repository | Folder, write: Callable[[Path, Path], None]) -> None:
+        """Stores a model, unless another process does so first. Raises UserError.
+
+        `write` gets a folder for downloads, which outlives an interrupted pull for the next to
+        use, and an empty folder in which to leave the model's files.
+        """
         place = self._place(spec)
+        downloads = _beside(place, "downloads")
         try:
             place.parent.mkdir(parents=True, exist_ok=True)
             with _lock(place, spec.name):
-                return self.find(spec) or self._fill(spec, place)
+                if self.find(spec):
+                    return
+                with _filling(place) as output:
+                    write(downloads, output)
+                    _finish(output, place)
+                shutil.rmtree(downloads, ignore_errors=True)
         except OSError as error:
             raise UserError(f"{spec.name} could not be stored in {self._root}: {error}") from None
 
@@ -189,25 +195,10 @@ class ModelStore:
             return self._root / "v1" / spec.id.lower() / spec.quantisation
         # Named after the files' sizes and times, so that a changed folder is converted again.
         stats = sorted(
-            (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in _sources(spec.path)
+            (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in files_to_convert(spec.path)
         )
         version = hashlib.sha256(repr((spec.path, stats)).encode()).hexdigest()[:16]
         return self._root / "v1" / ".local" / version / spec.quantisation
-
-    def _fill(self, spec: Repository | Folder, place: Path) -> Path:
-        # Downloads outlive an interrupted pull, for the next to use; half-written output does not.
-        downloads = _beside(place, "downloads")
-        with _filling(place) as output:
-            if isinstance(spec, Repository):
-                _fetch(spec, downloads, output)
-            else:
-                converter = Converter(spec.path, spec.quantisation)
-                weight_bytes = sum(path.stat().st_size for path in _sources(spec.path))
-                _check_space(output, space_needed(weight_bytes, spec.quantisation))
-                converter.convert(output / f"{spec.path.name}-{spec.quantisation}.gguf")
-            _finish(output, place)
-        shutil.rmtree(downloads, ignore_errors=True)
-        return _ggufs_in(place)[0]
 
 
 @contextlib.contextmanager
@@ -230,12 +221,6 @@ def _finish(output: Path, place: Path) -> None:
     output.rename(place)
 
 
-def _sources(folder: Path) -> list[Path]:
-    names = [path.name for path in folder.iterdir()]
-    settings = [name for name in SETTINGS_FILES if (folder / name).is_file()]
-    return [folder / name for name in settings + weight_files(names)]
-
-
 def _lock(place: Path, name: str) -> FileLock:
     lock = FileLock(_beside(place, "lock"), timeout=LOCK_WAIT_S)
     try:
@@ -246,42 +231,7 @@ def _lock(place: Path, name: str) -> FileLock:
     return lock
 
 
-def _fetch(spec: Repository, downloads: Path, output: Path) -> None:
-    # Imported late: it is slow to load, and a daemon whose models are pulled never needs it.
-    from sdcpd.models.hub import HubRepository
-
-    print(f"Pulling {spec.name}", file=sys.stderr, flush=True)
-    hub = HubRepository(spec.id)
-    # huggingface_hub keeps partial files here when it is killed, and never uses them again.
-    shutil.rmtree(downloads / ".cache", ignore_errors=True)
-
-    def bytes_to_fetch(names: list[str]) -> int:
-        return sum(hub.bytes_to_fetch(name, downloads) for name in names)
-
-    if parts := choose_gguf(spec.id, hub.files, spec.quantisation):
-        _check_space(output, bytes_to_fetch(parts))
-        for path in [hub.download(name, downloads) for name in parts]:
-            path.rename(output / path.name)
-        return
-    weights = weight_files(hub.files)
-    if not weights:
-        raise UserError(f"{spec.id} has neither GGUF files nor model*.safetensors; choose another.")
-    for name in SETTINGS_FILES:
-        if name in hub.files:
-            hub.download(name, (downloads / name).parent)
-    try:
-        converter = Converter(downloads, spec.quantisation)
-    except UserError:
-        shutil.rmtree(downloads, ignore_errors=True)  # no later pull could go on from these
-        raise
-    converted_bytes = space_needed(sum(map(hub.size_of, weights)), spec.quantisation)
-    _check_space(output, bytes_to_fetch(weights) + converted_bytes)
-    for name in weights:
-        hub.download(name, downloads)
-    converter.convert(output / f"{spec.id.split('/')[1]}-{spec.quantisation}.gguf")
-
-
-def _check_space(folder: Path, needed_bytes: int) -> None:
+def check_space(folder: Path, needed_bytes: int) -> None:
     free_bytes = shutil.disk_usage(folder).free
     if free_bytes < needed_bytes + SPARE_BYTES:
         raise UserError(

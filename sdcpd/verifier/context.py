@@ -8,7 +8,7 @@ from sdcpd.commit_log.client import CommitLogClient
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.errors import InvariantBroken
 from sdcpd.objects.client import ObjectClient
-from sdcpd.prefix_cache.client import PrefixCacheClient
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.transport.exchange import Peer
 from sdcpd.verifier.tally import Tally
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sdcpd.engine.kv_pool import Slot
+from sdcpd.engine.kv.pool import Slot
 from sdcpd.engine.model import Chunk
 from sdcpd.objects.hidden_rows import KEY_TOKENS, HiddenRows, Rows, keys_of
 

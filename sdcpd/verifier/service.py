@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sdcpd.commit_log.client import CommitLogClient
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.objects.client import ObjectClient
-from sdcpd.prefix_cache.client import PrefixCacheClient
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.protocol.digests import prompt_digest
 from sdcpd.protocol.logit_processor import CompileGrammar, GrammarFailed, LogitProcessor, fits
 from sdcpd.protocol.messages import (

@@ -3,14 +3,14 @@ import random
 
 import pytest
 
-from sdcpd.api.adapters.chat import ChatCompletion
-from sdcpd.api.adapters.completions import TextCompletion
-from sdcpd.api.adapters.messages import MessagesCall
-from sdcpd.api.adapters.responses import ResponsesCall
-from sdcpd.api.errors import ApiError
-from sdcpd.api.prompts import PromptEncoder
-from sdcpd.engine.grammar import Grammars
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.api.dialects.anthropic.messages import MessagesCall
+from sdcpd.api.dialects.openai.chat import ChatCompletion
+from sdcpd.api.dialects.openai.completions import TextCompletion
+from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api_errors import ApiError
+from sdcpd.engine.text.grammar import Grammars
+from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.preparer.prompts import PromptEncoder
 from sdcpd.protocol import codec
 from sdcpd.protocol.messages import LogitOptions
 

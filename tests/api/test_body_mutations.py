@@ -6,16 +6,17 @@ import random
 
 import pytest
 
-from sdcpd.api import gbnf, schemas
-from sdcpd.api.adapters.chat import ChatCompletion
-from sdcpd.api.adapters.completions import TextCompletion
-from sdcpd.api.adapters.llama_server import NativeCompletion, NativeInfill
-from sdcpd.api.adapters.messages import MessagesCall
-from sdcpd.api.adapters.responses import ResponsesCall
-from sdcpd.api.defaults import ModelDefaults
-from sdcpd.api.errors import ApiError
-from sdcpd.api.ollama.generating import OllamaChat, OllamaGenerate
-from sdcpd.api.request import Chat
+from sdcpd.api.dialects.anthropic.messages import MessagesCall
+from sdcpd.api.dialects.llama_server.completion import NativeCompletion, NativeInfill
+from sdcpd.api.dialects.ollama.generating import OllamaChat, OllamaGenerate
+from sdcpd.api.dialects.openai.chat import ChatCompletion
+from sdcpd.api.dialects.openai.completions import TextCompletion
+from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api_errors import ApiError
+from sdcpd.preparer import gbnf
+from sdcpd.prompting import schemas
+from sdcpd.prompting.defaults import ModelDefaults
+from sdcpd.prompting.request import Chat
 from sdcpd.protocol import codec
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}

@@ -10,10 +10,10 @@ import anthropic
 import psutil
 import pytest
 
+from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.body_reader import SMALL_BODY_BYTES
-from sdcpd.api.defaults import ModelDefaults
-from sdcpd.api.preparer import Preparer
 from sdcpd.models.identity import identify
+from sdcpd.prompting.defaults import ModelDefaults
 from tests.support.daemon import Daemon, is_gone, user_says, wait_for
 from tests.support.tiny_checkpoint import TEMPLATE
 from tests.support.tiny_gguf import write_gguf
@@ -77,7 +77,7 @@ def chain_of_definitions(length):
 
 def fork_servers(daemon):
     children = psutil.Process(daemon.process.pid).children()
-    return [child for child in children if "sdcpd.api.isolation.fork_server" in child.cmdline()]
+    return [child for child in children if "sdcpd.processes.forking.fork_server" in child.cmdline()]
 
 
 @contextlib.contextmanager
@@ -185,7 +185,7 @@ async def test_a_wrong_file_as_the_template_gets_a_warning_at_the_start(
     async def model_file():
         return identify(capitals_model, "capitals", tmp_path)
 
-    preparer = Preparer(model_file, CONTEXT, ModelDefaults(chat_template=template))
+    preparer = PreparerClient(model_file, CONTEXT, ModelDefaults(chat_template=template))
     try:
         await preparer.start()
     finally:

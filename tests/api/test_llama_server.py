@@ -7,7 +7,7 @@ import string
 
 import pytest
 
-from sdcpd.api.adapters.llama_server import LineLimits
+from sdcpd.api.dialects.llama_server.completion import LineLimits
 from tests.support.daemon import Daemon
 from tests.support.tiny_gguf import write_gguf
 

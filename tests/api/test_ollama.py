@@ -11,11 +11,11 @@ import ollama
 import psutil
 import pytest
 
-from sdcpd.api.errors import ApiError
-from sdcpd.api.ollama.bodies import Named
-from sdcpd.api.ollama.generating import OllamaChat
-from tests.models.stand_in_hub import StandInHub
+from sdcpd.api.dialects.ollama.bodies import Named
+from sdcpd.api.dialects.ollama.generating import OllamaChat
+from sdcpd.api_errors import ApiError
 from tests.support.daemon import Daemon, sdcpd, user_says, wait_for
+from tests.support.stand_in_hub import StandInHub
 from tests.support.templates import FAMILIES
 from tests.support.tiny_gguf import write_gguf
 

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from sdcpd.api.adapters.chat import ChatCompletion
-from sdcpd.api.adapters.completions import TextCompletion
-from sdcpd.api.adapters.messages import MessagesCall
-from sdcpd.api.adapters.responses import ResponsesCall
-from sdcpd.api.defaults import ModelDefaults, SamplingDefaults
-from sdcpd.api.errors import ApiError
-from sdcpd.api.request import ChatMessage, ToolCall
+from sdcpd.api.dialects.anthropic.messages import MessagesCall
+from sdcpd.api.dialects.openai.chat import ChatCompletion
+from sdcpd.api.dialects.openai.completions import TextCompletion
+from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.defaults import ModelDefaults, SamplingDefaults
+from sdcpd.prompting.request import ChatMessage, ToolCall
 from sdcpd.protocol.messages import Sampling
 from tests.support.daemon import user_says
 

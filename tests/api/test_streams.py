@@ -6,7 +6,7 @@ from aiohttp.test_utils import TestClient as Client
 from aiohttp.test_utils import TestServer as Server
 
 from sdcpd.api import streams
-from sdcpd.api.errors import ApiError
+from sdcpd.api_errors import ApiError
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from aiohttp.test_utils import TestServer
 from sdcpd.api import streams
 from sdcpd.api.access import Access
 from sdcpd.api.app import FrontEnd
-from sdcpd.api.errors import ApiError
+from sdcpd.api_errors import ApiError
 from tests.support.daemon import user_says
 
 

@@ -9,9 +9,10 @@ from functools import partial
 import lmdb
 import pytest
 
-from sdcpd.commit_log import lmdb_logs, rules
-from sdcpd.commit_log.lmdb_logs import LmdbLogs
-from sdcpd.commit_log.server import CommitLogServer
+from sdcpd.commit_log import rules
+from sdcpd.commit_log.server import lmdb_logs
+from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
+from sdcpd.commit_log.server.routes import CommitLogServer
 from sdcpd.protocol import codec
 from sdcpd.protocol.problems import Code, Problem
 from sdcpd.protocol.records import Record

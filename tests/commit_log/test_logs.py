@@ -8,7 +8,7 @@ import lmdb
 import pytest
 
 from sdcpd.commit_log import rules
-from sdcpd.commit_log.lmdb_logs import LmdbLogs
+from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
 from sdcpd.errors import UserError
 from sdcpd.protocol.problems import Code, Problem
 

@@ -3,14 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
-from sdcpd.daemon.config import Config, ModelEntry
-from sdcpd.daemon.layout import lay_out
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.config.settings import Config, ModelEntry
+from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import GENERAL_DRAFTER, advice_to_pull, stored_drafters
 from sdcpd.models.gguf_header import without_weights
 from sdcpd.models.identity import ModelFile, identify
 from sdcpd.models.store import ModelStore
+from sdcpd.planning.layout import lay_out
 from tests.support.daemon import Daemon, free_port, joined, wait_for
 from tests.support.tiny_gguf import write_gguf
 

@@ -7,11 +7,11 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from sdcpd.daemon import hardware, layout
-from sdcpd.daemon.config import Config
-from sdcpd.daemon.layout import lay_out
+from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
+from sdcpd.planning import hardware, layout
+from sdcpd.planning.layout import lay_out
 from tests.support.daemon import Daemon, is_gone, sdcpd, user_says, wait_for
 from tests.support.templates import FAMILIES
 from tests.support.tiny_gguf import write_gguf

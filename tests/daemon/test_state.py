@@ -15,14 +15,14 @@ import lmdb
 import pytest
 
 from sdcpd.commit_log import rules
-from sdcpd.commit_log.lmdb_logs import RETENTION_S, LmdbLogs
-from sdcpd.commit_log.log_file import DAMAGED_RETENTION_S
-from sdcpd.daemon.config import Config
-from sdcpd.daemon.resources import DaemonResources
-from sdcpd.daemon.state import DaemonAddress
+from sdcpd.commit_log.server.lmdb_logs import RETENTION_S, LmdbLogs
+from sdcpd.commit_log.server.log_file import DAMAGED_RETENTION_S
+from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.lmdb_damage import find_damage
 from sdcpd.prefix_cache.blocks import Block, checksum, root_name
+from sdcpd.serve.resources import DaemonResources
+from sdcpd.serve.state import DaemonAddress
 from tests.support.commit_logs import NextLog, num_committed
 from tests.support.daemon import Daemon, sdcpd, wait_for
 

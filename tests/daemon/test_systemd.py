@@ -50,7 +50,7 @@ def test_systemd_hears_of_progress_readiness_life_and_a_draining_stop(tmp_path, 
 
 
 def test_lines_for_the_journal_carry_their_priority(tmp_path):
-    code = "import logging, sdcpd.daemon.logs as l; l.log_to_stderr('x', 'info')"
+    code = "import logging, sdcpd.processes.log_format as l; l.log_to_stderr('x', 'info')"
     code += "; logging.warning('a\\nb')"
     with (tmp_path / "journal").open("w") as journal:
         stream = os.fstat(journal.fileno())
@@ -90,7 +90,7 @@ def test_the_unit_is_hardened_with_and_without_a_gpu(tmp_path):
 def test_installing_again_keeps_the_settings_and_the_gpu_and_uninstalling_keeps_data(staged):
     root, make = staged
     python, config = root / "opt/sdcpd/bin/python", root / "etc/sdcpd/sdcpd.toml"
-    check = "from sdcpd.daemon.serve import Daemon; import sdcpd; print(sdcpd.__file__)"
+    check = "from sdcpd.serve.daemon import Daemon; import sdcpd; print(sdcpd.__file__)"
     assert str(root) in subprocess.check_output([python, "-I", "-c", check], text=True)
     assert str(root) not in (root / "usr/local/bin/sdcpd").read_text()
     drop_in = root / "usr/local/lib/systemd/system/sdcpd.service.d/gpu.conf"

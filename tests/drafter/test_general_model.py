@@ -7,13 +7,13 @@ import random
 import numpy as np
 import pytest
 
-from sdcpd.daemon.vocabulary_server import pack_vocabulary
 from sdcpd.drafter.lookup import Lookup
 from sdcpd.drafter.translation import Transcript
 from sdcpd.drafter.vocabularies import RETRY_S, Vocabularies, Vocabulary
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.protocol.messages import LogitOptions, Origin, Rule, Sampling
 from sdcpd.protocol.problems import to_base64url
+from sdcpd.serve.vocabulary_server import pack_vocabulary
 from sdcpd.transport.exchange import Peer
 from sdcpd.transport.identity import Role
 from sdcpd.transport.routes import Route

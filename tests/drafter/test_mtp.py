@@ -17,9 +17,6 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from gguf import GGUFReader, dequantize
 
-from sdcpd.daemon.layout import ModelPlacement
-from sdcpd.daemon.loaded_head import load_head
-from sdcpd.daemon.loaded_model import load_model
 from sdcpd.drafter.controller import DraftToken, Source
 from sdcpd.drafter.draft import Draft
 from sdcpd.drafter.mtp_model import MtpModel
@@ -29,9 +26,12 @@ from sdcpd.engine.scheduler import Scheduler
 from sdcpd.models.identity import identify
 from sdcpd.models.mtp import head_of
 from sdcpd.objects.hidden_rows import KEY_TOKENS, NUM_ROWS, HiddenRows, create_table, keys_of
+from sdcpd.planning.placement import ModelPlacement
 from sdcpd.protocol.messages import BAN
 from sdcpd.token_lists import common_length
 from sdcpd.verifier.row_publisher import RowPublisher
+from sdcpd.worker.loaded_head import load_head
+from sdcpd.worker.loaded_model import load_model
 from tests.support.real_engine import in_new_process
 from tests.support.tiny_gguf import write_gguf
 

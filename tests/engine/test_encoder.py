@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from sdcpd.engine.encoder import MAX_PACK_INPUTS, LlamaEncoder
 from sdcpd.engine.model import ModelFailed
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.engine.text.tokenizer import Tokenizer
 from tests.support.encoders import RERANKER, TEXTS, cosines, real_file, write_qwen3_encoder
 from tests.support.tiny_checkpoint import MARKERS
 

@@ -10,7 +10,7 @@ from sdcpd.engine.kernels.native import supported_variants
 from sdcpd.engine.library import llama
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk, ModelFailed
-from sdcpd.engine.recurrent import RecurrentModel
+from sdcpd.engine.rollback.recurrent import RecurrentModel
 from sdcpd.models.identity import identify
 from tests.support.families import FAMILIES
 from tests.support.real_engine import attach, feed, in_new_process

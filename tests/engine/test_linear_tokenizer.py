@@ -4,11 +4,11 @@ import random
 import pytest
 from gguf import GGUFWriter, TokenType
 
-from sdcpd.engine import linear_tokenizer
-from sdcpd.engine.deep_stack import with_stack_for
-from sdcpd.engine.linear_tokenizer import PIECE, LinearTokenizer, TooManyTokens
-from sdcpd.engine.spellings import pattern_for
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.engine.text import linear_tokenizer
+from sdcpd.engine.text.deep_stack import with_stack_for
+from sdcpd.engine.text.linear_tokenizer import PIECE, LinearTokenizer, TooManyTokens
+from sdcpd.engine.text.spellings import pattern_for
+from sdcpd.engine.text.tokenizer import Tokenizer
 from tests.support.tiny_checkpoint import MARKERS, tokenizer_definition
 from tests.support.tiny_gguf import write_settings
 

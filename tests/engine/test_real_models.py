@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sdcpd.engine.kernels.native import supported_variants
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.engine.text.tokenizer import Tokenizer
 from tests.support.daemon import sdcpd
 from tests.support.plain_llama import mean_divergence, plain_logits
 from tests.support.real_engine import all_logits, in_new_process, logits_under_every_schedule

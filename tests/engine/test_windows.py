@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from sdcpd.engine import windowed
 from sdcpd.engine.kernels.native import supported_variants
 from sdcpd.engine.library import _listeners
 from sdcpd.engine.llama import LlamaModel
-from sdcpd.engine.model import MAX_PASS_ROWS, Chunk, ModelFailed
-from sdcpd.engine.window_sizes import MARGIN_TOKENS, num_window_cells
-from sdcpd.engine.windowed import WindowedModel
+from sdcpd.engine.model import Chunk, ModelFailed
+from sdcpd.engine.rollback import windowed
+from sdcpd.engine.rollback.windowed import WindowedModel
 from sdcpd.models.identity import identify
+from sdcpd.models.kv_sizes import MARGIN_TOKENS, MAX_PASS_ROWS, num_window_cells
 from tests.support.real_engine import attach, feed, in_new_process
 from tests.support.tiny_gguf import WINDOW, write_gguf
 

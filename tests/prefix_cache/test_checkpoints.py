@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from sdcpd.engine.checkpoints import NEAR_TOKENS, PERIOD_TOKENS, plan_checkpoint
-from sdcpd.engine.recurrent import RecurrentModel
-from sdcpd.prefix_cache import checkpoint_client
+from sdcpd.engine.rollback.checkpoints import NEAR_TOKENS, PERIOD_TOKENS, plan_checkpoint
+from sdcpd.engine.rollback.recurrent import RecurrentModel
 from sdcpd.prefix_cache.blocks import LAST_PIECE
+from sdcpd.prefix_cache.client import checkpoint_client
 from tests.prefix_cache.test_client import cached, caching
 from tests.support.cluster import job
 from tests.support.toy_model import STOP, ToyHybrid, decode_plainly

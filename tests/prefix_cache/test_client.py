@@ -6,10 +6,10 @@ import os
 
 import pytest
 
-from sdcpd.prefix_cache.disk_tier import DiskTier
-from sdcpd.prefix_cache.index import PrefixIndex
 from sdcpd.prefix_cache.memory_tier import MemoryTier
-from sdcpd.prefix_cache.server import PrefixCacheServer
+from sdcpd.prefix_cache.server.disk_tier import DiskTier
+from sdcpd.prefix_cache.server.index import PrefixIndex
+from sdcpd.prefix_cache.server.routes import PrefixCacheServer
 from sdcpd.protocol.problems import Code, Problem
 from sdcpd.transport.identity import Role
 from tests.conformance.actors import Actor, HandSession

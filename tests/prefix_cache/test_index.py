@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcpd.prefix_cache import disk_tier, index
 from sdcpd.prefix_cache.blocks import Block, block_name, checksum, root_name
-from sdcpd.prefix_cache.disk_tier import DiskTier
-from sdcpd.prefix_cache.index import LEASE_S, PrefixIndex
 from sdcpd.prefix_cache.memory_tier import PAGE_BYTES, MemoryTier
-from sdcpd.prefix_cache.server import PrefixCacheServer
+from sdcpd.prefix_cache.server import disk_tier, index
+from sdcpd.prefix_cache.server.disk_tier import DiskTier
+from sdcpd.prefix_cache.server.index import LEASE_S, PrefixIndex
+from sdcpd.prefix_cache.server.routes import PrefixCacheServer
 from sdcpd.protocol.problems import Problem, to_base64url
 from sdcpd.token_lists import common_length
 

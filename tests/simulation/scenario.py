@@ -7,10 +7,10 @@ from pathlib import Path
 
 import cbor2
 
-from sdcpd.prefix_cache.disk_tier import DiskTier
-from sdcpd.prefix_cache.index import PrefixIndex
 from sdcpd.prefix_cache.memory_tier import PAGE_BYTES, MemoryTier
-from sdcpd.prefix_cache.server import PrefixCacheServer
+from sdcpd.prefix_cache.server.disk_tier import DiskTier
+from sdcpd.prefix_cache.server.index import PrefixIndex
+from sdcpd.prefix_cache.server.routes import PrefixCacheServer
 from sdcpd.protocol.messages import Sampling
 from sdcpd.router.generation import GenerationFailed
 from sdcpd.transport.identity import Role

@@ -4,12 +4,12 @@ import re
 
 from gguf import GGUFWriter, TokenType
 
-from sdcpd.api.answers import calls_in, joined
-from sdcpd.api.formats import OutputParser
-from sdcpd.api.prompts import PromptEncoder
-from sdcpd.api.request import GenerationRequest
-from sdcpd.engine.grammar import Grammars
-from sdcpd.engine.tokenizer import Tokenizer
+from sdcpd.api.answers.answer import calls_in, joined
+from sdcpd.engine.text.grammar import Grammars
+from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.preparer.prompts import PromptEncoder
+from sdcpd.prompting.formats import OutputParser
+from sdcpd.prompting.request import GenerationRequest
 from tests.support.tiny_checkpoint import tokenizer_definition
 
 # What the makers of a template have usually made a token of.

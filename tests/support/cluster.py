@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from sdcpd.drafter.service import Drafter
 from sdcpd.drafter.stats import DrafterStats
-from sdcpd.engine.recurrent import RecurrentModel
+from sdcpd.engine.rollback.recurrent import RecurrentModel
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.objects.client import ObjectClient
 from sdcpd.objects.shared_memory import SharedMemory
-from sdcpd.prefix_cache.checkpoint_client import CheckpointClient
-from sdcpd.prefix_cache.client import PrefixCacheClient
+from sdcpd.prefix_cache.client.checkpoint_client import CheckpointClient
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.protocol.messages import Sampling, Status, StatusRole
 from sdcpd.router.contracts import Job, Target
 from sdcpd.router.registry import Registry

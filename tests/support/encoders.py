@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
-from sdcpd.daemon.encoder_process import EncoderProcess, default_context
 from sdcpd.models.held_file import HeldFile
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
+from sdcpd.puller.pull import pull
+from sdcpd.serve.encoders.supervisor import EncoderProcess, default_context
 from sdcpd.tasks import first_of
 from tests.support.tiny_gguf import write_gguf
 
@@ -31,7 +32,7 @@ VECTORS = np.array([case["vector"] for case in _CASES]) / 10_000
 @functools.cache
 def real_file(repository):
     store = ModelStore(Path(os.environ["SDCPD_MODELS_DIR"]))
-    return store.identify(parse_spec(f"{repository}:F16"))
+    return pull(store, parse_spec(f"{repository}:F16"))
 
 
 def cosines(vectors, others):

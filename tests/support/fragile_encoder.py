@@ -3,8 +3,8 @@
 import os
 import resource
 
-from sdcpd.daemon import encoder_worker
-from sdcpd.engine.encoder_inputs import EncoderInputs
+from sdcpd.encoder import main as encoder_worker
+from sdcpd.engine.text.encoder_inputs import EncoderInputs
 
 tokenise = EncoderInputs.text
 

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import random
 
-from sdcpd.commit_log.lmdb_logs import LmdbLogs
 from sdcpd.commit_log.rules import Tail
+from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
 from sdcpd.transport.certificates import Authority, Credentials
 from sdcpd.transport.client import Client
 from sdcpd.transport.identity import Identity

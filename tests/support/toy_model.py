@@ -5,7 +5,8 @@ import itertools
 
 import numpy as np
 
-from sdcpd.engine.model import MAX_PASS_ROWS, Capabilities, Chunk
+from sdcpd.engine.model import Capabilities, Chunk
+from sdcpd.models.kv_sizes import MAX_PASS_ROWS
 from sdcpd.protocol.messages import Sampling
 from tests.support import plain_sampling
 

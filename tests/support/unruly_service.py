@@ -4,8 +4,8 @@ import os
 import signal
 import time
 
-from sdcpd.api.isolation.limits import Activity, doing, extra_time, refund
-from sdcpd.api.isolation.wire import NeedsWarmUp
+from sdcpd.processes.forking.limits import Activity, doing, extra_time, refund
+from sdcpd.processes.forking.wire import NeedsWarmUp
 
 
 class UnrulyService:

@@ -1,0 +1,200 @@
+"""One answer in the making: from a session's tokens to what a client is sent."""
+
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Literal, Protocol
+
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.formats import Kind, OutputParser, Piece
+from sdcpd.prompting.marks import StopFilter
+from sdcpd.prompting.request import ToolCall
+from sdcpd.prompting.token_pieces import TokenPieces
+from sdcpd.protocol.messages import Counts, Logprob, Origin, Output
+from sdcpd.router.contracts import Job
+from sdcpd.router.generation import Generation, GenerationFailed
+
+log = logging.getLogger(__name__)
+
+
+class Observer(Protocol):
+    def first_tokens(self, waited_s: float) -> None: ...
+    def more_tokens(self, count: int, waited_s: float) -> None: ...
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    origin: Origin
+    logprob: Logprob | None
+    # What became safe to send with this token, which may include the ends of earlier ones.
+    pieces: list[Piece]
+
+
+@dataclass
+class Step:
+    """What one or more rounds added."""
+
+    tokens: list[Token] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
+
+
+class Answer:
+    """Its figures are final once `steps()` has ended."""
+
+    def __init__(
+        self,
+        job: Job,
+        generation: Generation,
+        tokenizer: TokenPieces,
+        parser: OutputParser,
+        stops: StopFilter,
+        observer: Observer,
+    ) -> None:
+        self.id = secrets.token_hex(12)
+        self.job = job
+        self.generation = generation
+        self.tokenizer = tokenizer
+        self.stops = stops
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
+        self.counts = Counts()
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        self._parser = parser
+        self._observer = observer
+        self._has_called = False
+        self._failure = ""
+        self._started = self._first_token_at = self._last_token_at = time.perf_counter()
+        self._num_in_first_round = 0
+
+    async def steps(self) -> AsyncIterator[Step]:
+        try:
+            async for output in self.generation.outputs():
+                self._note_arrival(len(output.tokens))
+                self.counts = output.x_counts or self.counts
+                step = self._read(output)
+                if self.finish_reason and not output.final:
+                    # At once, since the reader may have other answers to wait for.
+                    self.generation.stop()
+                yield step
+                if self.finish_reason:
+                    return
+        except GenerationFailed as failure:
+            self._failure = str(failure)
+            raise ApiError(str(failure), status=400 if failure.is_bad_request else 503) from None
+
+    def cut_short(self) -> None:
+        """Makes the step that was just read the last, as a limit would have."""
+        if not self.finish_reason:
+            self.generation.stop()
+        self.finish_reason = "length"
+
+    async def whole(self) -> Step:
+        whole = Step()
+        async for step in self.steps():
+            whole.tokens += step.tokens
+            whole.pieces += step.pieces
+        return whole
+
+    def _note_arrival(self, count: int) -> None:
+        now = time.perf_counter()
+        if self.num_tokens:
+            self._observer.more_tokens(count, now - self._last_token_at)
+        else:
+            self._observer.first_tokens(now - self._started)
+            self._first_token_at = now
+            self._num_in_first_round = count
+        self._last_token_at = now
+
+    def _read(self, output: Output) -> Step:
+        step = Step()
+        has_ended = False
+        notes = zip_longest(output.x_origins or b"", output.x_logprobs or ())
+        for token in output.tokens:
+            origin, logprob = next(notes, (None, None))
+            self.num_tokens += 1
+            if has_ended := token in self.job.stop:
+                break
+            pieces = self._released(self._parser.feed(token, self.tokenizer.piece(token)))
+            if any(piece.kind == "reasoning" for piece in pieces):
+                self.num_reasoning_tokens += 1
+            step.tokens.append(Token(token, Origin(origin or 0), logprob, pieces))
+            step.pieces += pieces
+            if self.stops.matched:
+                break
+        if output.final or has_ended or self.stops.matched:
+            step.pieces += self._released(self._parser.finish()) + self._held_text()
+            self.finish_reason = "stop" if has_ended or self.stops.matched else "length"
+            if has_ended and self._has_called:
+                self.finish_reason = "tool_calls"
+        return step
+
+    def _released(self, pieces: list[Piece]) -> list[Piece]:
+        """Stop strings apply to the text alone: one must not cut a call or a thought in two."""
+        released = []
+        for piece in pieces:
+            if self.stops.matched:
+                break
+            if piece.kind == "text":
+                piece = replace(piece, text=self.stops.feed(piece.text))
+            elif piece.kind == "call":
+                released += self._held_text()
+                piece = replace(piece, call_id=new_call_id(piece.call_id))
+                self._has_called = True
+            released += [piece] if piece.text else []
+        return released
+
+    def _held_text(self) -> list[Piece]:
+        return [Piece("text", text)] if (text := self.stops.flush()) else []
+
+    def timings(self) -> dict[str, float]:
+        """Named as llama-server names them, but for `failovers`, which is our own."""
+        decoding_s = self._last_token_at - self._first_token_at
+        # The first round's tokens arrive as the clock starts, so they are no part of the rate.
+        timed_tokens = max(0, self.num_tokens - self._num_in_first_round)
+        return {
+            "cache_n": self.counts.cached,
+            "prompt_n": len(self.job.prompt) - self.counts.cached,
+            "prompt_ms": round(1000 * (self._first_token_at - self._started), 3),
+            "predicted_n": self.num_tokens,
+            "predicted_ms": round(1000 * decoding_s, 3),
+            "predicted_per_second": round(timed_tokens / decoding_s, 3) if decoding_s else 0.0,
+            "draft_n": self.counts.drafted,
+            "draft_n_accepted": self.counts.accepted,
+            # A session begins in epoch 1, and each resumption begins another.
+            "failovers": self.generation.epoch - 1,
+        }
+
+    def write_to_log(self) -> None:
+        # A stream has had its 200 by the time it fails, so no other line would give the reason.
+        early_end = f"failed, {self._failure[:300]!a}" if self._failure else "unfinished"
+        log.info(
+            "%(id)s %(end)s: prompt %(prompt_n)d + %(cache_n)d cached in %(prompt_ms).0f ms, "
+            "%(predicted_n)d tokens at %(predicted_per_second).1f/s, "
+            "%(draft_n_accepted)d of %(draft_n)d drafted accepted",
+            self.timings() | {"id": self.id, "end": self.finish_reason or early_end},
+        )
+
+
+def new_call_id(models_own: str) -> str:
+    """Unique, as the model's own id may not be. It ends in that one, for the next prompt."""
+    if models_own:
+        return f"call_{secrets.token_hex(8)}_{models_own}"
+    return f"call_{secrets.token_hex(12)}"
+
+
+def joined(pieces: list[Piece], kind: Kind) -> str:
+    return "".join(piece.text for piece in pieces if piece.kind == kind)
+
+
+def calls_in(pieces: list[Piece]) -> list[ToolCall]:
+    calls: list[ToolCall] = []
+    for piece in pieces:
+        if piece.kind == "call":
+            calls.append(ToolCall(piece.call_id, piece.text, ""))
+        elif piece.kind == "arguments":
+            calls[-1] = replace(calls[-1], arguments=calls[-1].arguments + piece.text)
+    return calls

@@ -1,0 +1,87 @@
+"""Turns requests into tokens and grammars, without running any of that work inside `serve`."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from sdcpd.api_errors import ApiError
+from sdcpd.errors import UserError
+from sdcpd.models.held_file import check_unchanged
+from sdcpd.models.identity import ModelFile
+from sdcpd.processes.forking.pool import ProcessPool
+from sdcpd.prompting.defaults import ModelDefaults
+from sdcpd.prompting.prepared_request import PreparedRequest, RawText
+from sdcpd.prompting.request import GenerationRequest
+from sdcpd.prompting.token_pieces import TokenPieces
+
+log = logging.getLogger(__name__)
+
+
+class PreparerClient:
+    """One model's template, tokenizer and grammar compiler. It needs none of the weights.
+
+    The work is done by a `Preparer` in child processes. Every method raises ApiError, and stops
+    that work if it is cancelled. `model_file` is asked again whenever the vocabulary must be read
+    again, and must give the same model or raise UserError.
+    """
+
+    # Both are set by `start`.
+    vocabulary: TokenPieces
+    format_name: str
+
+    def __init__(
+        self, model_file: Callable[[], Awaitable[ModelFile]], context: int, defaults: ModelDefaults
+    ) -> None:
+        self.context = context
+        self._model_file = model_file
+        self._defaults = defaults
+        self._pool = ProcessPool("sdcpd.preparer.service:Preparer", self._arguments)
+
+    @contextlib.asynccontextmanager
+    async def _arguments(self) -> AsyncIterator[tuple[object, ...]]:
+        file = await self._model_file()
+        yield file.path, self.context, self._defaults.chat_template
+        # The vocabulary has been copied into memory, so later changes to the file cannot reach it.
+        check_unchanged(file)
+
+    async def start(self) -> None:
+        """Raises UserError. `close` must be called either way."""
+        await self._pool.start()
+        try:
+            self.vocabulary = await self._pool.call("vocabulary")
+        except ApiError as error:
+            raise UserError(f"The model's vocabulary cannot be read. {error}") from None
+        try:
+            self.format_name = await self._pool.call("format_name")
+        except ApiError as error:
+            self.format_name = "unknown"
+            log.warning("Only raw completions may work with this model. %s", error)
+        else:
+            log.info("Tool calls use the %s format", self.format_name)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    def with_defaults(self, request: GenerationRequest) -> GenerationRequest:
+        """The methods below expect a request that has been through this."""
+        return self._defaults.applied_to(request)
+
+    async def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        """The prompt leaves room for at least one token, and the grammar is safe to compile."""
+        prepared: PreparedRequest = await self._pool.call("prepare", request)
+        return prepared
+
+    async def count_tokens(self, request: GenerationRequest) -> int:
+        """Also of a prompt that does not fit, since clients count to learn by how much."""
+        return int(await self._pool.call("count_tokens", request))
+
+    # These give a whole JSON body, which may be too large for `serve` to write in one go.
+
+    async def apply_template(self, request: GenerationRequest) -> bytes:
+        return bytes(await self._pool.call("apply_template", request))
+
+    async def tokenize(self, source: RawText | GenerationRequest, with_pieces: bool) -> bytes:
+        return bytes(await self._pool.call("tokenize", source, with_pieces))
+
+    async def detokenize(self, tokens: tuple[int, ...]) -> bytes:
+        return bytes(await self._pool.call("detokenize", tokens))

@@ -1,0 +1,130 @@
+"""A loaded model as the front end sees it: requests go in, and answers come out."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec.structs import replace
+
+from sdcpd.api.answers.answer import Answer, Observer
+from sdcpd.api.answers.preparer_client import PreparerClient
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.formats import OutputParser
+from sdcpd.prompting.marks import StopFilter
+from sdcpd.prompting.prepared_request import PreparedRequest
+from sdcpd.prompting.request import GenerationRequest, seed_of_choice
+from sdcpd.protocol.messages import Sampling
+from sdcpd.protocol.problems import Problem
+from sdcpd.router.contracts import Job
+from sdcpd.router.generation import Generation
+from sdcpd.router.service import Overloaded, Router
+
+
+class ServedModel:
+    """It knows the answers that are running, each only to the scope that asked for it."""
+
+    def __init__(
+        self, name: str, router: Router, preparer: PreparerClient, observer: Observer
+    ) -> None:
+        self.name = name
+        self.preparer = preparer
+        self._router = router
+        self._observer = observer
+        # By the first answer's id: the scope, and the choices for each prompt.
+        self._running: dict[str, tuple[bytes, list[list[Answer]]]] = {}
+
+    @contextlib.asynccontextmanager
+    async def answers(
+        self, requests: Sequence[GenerationRequest], scope: bytes
+    ) -> AsyncIterator[list[Answer]]:
+        """Raises ApiError before yielding if a request is bad. Leaving frees the sessions."""
+        groups = [
+            [self.preparer.with_defaults(choice) for choice in choices]
+            for choices in _choices_by_prompt(requests)
+        ]
+        prompts = [await self.preparer.prepare(choices[0]) for choices in groups]
+        with contextlib.ExitStack() as stack:
+            first_by_prompt: dict[tuple[int, ...], Generation] = {}
+            started: list[list[Answer]] = []
+            for choices, prepared in zip(groups, prompts, strict=True):
+                started.append([])
+                for choice in choices:
+                    # A later choice for a prompt waits until it can share the first one's KV.
+                    first = first_by_prompt.get(prepared.prompt)
+                    answer = self._start(choice, prepared, scope, first, stack)
+                    first_by_prompt.setdefault(prepared.prompt, answer.generation)
+                    started[-1].append(answer)
+            answers = [answer for choices in started for answer in choices]
+            self._running[answers[0].id] = scope, started
+            stack.callback(self._running.pop, answers[0].id)
+            yield answers
+
+    def _start(
+        self,
+        request: GenerationRequest,
+        prepared: PreparedRequest,
+        scope: bytes,
+        after: Generation | None,
+        stack: contextlib.ExitStack,
+    ) -> Answer:
+        vocabulary = self.preparer.vocabulary
+        room = self.preparer.context - len(prepared.prompt)
+        job = Job(
+            prepared.prompt,
+            max_new=min(request.max_tokens or room, room),
+            stop=vocabulary.end_tokens,
+            sampling=request.sampling,
+            scope=scope if request.uses_cache else None,
+            speculative=request.speculative,
+            prediction=prepared.prediction,
+            logit_options=prepared.logit_options,
+        )
+        try:
+            generation = stack.enter_context(self._router.start(job, after=after))
+        except Overloaded as error:
+            raise ApiError(str(error), status=429) from None
+        stops = StopFilter(request.stop_strings, prepared.output.stop_markers)
+        parser = OutputParser(prepared.output)
+        answer = Answer(job, generation, vocabulary, parser, stops, self._observer)
+        stack.callback(answer.write_to_log)
+        return answer
+
+    def is_answering(self, answer_id: str) -> bool:
+        return answer_id in self._running
+
+    async def change_sampling(self, answer_id: str, scope: bytes, changes: Sampling) -> Sampling:
+        """Each choice gets the seed that it would have had if the request had begun with this."""
+        owner, groups = self._running.get(answer_id, (None, []))
+        unfinished = [
+            (index, answer)
+            for choices in groups
+            for index, answer in enumerate(choices)
+            if not answer.finish_reason
+        ]
+        if not unfinished or owner != scope:
+            raise ApiError("No running request has this id.", status=404)
+        profiles = []
+        try:
+            for index, answer in unfinished:
+                seed = None if changes.seed is None else seed_of_choice(changes.seed, index)
+                profiles.append(
+                    await answer.generation.change_sampling(replace(changes, seed=seed))
+                )
+        except Problem as problem:
+            status = 503 if problem.code.is_temporary else 409
+            raise ApiError(f"The sampling was not changed: {problem}.", status=status) from None
+        return profiles[0]
+
+
+def _choices_by_prompt(requests: Sequence[GenerationRequest]) -> list[list[GenerationRequest]]:
+    """Groups neighbours that differ in their sampling alone, which are prepared only once."""
+    groups: list[list[GenerationRequest]] = []
+    for request in requests:
+        if (
+            groups
+            and dataclasses.replace(request, sampling=groups[-1][0].sampling) == groups[-1][0]
+        ):
+            groups[-1].append(request)
+        else:
+            groups.append([request])
+    return groups

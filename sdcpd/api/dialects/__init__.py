@@ -1,0 +1,1 @@
+"""One adapter for each API: from its bodies to GenerationRequests, and from Answers back."""

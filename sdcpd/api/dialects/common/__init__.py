@@ -1,0 +1,1 @@
+"""The fields, checks and shapes of reply that several APIs share."""

@@ -1,0 +1,104 @@
+"""From the bytes of a request's body to checked fields.
+
+Unknown fields are ignored and null means absent. A field that would change the answer and that we
+do not implement is refused by name.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from sdcpd.api_errors import ApiError, unsupported
+
+MAX_DEPTH = 100
+
+# Fields by name, each with the values that leave the answer as it is and are therefore accepted.
+Refusals = Mapping[str, tuple[object, ...]]
+
+UNSUPPORTED: Refusals = {
+    "typical_p": (1,),
+    "tfs_z": (1,),
+    "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
+    "top_n_sigma": (-1, 0),
+    "min_tokens": (0,),
+    "n_probs": (0,),
+    "use_beam_search": (False,),
+    "stop_token_ids": ([],),
+    "lora": ([],),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "chat_template": ("",),
+    "grammar_lazy": (False,),
+    "audio": (),
+    "web_search_options": (),
+}
+# Only Chat Completions leaves it to the client how the last turn ends.
+TURN_CONTROLS: Refusals = {"continue_final_message": (False,), "add_generation_prompt": (True,)}
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+# Inside these, as at the top of a body, numbers are settings. Elsewhere they are the user's text.
+_HOLD_SETTINGS = {"thinking", "reasoning", "prompt", "tokens", "logit_bias", "options"}
+
+T = TypeVar("T")
+
+
+def read_json(data: bytes, kind: type[T], refused: Refusals | None = None) -> T:
+    """`refused` adds to UNSUPPORTED."""
+    try:
+        # Python's parser, because it takes a BOM and the half surrogates that cut-off logs hold.
+        fields = _mended(json.loads(data), MAX_DEPTH)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"The body is not valid JSON: {error}") from None
+    if isinstance(fields, dict):
+        for name, value in fields.items():
+            if isinstance(value, float) or name in _HOLD_SETTINGS:
+                fields[name] = _with_whole_numbers(value)
+    body = checked(fields, kind)
+    refuse_unsupported(fields, refused or {})
+    return body
+
+
+def checked(fields: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        named = re.search(r"(?:at `\$\.|missing required field `(?=\w+`$))(\w+)", str(error))
+        raise ApiError(f"The request is not valid: {error}", named[1] if named else None) from None
+
+
+def refuse_unsupported(fields: Mapping[str, object], refused: Refusals) -> None:
+    for name, harmless in {**UNSUPPORTED, **refused}.items():
+        if fields.get(name) is not None and fields[name] not in harmless:
+            raise unsupported(f"`{name}`", name)
+
+
+def _mended(value: Any, depth: int) -> Any:
+    if depth < 0:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, str):
+        return _LONE_SURROGATE.sub("\ufffd", value)
+    if isinstance(value, dict):
+        return {_mended(key, depth): _mended(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list):
+        # A list may hold millions of token ids, and a call for each would take seconds.
+        if depth > 0 and not any(item and not isinstance(item, int) for item in value):
+            return value
+        return [_mended(item, depth - 1) for item in value]
+    return value
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    """Clients whose language has one type of number send 40.0 for 40."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_numbers(item) for item in value]
+    return value

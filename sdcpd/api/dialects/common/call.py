@@ -1,0 +1,55 @@
+"""What the routes need from each API's adapter."""
+
+import logging
+from abc import ABC, abstractmethod
+
+from aiohttp import web
+
+from sdcpd.api.answers.answer import Answer
+from sdcpd.api.streams import EVENTS, EarlyStream, as_event
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.request import GenerationRequest, Json
+
+MAX_LOGGED_DROPS = 12
+
+log = logging.getLogger(__name__)
+
+
+class ApiCall(ABC):
+    """A request that has been read, and that knows how its API replies.
+
+    A subclass is built from a body's bytes, and raises ApiError for a bad one. That may happen in
+    another process, so a call holds only plain data that can be pickled.
+    """
+
+    model: str | None
+    requests: list[GenerationRequest]
+    # What the request held that the model will not get. These name kinds of things, never text.
+    dropped: list[str]
+    is_streamed: bool
+    # How long the model is to stay loaded afterwards. None leaves that as it is.
+    keep_s: float | None = None
+
+    @abstractmethod
+    async def reply(
+        self, request: web.Request, answers: list[Answer], model_name: str
+    ) -> web.StreamResponse: ...
+
+    @staticmethod
+    def error_body(error: ApiError) -> Json:
+        return error.body()
+
+    def early_stream(self) -> EarlyStream:
+        return EarlyStream(EVENTS, ": loading\n\n", self.early_failure)
+
+    def early_failure(self, error: ApiError) -> str:
+        """What ends a stream that fails before its answer has begun."""
+        body = self.error_body(error)
+        return as_event(body, is_named="type" in body)
+
+    def log_dropped(self) -> None:
+        kinds = list(dict.fromkeys(self.dropped))
+        if len(kinds) > MAX_LOGGED_DROPS:
+            kinds[MAX_LOGGED_DROPS:] = [f"{len(kinds) - MAX_LOGGED_DROPS} more"]
+        if kinds:
+            log.info("Left out of a request: %s", "; ".join(kinds))

@@ -1,0 +1,89 @@
+"""The fields that all the generating routes share, and the request that they make."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from sdcpd.api.dialects.common.constraints import ConstraintFields
+from sdcpd.api.dialects.common.sampling import Share
+from sdcpd.api_errors import ApiError, unsupported
+from sdcpd.prompting.request import Chat, GenerationRequest, Json, Prompt
+from sdcpd.protocol.messages import BAN, LogitOptions, Penalty
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_REPEAT_WINDOW = 1 << 20
+
+StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)]
+# llama-server's clients send -1 for no limit.
+Limit = Annotated[int, Meta(ge=-1)]
+Factor = Annotated[float, Meta(ge=0.01, le=100)]
+
+
+class CommonFields(ConstraintFields, kw_only=True):
+    """Its bases add the fields for constraints, reasoning and sampling."""
+
+    model: str | None = None
+    stream: bool | None = None
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repeat_penalty: Factor | None = None
+    repetition_penalty: Factor | None = None
+    repeat_last_n: Annotated[int, Meta(ge=-1, le=MAX_REPEAT_WINDOW)] | None = None
+    logit_bias: dict[str, float] | list[tuple[int, float | bool]] | None = None
+    ignore_eos: bool | None = None
+    speculative: bool | None = None
+    cache_prompt: bool | None = None
+
+    def request(
+        self, prompt: Prompt, max_tokens: int | None, stops: Iterable[str], schema: Json | None
+    ) -> GenerationRequest:
+        options = self._stated_options()
+        request = GenerationRequest(
+            self.with_reasoning(prompt) if isinstance(prompt, Chat) else prompt,
+            self.profile(),
+            LogitOptions(bias=self._bias(), **options),
+            stated_options=frozenset(options),
+            max_tokens=max_tokens,
+            stop_strings=tuple(filter(None, stops)),
+            ignores_end=bool(self.ignore_eos),
+            speculative=self.speculative is not False,
+            uses_cache=self.cache_prompt is not False,
+        )
+        request = self.constrained(request, schema)
+        if isinstance(prompt, Chat) and prompt.answer_start:
+            constraints = (request.schema, request.grammar, request.gbnf)
+            if prompt.must_call or any(each is not None for each in constraints):
+                raise unsupported("A begun answer with a format or a forced tool", "messages")
+        return request
+
+    def limit(self, name: str) -> int | None:
+        """The most tokens that the field of this name allows, or None for no limit."""
+        limit: int | None = getattr(self, name)
+        if limit == 0:
+            raise ApiError(f"`{name}` must be at least 1.", name)
+        return None if limit == -1 else limit
+
+    def _stated_options(self) -> dict[str, Any]:
+        options = {
+            "min_p": self.min_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repeat_penalty": self.repeat_penalty or self.repetition_penalty,
+            "repeat_window": MAX_REPEAT_WINDOW if self.repeat_last_n == -1 else self.repeat_last_n,
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
+    def _bias(self) -> tuple[tuple[int, float], ...]:
+        given = self.logit_bias or []
+        try:
+            pairs = [(int(k), v) for k, v in given.items()] if isinstance(given, dict) else given
+        except ValueError:
+            raise ApiError("The keys of `logit_bias` must be token ids.", "logit_bias") from None
+        if not all(abs(bias) <= 100 for _, bias in pairs):
+            raise ApiError("The values of `logit_bias` must be -100 to 100.", "logit_bias")
+        by_token = {token: BAN if bias is False else float(bias) for token, bias in pairs}
+        return tuple(by_token.items())

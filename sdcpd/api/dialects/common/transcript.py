@@ -1,0 +1,120 @@
+"""From the messages of any API, whose content comes in typed parts, to messages of plain text."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from sdcpd.api.dialects.common.tools import Toolbox
+from sdcpd.api_errors import unsupported
+from sdcpd.prompting.request import ChatMessage, Json
+
+MAX_MESSAGES = 10_000
+
+_REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
+# Claude Code begins its system prompt with this line, whose values change from request to request.
+_BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: ?[\w.-]+=[^;\n]*;)*\s*")
+
+
+class _Source(Struct):
+    type: str | None = None
+    data: str | None = None
+    content: "str | list[Part] | None" = None
+
+
+class Part(Struct):
+    """One part of a message's content. Each type uses a few of these members."""
+
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    thinking: "str | list[Part] | None" = None
+    reasoning: str | None = None
+    # For documents and search results.
+    title: str | None = None
+    context: str | None = None
+    source: _Source | str | None = None
+    content: "str | list[Part] | Json | None" = None
+    # For Anthropic's calls, their results, and references to tools.
+    id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    tool_use_id: str | None = None
+    is_error: bool | None = None
+    tool_name: str | None = None
+
+
+Content = str | Sequence[Part] | Json | None
+
+
+class Transcript:
+    """Collects a conversation, and notes in `dropped` whatever it leaves out.
+
+    The model reads only text. Anything else in the user's newest message is refused, since the
+    answer would be about something unseen. In a tool's result or an earlier turn the model is told
+    that it was left out, since a client resends those for ever and could never get past a refusal.
+    """
+
+    def __init__(self, param: str, toolbox: Toolbox, dropped: list[str]) -> None:
+        self._param = param
+        self._toolbox = toolbox
+        self._dropped = dropped
+        self._messages: list[ChatMessage] = []
+        self._follows_result = False
+        # The type of a part that is not text, in the message being read and in the newest turn.
+        self._unread: str | None = None
+        self._unread_in_newest_turn: str | None = None
+
+    def text_of(self, content: Content) -> str:
+        """Reasoning is no part of it."""
+        if content is None or isinstance(content, str):
+            return content or ""
+        if isinstance(content, dict):
+            return json.dumps(content, ensure_ascii=False)
+        texts = [self._text_of_part(part) for part in content if part.type not in _REASONING_TYPES]
+        return "\n".join(texts)
+
+    def reasoning_in(self, content: Content) -> str:
+        if not isinstance(content, list):
+            return ""
+        thoughts = [part for part in content if part.type in _REASONING_TYPES]
+        return "".join(self.text_of(p.thinking or p.reasoning or p.text) for p in thoughts)
+
+    def _text_of_part(self, part: Part) -> str:
+        if part.text is not None or part.refusal is not None:
+            return part.text or part.refusal or ""
+        match part.type, part.source:
+            case "tool_reference", _:
+                return self._toolbox.load(part.tool_name or "")
+            case "document", _Source(type="text" | "content") as source:
+                lines = [part.title, part.context, source.data or self.text_of(source.content)]
+            case "search_result", str(address):
+                lines = [part.title, address, self.text_of(part.content)]
+            case _:
+                self._unread = kind = part.type[:40]
+                self._dropped.append(f"content of type {kind!r}")
+                return f"[Content of type {kind} was left out here, since you can read only text.]"
+        return "\n".join(filter(None, lines))
+
+    def add(self, message: ChatMessage) -> None:
+        """`message` must be made of the text that was read since the last call."""
+        if message.role in ("assistant", "tool"):
+            # Some clients pass on the images in a tool's result as a message from the user.
+            self._follows_result = message.role == "tool"
+            self._unread_in_newest_turn = None
+        elif self._unread and not self._follows_result:
+            self._unread_in_newest_turn = self._unread
+        self._unread = None
+        is_instruction = message.role == "system" and not self._messages
+        if is_instruction and (header := _BILLING_HEADER.match(message.content)):
+            self._dropped.append("the billing header")
+            message = ChatMessage("system", message.content[header.end() :])
+            if not message.content:
+                return
+        self._messages.append(message)
+
+    def messages(self) -> list[ChatMessage]:
+        if self._unread_in_newest_turn:
+            raise unsupported(f"Content of type {self._unread_in_newest_turn!r}", self._param)
+        return self._messages

@@ -1,0 +1,201 @@
+"""The bodies of Ollama's requests."""
+
+import json
+import math
+import re
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, structs
+
+from sdcpd.api.dialects.common.bodies import checked, refuse_unsupported
+from sdcpd.api.dialects.common.fields import CommonFields, StopStrings
+from sdcpd.api.dialects.common.reasoning import Word
+from sdcpd.api.dialects.common.tools import Toolbox, ToolChoice
+from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, Part, Transcript
+from sdcpd.api.dialects.openai.chat import ChatTool
+from sdcpd.api.dialects.openai.choices import Alternatives
+from sdcpd.api_errors import ApiError, unsupported
+from sdcpd.prompting.request import (
+    Chat,
+    ChatMessage,
+    GenerationRequest,
+    Infill,
+    Json,
+    Prompt,
+    ToolCall,
+)
+
+# The units of Go's durations, in seconds. "ms" comes before "m" so that it is matched whole.
+_UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_AMOUNT = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
+_DURATION = re.compile(rf"[-+]?(?:0|(?:{_AMOUNT.pattern})+)")
+# A model that is to be kept for longer is kept for ever.
+LONGEST_KEEP_S = 1e9
+
+
+class Named(Struct, kw_only=True):
+    model: str | None = None
+    # Older clients use this spelling.
+    name: str | None = None
+    stream: bool | None = None
+    keep_alive: float | Word | None = None
+
+    def model_name(self) -> str:
+        if name := self.model or self.name:
+            return name
+        raise ApiError("model is required", "model")
+
+    def keep_s(self) -> float | None:
+        given = self.keep_alive
+        if isinstance(given, str):
+            if not _DURATION.fullmatch(given):
+                message = '`keep_alive` must be seconds, or a duration such as "5m" or "1h30m".'
+                raise ApiError(message, "keep_alive")
+            sign = -1 if given.startswith("-") else 1
+            given = sign * sum(float(n) * _UNITS[unit] for n, unit in _AMOUNT.findall(given))
+        return given if given is None or 0 <= given <= LONGEST_KEEP_S else math.inf
+
+
+class _Options(CommonFields, kw_only=True):
+    """Those that only say how to load a model, such as `num_ctx`, are left to the configuration."""
+
+    num_predict: int | None = None
+    stop: StopStrings | None = None
+
+
+class GeneratingBody(Named, kw_only=True):
+    format: Literal["json", ""] | Json | None = None
+    think: bool | Word | None = None
+    options: Json | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+
+    def read_prompt(self, dropped: list[str]) -> Prompt | None:
+        """None for a request that only loads or unloads its model."""
+        raise NotImplementedError
+
+    def request(self, prompt: Prompt) -> GenerationRequest:
+        refuse_unsupported(self.options or {}, {})
+        options = checked(self.options or {}, _Options)
+        options.think = self.think
+        if options.seed == -1:  # Ollama's word for none
+            options.seed = None
+        schema = {"type": "object"} if self.format == "json" else self.format
+        request = options.request(
+            prompt,
+            max(0, options.num_predict or 0) or None,
+            options.stop or (),
+            schema if isinstance(schema, dict) else None,
+        )
+        alternatives = (self.top_logprobs or 0) if self.logprobs else None
+        logit_options = structs.replace(request.logit_options, top_logprobs=alternatives)
+        return replace(request, logit_options=logit_options, is_from_ollama=True)
+
+
+class GenerateBody(GeneratingBody, kw_only=True):
+    prompt: str | None = None
+    suffix: str | None = None
+    system: str | None = None
+    raw: bool | None = None
+    template: str | None = None
+    context: list[int] | None = None
+    images: list[str] | None = None
+
+    def read_prompt(self, dropped: list[str]) -> Prompt | None:
+        for name in ("template", "context", "images"):
+            if getattr(self, name):
+                raise unsupported(f"`{name}`", name)
+        if self.suffix:
+            return Infill(self.prompt or "", self.suffix)
+        if self.raw or not self.prompt:
+            return self.prompt or None
+        system = (ChatMessage("system", self.system),) if self.system else ()
+        return Chat((*system, ChatMessage("user", self.prompt)))
+
+
+class _Function(Struct):
+    name: str
+    arguments: Json | None = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Word
+    content: str | None = None
+    thinking: str | None = None
+    images: list[str] | None = None
+    tool_calls: list[_Call] | None = None
+    tool_name: str | None = None
+    tool_call_id: str | None = None
+
+    def text(self, transcript: Transcript) -> str:
+        images = [Part("image") for _ in self.images or ()]
+        return transcript.text_of([Part("text", self.content or ""), *images])
+
+
+class _Calls:
+    """Pairs results with calls. Ollama's clients give them no ids, and at most the tool's name."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._unanswered: list[ToolCall] = []
+
+    def made_in(self, message: _Message) -> tuple[ToolCall, ...]:
+        self._unanswered = []
+        for call in message.tool_calls or ():
+            self._count += 1
+            arguments = json.dumps(call.function.arguments or {}, ensure_ascii=False)
+            call_id = call.id or f"call_{self._count}"
+            self._unanswered.append(ToolCall(call_id, call.function.name, arguments))
+        return tuple(self._unanswered)
+
+    def answered_by(self, result: _Message) -> str:
+        def misfit(call: ToolCall) -> tuple[bool, bool]:
+            return call.id != result.tool_call_id, call.name != result.tool_name
+
+        if not self._unanswered:
+            return ""
+        call = min(self._unanswered, key=misfit)
+        self._unanswered.remove(call)
+        return call.id
+
+
+class ChatBody(GeneratingBody, kw_only=True):
+    messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)] | None = None
+    tools: list[ChatTool] | None = None
+
+    def read_prompt(self, dropped: list[str]) -> Prompt | None:
+        if not self.messages:
+            return None
+        toolbox = Toolbox()
+        for tool in self.tools or ():
+            tool.add_to(toolbox, dropped)
+        transcript = Transcript("messages", toolbox, dropped)
+        calls = _Calls()
+        for message in self.messages:
+            transcript.add(_read(message, message.text(transcript), calls))
+        messages = transcript.messages()
+        chat = Chat(tuple(messages))
+        # As on Ollama, a last message from the assistant is continued.
+        if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].tool_calls:
+            chat = Chat(tuple(messages[:-1]), answer_start=messages[-1].content)
+        return toolbox.offered_in(chat, ToolChoice(), may_call_several=True)
+
+
+def _read(message: _Message, text: str, calls: _Calls) -> ChatMessage:
+    match message.role.lower():
+        case "system":
+            return ChatMessage("system", text)
+        case "user":
+            return ChatMessage("user", text)
+        case "assistant":
+            made = calls.made_in(message)
+            return ChatMessage("assistant", text, made, reasoning=message.thinking or "")
+        case "tool":
+            return ChatMessage("tool", text, call_id=calls.answered_by(message))
+    raise ApiError("A message's role must be system, user, assistant or tool.", "messages")

@@ -1,0 +1,80 @@
+"""Models as /api/tags, /api/show and /api/ps describe them."""
+
+import time
+from datetime import UTC, datetime
+
+from sdcpd.api.backend import ModelCard, RunningModel
+from sdcpd.api.dialects.ollama.bodies import LONGEST_KEEP_S
+from sdcpd.prompting.request import Json
+
+
+def as_tag(card: ModelCard) -> Json:
+    return _identity(card) | _in_brief(card) | {"size": card.file.file_bytes}
+
+
+def as_shown(card: ModelCard) -> Json:
+    details = card.details
+    # Clients read the context from here, so it is the one that a request really gets.
+    facts = {
+        "general.parameter_count": details.num_parameters,
+        f"{details.architecture}.context_length": card.context,
+    }
+    return _in_brief(card) | {
+        "modelfile": f"FROM {card.name}\n",
+        "parameters": f"num_ctx {card.context}",
+        "template": details.chat_template,
+        "system": card.system,
+        "license": str(details.metadata.get("general.license", "")),
+        "model_info": details.metadata | facts,
+    }
+
+
+def as_running(model: RunningModel) -> Json:
+    return _identity(model.card) | {
+        "details": _details(model.card),
+        "size": model.memory_bytes,
+        "size_vram": model.gpu_bytes,
+        "context_length": model.card.context,
+        "expires_at": _date(time.time() + min(model.seconds_left, LONGEST_KEEP_S)),
+    }
+
+
+def _identity(card: ModelCard) -> Json:
+    return {"name": card.name, "model": card.name, "digest": card.file.digest.hex()}
+
+
+def _in_brief(card: ModelCard) -> Json:
+    return {
+        "modified_at": _date(card.file.stamps[0].modified_ns / 1e9),
+        "details": _details(card),
+        "capabilities": _capabilities(card),
+    }
+
+
+def _details(card: ModelCard) -> Json:
+    details = card.details
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": details.architecture,
+        "families": [details.architecture],
+        "parameter_size": details.parameter_size,
+        "quantization_level": details.quantisation,
+    }
+
+
+def _capabilities(card: ModelCard) -> list[str]:
+    is_chat = card.file.kind == "chat"
+    has = {
+        "completion": is_chat,
+        # A model without a format of its own calls tools in the generic one.
+        "tools": is_chat,
+        "insert": is_chat and card.details.can_infill,
+        "thinking": is_chat and card.details.can_reason,
+        "embedding": card.file.kind == "embedding",
+    }
+    return [capability for capability in has if has[capability]]
+
+
+def _date(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()

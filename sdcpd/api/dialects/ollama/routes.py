@@ -1,0 +1,121 @@
+"""Ollama's routes. Unlike the others, they give a 404 for a model that they do not know."""
+
+import asyncio
+import hashlib
+from functools import partial
+
+from aiohttp import web
+
+from sdcpd import __version__
+from sdcpd.api.access import Access
+from sdcpd.api.answering import answer
+from sdcpd.api.backend import Backend, Library
+from sdcpd.api.body_reader import BodyReader
+from sdcpd.api.dialects.common.bodies import read_json
+from sdcpd.api.dialects.ollama.bodies import Named
+from sdcpd.api.dialects.ollama.descriptions import as_running, as_shown, as_tag
+from sdcpd.api.dialects.ollama.embedding import OllamaEmbed, OllamaEmbedOne
+from sdcpd.api.dialects.ollama.generating import OllamaCall, OllamaChat, OllamaGenerate
+from sdcpd.api.streams import LineStream
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.request import Json
+from sdcpd.tasks import first_of
+
+PREFIX = "/api/"
+# Clients choose their features by this number, so it is the release that these routes follow.
+OLLAMA_VERSION = "0.33.0"
+
+
+class OllamaRoutes:
+    def __init__(
+        self, backend: Backend, library: Library, access: Access, bodies: BodyReader
+    ) -> None:
+        self._backend = backend
+        self._library = library
+        self._access = access
+        self._bodies = bodies
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post(PREFIX + "chat", partial(self._generate, OllamaChat)),
+            web.post(PREFIX + "generate", partial(self._generate, OllamaGenerate)),
+            web.post(PREFIX + "embed", partial(self._embed, OllamaEmbed)),
+            web.post(PREFIX + "embeddings", partial(self._embed, OllamaEmbedOne)),
+            web.get(PREFIX + "tags", self._tags),
+            web.post(PREFIX + "show", self._show),
+            web.get(PREFIX + "ps", self._running),
+            web.post(PREFIX + "pull", self._pull),
+            web.delete(PREFIX + "delete", self._delete),
+            web.get(PREFIX + "version", _version),
+        ]
+
+    async def _generate(self, kind: type[OllamaCall], request: web.Request) -> web.StreamResponse:
+        call = await self._bodies.read(request, kind)
+        if not call.requests and call.keep_s == 0:
+            await self._library.unload(call.model)
+            return web.json_response(call.only_done("unload"))
+        call.model = self._library.resolve(call.model)
+        if not call.requests:
+            await self._backend.load(call.model, call.keep_s)
+            return web.json_response(call.only_done("load"))
+        return await answer(call, request, self._backend, self._access.scope_of(request))
+
+    async def _embed(self, kind: type[OllamaEmbed], request: web.Request) -> web.StreamResponse:
+        call = await self._bodies.read(request, kind)
+        name = self._library.resolve(call.model)
+        async with self._backend.use_encoder(name, "embedding", call.keep_s) as encoder:
+            return await call.reply(request, encoder)
+
+    async def _tags(self, request: web.Request) -> web.Response:
+        return web.json_response({"models": list(map(as_tag, await self._library.cards()))})
+
+    async def _show(self, request: web.Request) -> web.Response:
+        body = await self._read_named(request)
+        return web.json_response(as_shown(await self._library.card(body.model_name())))
+
+    async def _running(self, request: web.Request) -> web.Response:
+        return web.json_response({"models": list(map(as_running, await self._library.loaded()))})
+
+    async def _pull(self, request: web.Request) -> web.StreamResponse:
+        """The pull ends if its client leaves, and the next one goes on from there."""
+        body = await self._read_named(request)
+        name = body.model_name()
+        if body.stream is False:
+            await self._library.pull(name, lambda progress: None)
+            return web.json_response({"status": "success"})
+        stream = LineStream()
+        latest: Json = {"status": "pulling manifest"}
+        has_news = asyncio.Event()
+
+        def note(progress: Json) -> None:
+            nonlocal latest
+            # Clients draw one bar for each digest, and show its first twelve digits.
+            digest = hashlib.sha256(progress["status"].encode()).hexdigest()
+            latest = progress | {"digest": f"sha256:{digest}"}
+            has_news.set()
+
+        async def send_news() -> None:
+            while True:
+                has_news.clear()
+                await stream.send(latest)
+                await has_news.wait()
+
+        async def report(error: ApiError) -> None:
+            await stream.send(OllamaCall.error_body(error))
+
+        async with stream.opened(request, lambda: stream.send(latest), report):
+            await first_of(send_news(), self._library.pull(name, note))
+            await stream.send({"status": "success"})
+        return stream.response
+
+    async def _delete(self, request: web.Request) -> web.Response:
+        body = await self._read_named(request)
+        await self._library.delete(body.model_name())
+        return web.Response()
+
+    async def _read_named(self, request: web.Request) -> Named:
+        return await self._bodies.read(request, partial(read_json, kind=Named))
+
+
+async def _version(request: web.Request) -> web.Response:
+    return web.json_response({"version": OLLAMA_VERSION, "sdcpd": __version__})

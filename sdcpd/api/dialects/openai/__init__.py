@@ -1,0 +1,1 @@
+"""OpenAI's API: Chat Completions, Completions, Responses, embeddings and reranking."""

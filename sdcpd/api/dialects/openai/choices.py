@@ -1,0 +1,191 @@
+"""The replies that /v1/chat/completions and /v1/completions share: choices, whole or in chunks."""
+
+import asyncio
+import time
+from abc import abstractmethod
+from collections.abc import Coroutine, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+from aiohttp import web
+from msgspec import Meta, Struct, structs
+
+from sdcpd import __version__
+from sdcpd.api.answers.answer import Answer, Step, joined
+from sdcpd.api.dialects.common.call import ApiCall
+from sdcpd.api.dialects.common.constraints import schema_in
+from sdcpd.api.dialects.common.fields import CommonFields, Limit, StopString, StopStrings
+from sdcpd.api.streams import EventStream
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.request import GenerationRequest, Json, Prompt, seed_of_choice
+
+MAX_CHOICES = 32
+
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+T = TypeVar("T")
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Predicted(Struct):
+    text: str = ""
+
+
+class _Prediction(Struct):
+    content: str | list[_Predicted]
+
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
+
+
+class ChoiceFields(CommonFields, kw_only=True):
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    n_predict: Limit | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    best_of: int | None = None
+    stop: StopString | StopStrings | None = None
+    stream_options: _StreamOptions | None = None
+    response_format: Json | None = None
+    prediction: _Prediction | None = None
+    token_origins: bool | None = None
+
+    def choices(self, prompt: Prompt, top_logprobs: int | None) -> list[GenerationRequest]:
+        """They differ in their seeds alone, and the first has the request's own."""
+        if self.best_of not in (None, self.n or 1):
+            raise ApiError("`best_of` is not supported unless it equals `n`.", "best_of")
+        limits = ("max_completion_tokens", "max_tokens", "n_predict")
+        limit_name = next((name for name in limits if getattr(self, name) is not None), limits[0])
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        schema = schema_in(self.response_format, "response_format")
+        first = self.request(prompt, self.limit(limit_name), stops, schema)
+        first = replace(
+            first,
+            logit_options=structs.replace(first.logit_options, top_logprobs=top_logprobs),
+            prediction=self.prediction.text() if self.prediction else "",
+        )
+        return [_with_seed_of_choice(first, index) for index in range(self.n or 1)]
+
+
+def _with_seed_of_choice(request: GenerationRequest, index: int) -> GenerationRequest:
+    if request.sampling.seed is None:
+        return request
+    seed = seed_of_choice(request.sampling.seed, index)
+    return replace(request, sampling=structs.replace(request.sampling, seed=seed))
+
+
+class Choices(ApiCall):
+    """Reads all its answers at once, so that each ends its session as soon as it is finished."""
+
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(
+        self, body: ChoiceFields, requests: list[GenerationRequest], dropped: list[str]
+    ) -> None:
+        self.model = body.model
+        self.requests = requests
+        self.dropped = dropped
+        self.is_streamed = bool(body.stream)
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._streams_origins = bool(body.token_origins)
+        self._choices_per_prompt = body.n or 1
+
+    @abstractmethod
+    def whole(self, index: int, answer: Answer, step: Step) -> Json:
+        """The members of a choice that hold its content."""
+
+    @abstractmethod
+    def chunk(self, index: int, answer: Answer, step: Step) -> Json:
+        """The same in a stream. The last chunk of a choice has an empty step."""
+
+    async def reply(
+        self, request: web.Request, answers: list[Answer], model_name: str
+    ) -> web.StreamResponse:
+        head = {
+            "id": self.id_prefix + answers[0].id,
+            "object": self.chunk_kind if self.is_streamed else self.whole_kind,
+            "created": int(time.time()),
+            "model": model_name,
+            "system_fingerprint": f"sdcpd-{__version__}",
+        }
+        if self.is_streamed:
+            return await self._stream(request, answers, head)
+        steps = await _together(answer.whole() for answer in answers)
+        choices = [
+            {"index": index, **self.whole(index, answer, steps[index])}
+            | {"finish_reason": answer.finish_reason}
+            for index, answer in enumerate(answers)
+        ]
+        return web.json_response(head | {"choices": choices} | self._totals(answers))
+
+    async def _stream(
+        self, request: web.Request, answers: list[Answer], head: Json
+    ) -> web.StreamResponse:
+        stream = EventStream()
+        unfinished = set(answers)
+
+        def event(index: int, answer: Answer, step: Step, finish_reason: str | None) -> Json:
+            choice = {"index": index, **self.chunk(index, answer, step)}
+            if self._streams_origins:
+                choice |= _origins(answer, step)
+            return head | {"choices": [choice | {"finish_reason": finish_reason}]}
+
+        async def send_choice(index: int, answer: Answer) -> None:
+            async for step in answer.steps():
+                if step.pieces or any(token.logprob for token in step.tokens):
+                    await stream.send(event(index, answer, step, None))
+            unfinished.remove(answer)
+            last = event(index, answer, Step(), answer.finish_reason)
+            if not unfinished and not self._streams_usage:
+                last["timings"] = answers[0].timings()
+            await stream.send(last)
+
+        async def report(error: ApiError) -> None:
+            await stream.send(self.error_body(error))
+
+        async with stream.opened(request, partial(stream.write, ": waiting\n\n"), report):
+            await _together(send_choice(*each) for each in enumerate(answers))
+            if self._streams_usage:
+                await stream.send(head | {"choices": []} | self._totals(answers))
+            await stream.write("data: [DONE]\n\n")
+        return stream.response
+
+    def _totals(self, answers: list[Answer]) -> Json:
+        firsts = answers[:: self._choices_per_prompt]  # a prompt counts once for all its choices
+        prompt_tokens = sum(len(answer.job.prompt) for answer in firsts)
+        completion_tokens = sum(answer.num_tokens for answer in answers)
+        reasoning_tokens = sum(answer.num_reasoning_tokens for answer in answers)
+        usage = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(a.counts.cached for a in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        }
+        return {"usage": usage, "timings": answers[0].timings()}
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first failure cancels the rest, and is raised as it is, not in a group."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _origins(answer: Answer, step: Step) -> Json:
+    tokens = [
+        {"text": joined(token.pieces, "text"), "origin": token.origin.name.lower()}
+        for token in step.tokens
+    ]
+    counts = {"draft_n": answer.counts.drafted, "draft_n_accepted": answer.counts.accepted}
+    return {"token_origins": {"tokens": tokens} | counts}

@@ -1,0 +1,142 @@
+"""OpenAI's /v1/embeddings, and /v1/rerank as Jina, Cohere and llama-server have it."""
+
+from array import array
+from typing import Annotated, Literal
+
+import numpy as np
+from aiohttp import web
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from sdcpd.api.answers.embeddings import MAX_INPUTS, Encoder, Input, normalised
+from sdcpd.api.dialects.common.bodies import Refusals, read_json
+from sdcpd.api.json_pieces import reply_in_pieces
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.request import Json
+
+MAX_INTEGER = (1 << 31) - 1
+
+_TokenId = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
+_Count = Annotated[int, Meta(ge=1, le=MAX_INTEGER)]
+# These are fields of llama-server, vLLM and Cohere.
+_REFUSED: Refusals = {
+    "embd_normalize": (2,),
+    "normalize": (True,),
+    "add_special_tokens": (True,),
+    "truncation_side": ("right",),
+    "max_tokens_per_doc": (),
+    "rank_fields": (["text"],),
+}
+
+
+class _CommonFields(Struct, kw_only=True):
+    model: str | None = None
+    truncate: bool | None = None
+    # As in vLLM, -1 cuts to the model's context.
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=MAX_INTEGER)] | None = None
+
+    def cutting(self) -> tuple[bool, int | None]:
+        """Whether to cut, and to how many tokens if not to the context."""
+        count = self.truncate_prompt_tokens
+        if count == 0:
+            name = "truncate_prompt_tokens"
+            raise ApiError(f"`{name}` must be at least 1, or -1 for the model's context.", name)
+        return bool(self.truncate or count), None if count == -1 else count
+
+
+class _EmbeddingsBody(_CommonFields, kw_only=True):
+    input: str | list[str | _TokenId | list[_TokenId]]
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: _Count | None = None
+
+
+class _Document(Struct):
+    text: str
+
+
+class _RerankBody(_CommonFields, kw_only=True):
+    query: str
+    documents: Annotated[list[str | _Document], Meta(max_length=MAX_INPUTS)]
+    top_n: Annotated[int, Meta(ge=0)] | None = None
+    return_documents: bool | None = None
+
+
+class EmbeddingsCall:
+    """Raises ApiError for a bad body. It holds only plain data, so it can be pickled."""
+
+    def __init__(self, data: bytes) -> None:
+        body = read_json(data, _EmbeddingsBody, _REFUSED)
+        self.model = body.model
+        self._inputs = _inputs(body.input)
+        self._cutting = body.cutting()
+        self._dimensions = body.dimensions
+        self._is_base64 = body.encoding_format == "base64"
+
+    async def reply(self, request: web.Request, encoder: Encoder) -> web.StreamResponse:
+        result = await encoder.embed(self._inputs, *self._cutting)
+        vectors = shortened(result.vectors, self._dimensions)
+        items = (
+            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            for index, vector in enumerate(vectors)
+        )
+        return await reply_in_pieces(request, _fields(encoder, result.num_tokens), "data", items)
+
+    def _encoded(self, vector: NDArray[np.float32]) -> object:
+        # msgspec writes bytes in base64.
+        return vector.astype("<f4").tobytes() if self._is_base64 else vector.tolist()
+
+
+class RerankCall:
+    """Raises ApiError for a bad body. It holds only plain data, so it can be pickled."""
+
+    def __init__(self, data: bytes) -> None:
+        body = read_json(data, _RerankBody, _REFUSED)
+        self.model = body.model
+        self._query = body.query
+        self._documents = [each if isinstance(each, str) else each.text for each in body.documents]
+        self._cutting = body.cutting()
+        # As in vLLM, 0 asks for all.
+        self._top_n = body.top_n or None
+        self._returns_documents = bool(body.return_documents)
+
+    async def reply(self, request: web.Request, encoder: Encoder) -> web.StreamResponse:
+        result = await encoder.rerank(self._query, self._documents, *self._cutting)
+        best_first = np.argsort(-result.scores, kind="stable").tolist()[: self._top_n]
+        items = (self._result(index, float(result.scores[index])) for index in best_first)
+        return await reply_in_pieces(request, _fields(encoder, result.num_tokens), "results", items)
+
+    def _result(self, index: int, score: float) -> Json:
+        result: Json = {"index": index, "relevance_score": score}
+        if self._returns_documents:
+            result["document"] = {"text": self._documents[index]}
+        return result
+
+
+def shortened(vectors: NDArray[np.float32], dimensions: int | None) -> NDArray[np.float32]:
+    """The first `dimensions` of each vector, normalised again. Raises ApiError."""
+    width = vectors.shape[1]
+    if dimensions is None or dimensions == width:
+        return vectors
+    if dimensions > width:
+        raise ApiError(f"`dimensions` can be at most {width} with this model.", "dimensions")
+    return normalised(vectors[:, :dimensions])
+
+
+def _inputs(given: str | list[str | int | list[int]]) -> list[Input]:
+    if isinstance(given, str):
+        return [given]
+    if not given:
+        raise ApiError("`input` must not be an empty list.", "input")
+    # Arrays, because unpickling millions of integers one by one would hold up `serve`.
+    if tokens := [each for each in given if isinstance(each, int)]:
+        if len(tokens) < len(given):
+            raise ApiError("`input` must not mix token ids with texts or lists.", "input")
+        return [array("i", tokens)]
+    if len(given) > MAX_INPUTS:
+        raise ApiError(f"`input` has {len(given)} items, and the limit is {MAX_INPUTS}.", "input")
+    return [array("i", each) if isinstance(each, list) else str(each) for each in given]
+
+
+def _fields(encoder: Encoder, num_tokens: int) -> Json:
+    usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
+    return {"object": "list", "model": encoder.name, "usage": usage}

@@ -1,1 +1,0 @@
-"""Runs work on users' input in child processes, whose death costs one request and no more."""

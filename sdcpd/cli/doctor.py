@@ -1,0 +1,252 @@
+"""Checks what decides whether sdcpd works on this machine, and how fast."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+
+from sdcpd.config.catalogue import Catalogue
+from sdcpd.config.settings import Config
+from sdcpd.drafter.speed_estimate import make_speed_estimator
+from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
+from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.library import has_gpu
+from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.errors import UserError
+from sdcpd.models.drafters import advice_to_pull, kind_of, stored_drafters
+from sdcpd.models.identity import ModelFile
+from sdcpd.models.mtp import head_of
+from sdcpd.models.spec import parse_spec
+from sdcpd.models.store import ModelStore
+from sdcpd.objects.shared_memory import create_arena
+from sdcpd.planning.cache_budgets import memory_budget
+from sdcpd.planning.hardware import available_bytes, default_threads
+from sdcpd.planning.kernel_choice import KernelChoice, NotTimed
+from sdcpd.planning.kernel_timing import PASS_ROWS, PassTimes
+from sdcpd.planning.layout import Layout, lay_out
+from sdcpd.planning.worker_plan import CANNOT_GO_BACK
+from sdcpd.serve.encoders.deployment import plan_encoder
+from sdcpd.sizes import show_size
+from sdcpd.worker.loaded_model import LoadedModel, load_model
+
+# Below this the rounds' own overhead eats the gain.
+PAYING_SPEED_UP = 1.1
+ESTIMATE_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of the report. A problem makes `sdcpd doctor` exit with 1, and a note does not."""
+
+    subject: str
+    verdict: Literal["ok", "note", "problem"]
+    detail: str
+
+
+def examine(
+    config: Config, measures: bool, choice: KernelChoice | None = None
+) -> Iterator[Finding]:
+    """Downloads nothing. With `measures` it loads the models, which takes a while."""
+    choice = choice or KernelChoice(config)
+    features = supported_variants() or ["none of our kernels"]
+    threads = config.threads or default_threads()
+    yield Finding("cpu", "ok", f"{platform.machine()}, {threads} threads; {', '.join(features)}")
+    yield Finding(
+        "gpu",
+        "ok" if has_gpu() else "note",
+        "llama.cpp finds one" if has_gpu() else "llama.cpp finds none, or was not built for one",
+    )
+    yield _shared_memory(config)
+    yield _certificates(config.state_path)
+    if choice.variant:
+        yield from _both_kernels(choice, measures)
+        if choice.remembered():
+            config = choice.settled()
+    try:
+        yield from _models(config, measures, threads)
+    except UserError as error:
+        yield Finding("model", "problem", str(error))
+
+
+def _both_kernels(choice: KernelChoice, measures: bool) -> Iterator[Finding]:
+    try:
+        timings = choice.timings() if measures else choice.remembered()
+    except NotTimed as error:
+        yield Finding("kernels", "note", f"could not be timed, so auto takes ours: {error}")
+        return
+    if timings is None:
+        yield Finding(
+            "kernels", "note", "not timed yet; the first start times ours and llama.cpp's"
+        )
+        return
+    ours, theirs = f"sdcpd {choice.variant}", "llama.cpp"
+    yield _pass_times(ours, timings.ours)
+    yield _pass_times(theirs, timings.theirs)
+    winner = ours if timings.favour_ours else theirs
+    yield Finding("kernels", "ok", f"auto takes {winner}; to time both again, delete {choice.path}")
+
+
+def _pass_times(name: str, times: PassTimes | None) -> Finding:
+    if times is None:
+        return Finding("kernels", "note", f"{name} did not finish its timing")
+    shown, rows = " / ".join(f"{ms:.1f}" for ms in times), " / ".join(map(str, PASS_ROWS))
+    return Finding("kernels", "ok", f"{name}: {shown} ms for {rows} rows of a test model")
+
+
+def _shared_memory(config: Config) -> Finding:
+    try:
+        os.close(create_arena())
+    except OSError as error:
+        return Finding(
+            "shared memory", "note", f"none ({error}); TLS is used instead, which is slower"
+        )
+    return Finding(
+        "shared memory", "ok", f"works; up to {show_size(memory_budget(config))} for saved KV"
+    )
+
+
+def _certificates(state: Path) -> Finding:
+    authority = state / "authority"
+    try:
+        x509.load_pem_x509_certificate((authority / "ca.pem").read_bytes())
+        if (authority / "key.pem").stat().st_mode & 0o077:
+            return Finding(
+                "certificates", "problem", f"others can read {authority / 'key.pem'}; chmod 600 it"
+            )
+        issued = [
+            x509.load_pem_x509_certificate(p.read_bytes())
+            for p in state.glob("instances/*/cert.pem")
+        ]
+    except (OSError, ValueError) as error:
+        if not os.path.exists(authority / "ca.pem"):
+            return Finding("certificates", "note", f"none in {state}; the first start makes them")
+        return Finding("certificates", "problem", f"{error}; delete {authority} to get new ones")
+    now = datetime.now(UTC)
+    num_valid = sum(c.not_valid_before_utc <= now < c.not_valid_after_utc for c in issued)
+    return Finding(
+        "certificates", "ok", f"{num_valid} of {len(issued)} valid; the daemon renews its own"
+    )
+
+
+def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
+    entry, store = Catalogue(config).default, ModelStore(config.models_path)
+    specs = [parse_spec(text) for text in (entry.model, *entry.named_drafts)]
+    for spec in specs:
+        if store.find(spec) is None:
+            yield Finding(
+                "model", "note", f"{spec.name} is not pulled yet; run `sdcpd pull {spec.name}`"
+            )
+    if store.find(specs[0]) is None:
+        return
+    target, *drafters = [store.identify(spec) for spec in specs if store.find(spec)]
+    if target.kind != "chat":
+        needed = show_size(plan_encoder(entry, target, available_bytes()).needed_bytes)
+        yield Finding("memory", "ok", f"{target.name} ({target.kind}) needs {needed}")
+        return
+    stored = stored_drafters(store, target)
+    if entry.drafts == "auto":
+        drafters = [head] if (head := head_of(target)) else stored[:1]
+    free_bytes = available_bytes()
+    layout = lay_out(config, entry, [target, *drafters], free_bytes)
+    yield Finding(
+        "memory",
+        "ok",
+        f"{target.name} needs {show_size(layout.needed_bytes)} of {show_size(free_bytes)} free, "
+        f"for a context of {layout.context} and {layout.sessions} sessions",
+    )
+    kernels = attach_kernels(config.kernels, layout.target.gpu_layers != 0)
+    yield Finding("kernels", "ok" if kernels.ours else "note", str(kernels))
+
+    configured = [drafter.file for drafter in layout.drafters if not drafter.file.is_head]
+    candidates = list({file.digest: file for file in (*configured, *stored)}.values())
+    if len(configured) < len(layout.drafters):
+        yield Finding(
+            "drafter", "ok", "the model's own MTP head drafts. See `sdcpd status` for its gain"
+        )
+    elif not candidates:
+        advice = advice_to_pull(target) or "No draft model would pay for this one."
+        yield Finding("drafter", "note", f"drafts come from lookup. {advice}")
+    if measures:
+        yield from _measurements(layout, kernels, threads, candidates)
+    else:
+        for file in candidates:
+            yield Finding("drafter", "ok", f"{_describe_drafter(file, layout)} could draft")
+
+
+def _describe_drafter(file: ModelFile, layout: Layout) -> str:
+    is_configured = any(drafter.file.digest == file.digest for drafter in layout.drafters)
+    kind = kind_of(file.tokenizer_digest, layout.target.file)
+    return f"the {kind} drafter {file.name} ({'configured' if is_configured else 'in the store'})"
+
+
+def _abilities(target: LoadedModel) -> Iterator[Finding]:
+    if not target.can_go_back:
+        yield Finding("cache", "note", f"none, and no speculation: {CANNOT_GO_BACK}")
+    elif target.llama.is_recurrent:
+        longest = target.llama.num_snapshots
+        yield Finding(
+            "cache",
+            "ok",
+            f"works from checkpoints. Rejecting a draft longer than {longest} costs another pass",
+        )
+    elif target.has_checkpoints:
+        yield Finding("cache", "ok", "works from checkpoints, since only windows of KV are kept")
+    else:
+        yield Finding("cache", "ok", "works from any token")
+    if reason := target.kernels.why_inexact:
+        yield Finding("output", "note", f"may change with drafts or load, since {reason}")
+    else:
+        elsewhere = (
+            "and on any processor that runs our kernels"
+            if target.kernels.does_all_work
+            else "but may differ on another kind of processor, since llama.cpp computes some steps"
+        )
+        yield Finding(
+            "output", "ok", f"is identical with or without drafts, load or the cache, {elsewhere}"
+        )
+
+
+def _measurements(
+    layout: Layout,
+    kernels: KernelPath,
+    threads: int,
+    files: list[ModelFile],
+) -> Iterator[Finding]:
+    def context_of(file: ModelFile) -> int:
+        return min(ESTIMATE_CONTEXT, file.trained_context)
+
+    def load(file: ModelFile, gpu_layers: int) -> contextlib.closing[LlamaModel]:
+        return contextlib.closing(
+            LlamaModel(Path(file.path), kernels, context_of(file), 1, threads, gpu_layers)
+        )
+
+    target = layout.target
+    loaded = load_model(target, kernels, context_of(target.file), 1, threads)
+    with contextlib.closing(loaded.llama) as verifier:
+        # Before any drafter is loaded, whose operations the kernels would count as the target's.
+        yield from _abilities(loaded)
+        if not (files and loaded.can_go_back):
+            return
+        estimate = make_speed_estimator(verifier, Tokenizer(Path(target.file.path)))
+    # With no drafter configured, a candidate is tried where the target runs.
+    like_a_drafter = next(iter(layout.drafters), target)
+    for file in files:
+        is_general = kind_of(file.tokenizer_digest, target.file) == "general"
+        with load(file, like_a_drafter.gpu_layers) as drafter:
+            acceptance, speed_up = estimate(
+                drafter, Tokenizer(Path(file.path)) if is_general else None
+            )
+        pays = speed_up >= PAYING_SPEED_UP
+        yield Finding(
+            "drafter",
+            "ok" if pays else "note",
+            f"{_describe_drafter(file, layout)} {'pays' if pays else 'does not pay'}: it guesses "
+            f"{acceptance:.0%} of tokens, for about {speed_up:.2f}x before overhead",
+        )

@@ -1,0 +1,1 @@
+"""The commit log's side in `serve`, which alone writes it."""

@@ -1,0 +1,190 @@
+"""Commit logs in LMDB, written by the `serve` process without making tokens wait for the disk."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Container
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sdcpd.clock import now
+from sdcpd.commit_log import rules
+from sdcpd.commit_log.rules import Transaction
+from sdcpd.commit_log.server.log_file import DAMAGED_RETENTION_S, FileTransaction, LogFile
+from sdcpd.protocol import codec
+from sdcpd.protocol.messages import Action
+from sdcpd.protocol.problems import Problem
+from sdcpd.protocol.records import Ending, Record
+
+MAP_BYTES = 4 << 30
+RETENTION_S = 600
+# On some file systems a write waits for a page that is being flushed, so flushes are kept rare.
+FLUSH_PERIOD_S = 5.0
+PROBE_PERIOD_S = 0.5
+# After a transaction as slow as this, the next ones stay off the event loop for a while.
+SLOW_TRANSACTION_S = 0.02
+OFF_LOOP_S = 30.0
+# Appends wait while logs are deleted, so a transaction takes no further log after this many.
+RECORDS_DELETED_AT_ONCE = 500
+
+T = TypeVar("T")
+Work = Callable[[FileTransaction], Any]
+
+
+class LmdbLogs:
+    """Implements LogStorage, by deciding on which thread each use of the LogFile runs.
+
+    A transaction normally only copies a few pages to the operating system. That is quicker than
+    waking a thread, so it runs on the event loop. It goes to the writer thread if it may be slow:
+    when it flushes, when it visits every log, or when a recent one was slow. While that thread has
+    work, all work goes to it, so transactions run one at a time and in the order of their arrival.
+
+    Flushes have a thread of their own and take no lock, so no transaction queues behind one.
+    """
+
+    def __init__(
+        self, folder: Path, map_bytes: int = MAP_BYTES, flushes_each_commit: bool = False
+    ) -> None:
+        self._file = LogFile(folder, map_bytes, flushes_each_commit)
+        self._flushes_each_commit = flushes_each_commit
+        self._writer = ThreadPoolExecutor(1, "commit-log")
+        self._flusher = ThreadPoolExecutor(1, "commit-log-flush")
+        self._queued: list[tuple[Work, asyncio.Future[Any]]] = []
+        self._queue_writer: asyncio.Task[None] | None = None
+        self._is_probing = False
+        self._off_loop_until = 0.0
+
+    @property
+    def failure(self) -> str | None:
+        """Why the log cannot be written. `run` clears this once it can be."""
+        return self._file.failure
+
+    async def run(self) -> None:
+        """Flushes behind the streams, and after a failure keeps trying the disk."""
+        flushed_at = now()
+        while True:
+            await asyncio.sleep(PROBE_PERIOD_S)
+            with contextlib.suppress(Problem):  # It is in `failure`, and has been logged.
+                if self.failure:
+                    await self._probe()
+                elif now() - flushed_at >= FLUSH_PERIOD_S:
+                    await self.flush()
+                    flushed_at = now()
+
+    async def transact(self, work: Callable[[Transaction], T]) -> T:
+        is_writer_busy = self._queue_writer is not None or self._is_probing
+        if self._flushes_each_commit or is_writer_busy or now() < self._off_loop_until:
+            return await self._transact_off_loop(work)
+        started = now()
+        try:
+            with self._file.transaction() as transaction:
+                return work(transaction)
+        finally:
+            if now() - started >= SLOW_TRANSACTION_S:
+                self._off_loop_until = now() + OFF_LOOP_S
+
+    async def flush(self) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._flusher, self._file.flush)
+
+    async def _transact_off_loop(self, work: Callable[[FileTransaction], T]) -> T:
+        done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queued.append((work, done))
+        if self._queue_writer is None:
+            self._queue_writer = asyncio.create_task(self._write_queue())
+        return await done
+
+    async def _write_queue(self) -> None:
+        """Work that arrives during one transaction shares the next, and so its flush, if any."""
+        loop = asyncio.get_running_loop()
+        try:
+            while self._queued:
+                group = self._queued
+                self._queued = []
+                works = [work for work, _ in group]
+                try:
+                    results = await loop.run_in_executor(self._writer, self._run_together, works)
+                except Exception as error:
+                    results = [error] * len(group)
+                for (_, done), result in zip(group, results, strict=True):
+                    if done.cancelled():
+                        continue
+                    if isinstance(result, Exception):
+                        done.set_exception(result)
+                    else:
+                        done.set_result(result)
+        finally:
+            self._queue_writer = None
+
+    def _run_together(self, works: list[Work]) -> list[Any]:
+        results = []
+        with self._file.transaction() as transaction:
+            for work in works:
+                try:
+                    results.append(work(transaction))
+                except Problem as refusal:  # The rules refuse before they write anything.
+                    results.append(refusal)
+        return results
+
+    async def _probe(self) -> None:
+        def probe() -> None:
+            if self._file.is_damaged:
+                self._file.replace()
+            self._file.probe()
+
+        def with_both_threads() -> None:
+            self._writer.submit(probe).result()
+
+        self._is_probing = True
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._flusher, with_both_threads)
+        finally:
+            self._is_probing = False
+
+    async def close_abandoned(self) -> None:
+        """Ends the sessions that an earlier run left open; their clients went with it."""
+        await self._transact_off_loop(_close_open_logs)
+
+    async def collect(self, live: Container[str], retention_s: float = RETENTION_S) -> None:
+        """Deletes the logs that are not `live` and have had no append for `retention_s`.
+
+        With no retention, a damaged file that was kept aside goes too.
+        """
+        time_stamps = await self._transact_off_loop(FileTransaction.time_stamps)
+        # A clock that was set back must not keep a log for as long as it went back.
+        expired = [
+            log
+            for log, time_stamp in time_stamps.items()
+            if abs(time.time() - time_stamp) >= retention_s and log not in live
+        ]
+        while expired:
+            await self._transact_off_loop(partial(_delete_some, expired))
+        damaged_retention_s = DAMAGED_RETENTION_S if retention_s else 0
+        await asyncio.get_running_loop().run_in_executor(
+            self._flusher, self._file.delete_damaged, damaged_retention_s
+        )
+
+    def close(self) -> None:
+        self._flusher.shutdown()
+        self._writer.shutdown()
+        self._file.close()
+
+
+def _close_open_logs(transaction: FileTransaction) -> None:
+    ending = Ending(finish=Action.FAIL, reason="the daemon stopped")
+    for log, time_stamp in transaction.time_stamps().items():
+        if transaction.ending(log) is None:
+            epoch = transaction.tail(log).epoch + 1
+            rules.fence(transaction, log, epoch)
+            record = codec.encode(Record(epoch=epoch, x_end=ending))
+            rules.append(transaction, log, transaction.tail(log).length, epoch, record)
+            # The request ended with the earlier run, so its retention does not begin again.
+            transaction.set_time_stamp(log, time_stamp)
+
+
+def _delete_some(logs: list[str], transaction: FileTransaction) -> None:
+    """Takes the logs that it deletes off the list."""
+    num_records = 0
+    while logs and num_records < RECORDS_DELETED_AT_ONCE:
+        num_records += transaction.delete(logs.pop())

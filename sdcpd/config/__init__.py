@@ -1,0 +1,1 @@
+"""The user's settings, and the models that they name. Commands and `serve` read them."""

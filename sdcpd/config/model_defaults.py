@@ -1,0 +1,117 @@
+"""Turns a model's settings into the defaults that the front end applies to requests."""
+
+import json
+import logging
+import os
+import typing
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from sdcpd.config.settings import MAX_FILE_BYTES, ModelEntry
+from sdcpd.errors import ConfigurationError
+from sdcpd.models.details import read_details
+from sdcpd.prompting.defaults import ModelDefaults, SamplingDefaults
+from sdcpd.protocol.messages import LogitOptions, Sampling
+from sdcpd.text_files import decode_text
+
+_SAMPLING_SETTINGS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repeat_penalty", "presence_penalty", "frequency_penalty"),
+)
+# Our names for the keys under `general.sampling.` in a GGUF file.
+_RECOMMENDED = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+    "penalty_last_n": "repeat_window",
+}
+_OLLAMAS_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
+_RANGES = {
+    **typing.get_type_hints(ModelEntry, include_extras=True),
+    **typing.get_type_hints(LogitOptions, include_extras=True),
+}
+
+log = logging.getLogger(__name__)
+
+
+def defaults_of(entry: ModelEntry, model_path: Path) -> ModelDefaults:
+    """Reads files, so call it off the event loop. Raises UserError."""
+    chosen = {name: getattr(entry, name) for name in _SAMPLING_SETTINGS}
+    chosen = {name: value for name, value in chosen.items() if value not in (None, "auto")}
+    is_asked_for = entry.sampling == "recommended"
+    recommended = _recommended_sampling(model_path, log.warning if is_asked_for else log.debug)
+    thinking = None if entry.thinking == "auto" else entry.thinking
+    is_budget = isinstance(thinking, int) and not isinstance(thinking, bool)
+    return ModelDefaults(
+        chat_template=_read_template(entry.chat_template) if entry.chat_template else None,
+        system=entry.system or "",
+        thinking=None if thinking is None else bool(thinking),
+        reasoning_effort=thinking if isinstance(thinking, str) else None,
+        reasoning_budget=int(thinking) if is_budget and thinking else None,
+        usual=_as_defaults(recommended | chosen if is_asked_for else chosen),
+        for_ollama=_as_defaults(_OLLAMAS_SAMPLING | recommended | chosen),
+    )
+
+
+def _as_defaults(values: dict[str, float]) -> SamplingDefaults:
+    def take(name: str, scale: int) -> int | None:
+        return round(scale * values.pop(name)) if name in values else None
+
+    sampling = Sampling(
+        temperature_milli=take("temperature", 1000),
+        top_k=take("top_k", 1),
+        top_p_milli=take("top_p", 1000),
+    )
+    return SamplingDefaults(sampling, logit_options=values)
+
+
+def _recommended_sampling(model_path: Path, warn: Callable[..., None]) -> dict[str, float]:
+    """What the model's makers wrote into its file, by the names of our settings."""
+    values: dict[str, float] = {}
+    for key, value in read_details(model_path).metadata.items():
+        if not key.startswith("general.sampling."):
+            continue
+        try:
+            name = _RECOMMENDED[key.removeprefix("general.sampling.")]
+            # A file holds single precision, in which 0.05 is 0.05000000074505806.
+            values[name] = msgspec.convert(round(value, 6), _RANGES[name])
+        except (KeyError, TypeError, ValueError):
+            warn("%s recommends %r = %.40r, which is not used", model_path.name, key, value)
+    if not values:
+        warn("%s recommends no sampling, so the API's defaults apply", model_path.name)
+    return values
+
+
+def _read_template(setting: str) -> str:
+    try:
+        with open(os.path.expanduser(setting), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        text = decode_text(data)
+        source = _template_in(json.loads(text)) if setting.lower().endswith(".json") else text
+        if not source.strip():
+            raise ValueError("it is empty")
+    except (OSError, ValueError, RecursionError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise ConfigurationError(
+            f"The chat_template file {setting[:200]!r} cannot be read: {reason}."
+        ) from None
+    return source
+
+
+def _template_in(tokenizer_config: object) -> str:
+    """Hugging Face's files hold one template, or a list of named ones."""
+    match tokenizer_config:
+        case {"chat_template": str(source)}:
+            return source
+        case {"chat_template": list(templates)}:
+            for template in templates:
+                match template:
+                    case {"name": "default", "template": str(source)}:
+                        return source
+    raise ValueError("it has no `chat_template`, or none that is named default")

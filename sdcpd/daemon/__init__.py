@@ -1,1 +1,0 @@
-"""Configuration, and the processes that make up a running sdcpd."""

@@ -1,0 +1,1 @@
+"""The process of a model that embeds or reranks. It takes no part in SDCP."""

@@ -1,0 +1,1 @@
+"""Shares a model's KV memory among sessions."""

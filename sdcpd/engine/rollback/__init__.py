@@ -1,0 +1,1 @@
+"""Takes tokens back from models whose state cannot simply be cut short."""

@@ -1,0 +1,142 @@
+"""Turns a text, or a query and a document, into the tokens that an encoder expects."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sdcpd.engine.library import llama
+from sdcpd.engine.text.deep_stack import with_stack_for
+from sdcpd.engine.text.spellings import pattern_for
+from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.engine.text.word_pieces import LOWERCASE_KEY, STRIP_ACCENTS_KEY, WordPieces
+
+_PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
+
+
+@dataclass(frozen=True)
+class Framed:
+    """One input, with its special tokens. It is beyond the limit only if no cut can help."""
+
+    tokens: list[int]
+    uncut_length: int
+    # Where the document of a pair begins.
+    second_start: int = 0
+
+
+class EncoderInputs:
+    """Users' text stays text: spelling a special token in it never gives that token."""
+
+    def __init__(self, tokenizer: Tokenizer, model: Any) -> None:
+        self._tokenizer = tokenizer
+        self.vocabulary_size = tokenizer.size
+        vocabulary = tokenizer.vocabulary
+        separator: int = llama.llama_vocab_sep(vocabulary)
+        self._encode: Callable[[str], list[int]]
+        if llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_WPM:
+            self._encode = _word_pieces(tokenizer, model).encode
+            # BERT has one frame, and older files lack the flags that would describe it.
+            self._opening, self._closing, self._between = [tokenizer.bos], [separator], [separator]
+        else:
+            self._encode = self._encode_with_llama
+            end = tokenizer.eos if tokenizer.eos >= 0 else separator
+            self._opening = [tokenizer.bos] if tokenizer.adds_bos else []
+            self._closing = [end] if llama.llama_vocab_get_add_eos(vocabulary) else []
+            adds_separator = llama.llama_vocab_get_add_sep(vocabulary) and separator >= 0
+            self._between = self._closing + ([separator] if adds_separator else [])
+        template = llama.llama_model_chat_template(model, b"rerank")
+        self._template = self._split_at_markers(
+            template.decode(errors="replace") if template else ""
+        )
+
+    def text(self, text: str, limit: int) -> Framed:
+        tokens = self._encode(text)
+        frame_length = len(self._opening) + len(self._closing)
+        kept = tokens[: max(1, limit - frame_length)]
+        return Framed(self._opening + kept + self._closing, len(tokens) + frame_length)
+
+    def given(self, tokens: list[int], limit: int) -> Framed:
+        """Adds nothing. A cut keeps the closing token, from which some models take the vector."""
+        if len(tokens) <= limit:
+            return Framed(tokens, len(tokens))
+        closing = self._closing if tokens[-1:] == self._closing else []
+        return Framed(tokens[: limit - len(closing)] + closing, len(tokens))
+
+    def pairs(self, query: str, documents: list[str], limit: int) -> list[Framed]:
+        query_tokens = self._encode(query)
+        if self._template:
+            return [self._templated(query, query_tokens, each, limit) for each in documents]
+        frame_length = len(self._opening) + len(self._between) + len(self._closing)
+        pairs = []
+        for tokens in map(self._encode, documents):
+            first, second = _cut_longer(query_tokens, tokens, limit - frame_length)
+            head = self._opening + first + self._between
+            uncut_length = frame_length + len(query_tokens) + len(tokens)
+            pairs.append(Framed(head + second + self._closing, uncut_length, len(head)))
+        return pairs
+
+    def _templated(self, query: str, query_tokens: list[int], document: str, limit: int) -> Framed:
+        texts = {"{query}": query, "{document}": document}
+        whole = self._filled(
+            lambda text: self._encode(_PLACEHOLDER.sub(lambda m: texts[m[0]], text))
+        )
+        if len(whole) <= limit:
+            return Framed(whole, len(whole))
+        # To be cut, the two texts must be tokenised apart from the template's own.
+        room = limit - len(self._filled_with([], []))
+        cut = _cut_longer(query_tokens, self._encode(document), room)
+        return Framed(self._filled_with(*cut), len(whole))
+
+    def _filled_with(self, query: list[int], document: list[int]) -> list[int]:
+        given = {"{query}": query, "{document}": document}
+        return self._filled(
+            lambda text: [
+                token
+                for part in _PLACEHOLDER.split(text)
+                for token in (given[part] if part in given else self._encode(part))
+            ]
+        )
+
+    def _filled(self, encode: Callable[[str], list[int]]) -> list[int]:
+        return [
+            token
+            for part in self._template
+            for token in (encode(part) if isinstance(part, str) else [part])
+        ]
+
+    def _split_at_markers(self, template: str) -> list[str | int]:
+        if not template:
+            return []
+        markers = self._tokenizer.markers
+        parts = re.split(f"({pattern_for(markers).pattern})", template)
+        return [markers[part].token if part in markers else part for part in parts if part]
+
+    def _encode_with_llama(self, text: str) -> list[int]:
+        return with_stack_for(len(text), lambda: self._tokenizer.encode(text, parse_markers=False))
+
+
+def _cut_longer(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+    """Shortens the longer text, and both once they are equal, as transformers does."""
+    room = max(room, 2)
+    shorter = min(len(first), len(second), room // 2)
+    if len(first) > len(second):
+        return first[: room - shorter], second[:shorter]
+    return first[:shorter], second[: room - shorter]
+
+
+def _word_pieces(tokenizer: Tokenizer, model: Any) -> WordPieces:
+    def stated(key: str, default: str) -> str:
+        value = ctypes.create_string_buffer(32)
+        llama.llama_model_meta_val_str(model, key.encode(), value, len(value))
+        return value.value.decode(errors="replace") or default
+
+    pieces = {tokenizer.spelling(token): token for token in range(tokenizer.size)}
+    # The defaults are llama.cpp's, for files that are older than these keys.
+    lowercases = stated(LOWERCASE_KEY, "true")
+    return WordPieces(
+        {piece: token for piece, token in pieces.items() if piece not in tokenizer.markers},
+        unknown=int(stated("tokenizer.ggml.unknown_token_id", "100")),
+        lowercases=lowercases == "true",
+        strips_accents=stated(STRIP_ACCENTS_KEY, lowercases) == "true",
+    )

@@ -1,0 +1,23 @@
+"""The sizes of KV memory on which a model's plan and the engine that loads it must agree."""
+
+from sdcpd.protocol.ladder import M_MAX
+
+MAX_PASS_ROWS = 256
+# The size of each type of KV, as a share of float16's.
+KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64, "q4_0": 18 / 64}
+# Kept before each window, so that a sequence can always go this far back from the furthest that it
+# has been. That covers a rejected draft, and an answer whose last tokens return cut differently.
+MARGIN_TOKENS = 2 * M_MAX
+# llama.cpp allows no more sequences than this, and rounds a number of cells up to such a multiple.
+MAX_SEQUENCE_IDS = 256
+CELL_STEP = 256
+
+
+def num_sequence_ids(window: int, num_sequences: int) -> int:
+    """llama.cpp sets a window aside for each sequence, so unused ones make room for the margins."""
+    return num_sequences + -(-num_sequences * MARGIN_TOKENS // window)
+
+
+def num_window_cells(window: int, num_sequences: int) -> int:
+    cells = window * num_sequence_ids(window, num_sequences) + MAX_PASS_ROWS
+    return -(-cells // CELL_STEP) * CELL_STEP

@@ -1,0 +1,1 @@
+"""Decides, before a worker starts, where a model runs and what it may use."""

@@ -1,0 +1,101 @@
+"""Settles what `kernels = "auto"` means where ours are not known to be quicker than llama.cpp's.
+
+The two round differently, so a change of mind would change the text. The choice is therefore made
+before any worker starts, handed to each as its setting, and kept in a file for later starts.
+"""
+
+import logging
+from collections.abc import Callable, Collection
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+from msgspec.structs import replace
+
+from sdcpd.config.settings import Config
+from sdcpd.engine.kernels.choice import SLOWER
+from sdcpd.engine.kernels.native import Kernels, supported_variants
+from sdcpd.engine.library import build_description
+from sdcpd.planning.hardware import default_threads, kinds_of_core
+from sdcpd.planning.kernel_timing import Timings, Trial
+from sdcpd.private_files import write_private
+
+log = logging.getLogger(__name__)
+
+# Nobody has timed these on a real processor.
+UNPROVEN_VARIANTS = frozenset({"neon"})
+# Longer than another process's whole trial.
+LOCK_LIMIT_S = 85
+
+
+class NotTimed(Exception):
+    """The kernels could not be timed, or the result could not be kept. The message says why."""
+
+
+class KernelChoice:
+    """`variant` is the one of ours that must prove itself here, or None if there is no question."""
+
+    def __init__(
+        self,
+        config: Config,
+        unproven: Collection[str] = UNPROVEN_VARIANTS,
+        time_both: Callable[[str, int], Timings] | None = None,
+    ) -> None:
+        self._config = config
+        self._time_both = time_both or Trial().time_both
+        self.variant = next((name for name in supported_variants()[:1] if name in unproven), None)
+
+    @cached_property
+    def path(self) -> Path:
+        """With the models, since a daemon that serves one command has no lasting state folder.
+
+        The name leaves out the thread count, on which the text must not depend.
+        """
+        ours = Kernels(self.variant).digest if self.variant else b""
+        machine = sha256(ours + build_description() + kinds_of_core().encode()).hexdigest()
+        return self._config.models_path / "kernel-timings.v1" / f"{machine[:16]}.json"
+
+    def remembered(self) -> Timings | None:
+        try:
+            return msgspec.json.decode(self.path.read_bytes(), type=Timings)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError) as error:
+            log.warning("%s is unusable, so the choice of kernels may change: %s", self.path, error)
+            return None
+
+    def timings(self) -> Timings:
+        """Those remembered, or else new ones, which take some seconds. Raises NotTimed."""
+        if self.variant is None:
+            raise NotTimed("there is no choice to make on this machine")
+        if timings := self.remembered():
+            return timings
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            # Two trials at once would spoil each other, and might disagree.
+            with FileLock(self.path.with_suffix(".lock"), timeout=LOCK_LIMIT_S):
+                return self.remembered() or self._measure(self.variant)
+        except OSError as error:
+            raise NotTimed(str(error)) from None
+
+    def _measure(self, variant: str) -> Timings:
+        log.info("Timing our kernels and llama.cpp's, once for this machine and this build")
+        timings = self._time_both(variant, self._config.threads or default_threads())
+        if not (timings.ours or timings.theirs):
+            raise NotTimed("neither finished its run")
+        write_private(self.path, msgspec.json.encode(timings))
+        return timings
+
+    def settled(self) -> Config:
+        """The configuration from which workers are to be started."""
+        if self.variant is None or self._config.kernels != "auto":
+            return self._config
+        try:
+            favour_ours = self.timings().favour_ours
+        except NotTimed as error:
+            # A result that was not kept is not used, since the next start might get another.
+            log.warning("Using our kernels without having timed them: %s", error)
+            return self._config
+        return replace(self._config, kernels=self.variant if favour_ours else SLOWER)

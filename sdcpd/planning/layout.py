@@ -1,0 +1,248 @@
+"""Where each model of a deployment runs, and how much context and how many sessions fit."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sdcpd.config.settings import Config, Layers, ModelEntry
+from sdcpd.engine.library import has_gpu
+from sdcpd.errors import ConfigurationError, UserError
+from sdcpd.models.identity import ModelFile
+from sdcpd.planning.gpu_fit import fit_to_gpu, has_room
+from sdcpd.planning.gpu_memory import ask_gpu_memory
+from sdcpd.planning.placement import ALL_LAYERS, LARGE_STATE_BYTES, ModelPlacement
+from sdcpd.sizes import show_size
+
+MAX_DEFAULT_CONTEXT = 32_768
+MIN_DEFAULT_CONTEXT = 2048
+# On a GPU a default context shrinks to this before any weights are left to the CPU.
+MIN_GPU_CONTEXT = 8192
+MAX_DEFAULT_SESSIONS = 8
+TOKENS_PER_DEFAULT_SESSION = 512
+# llama.cpp rounds a context up to a multiple of this.
+CONTEXT_STEP = 256
+# A default context leaves the rest of the memory to saved KV and to the machine's other work.
+DEFAULT_MEMORY_SHARE = 0.9
+# Measured: the processes that prepare a model's prompts, and a drafter that has no model.
+PREPARER_BYTES = 80 << 20
+PREPARER_BYTES_PER_VOCABULARY_ENTRY = 500
+LOOKUP_DRAFTER_BYTES = 50 << 20
+# Where a recurrent state is large, there are fewer sessions by default.
+LARGE_STATE_SESSIONS = 4
+# Each snapshot is one more state for every sequence, and lets drafts be one token longer cheaply.
+MAX_SNAPSHOTS = 7
+SNAPSHOT_SHARE_OF_WEIGHTS = 0.3
+MIN_SNAPSHOT_BUDGET = 150 << 20
+
+log = logging.getLogger(__name__)
+
+
+class Layout(Struct, frozen=True):
+    """How one model and its drafters will run, with estimates of their memory."""
+
+    target: ModelPlacement
+    drafters: tuple[ModelPlacement, ...]
+    context: int
+    sessions: int
+    # What its processes besides `serve` and the models' workers take.
+    other_bytes: int = 0
+    is_gpu_integrated: bool = False
+
+    @property
+    def models(self) -> tuple[ModelPlacement, ...]:
+        return (self.target, *self.drafters)
+
+    @property
+    def gpu_bytes(self) -> int:
+        return sum(model.gpu_bytes(self.context, self.sessions) for model in self.models)
+
+    @property
+    def total_bytes(self) -> int:
+        on_cpu = sum(model.cpu_bytes(self.context, self.sessions) for model in self.models)
+        return on_cpu + self.other_bytes + self.gpu_bytes
+
+    @property
+    def needed_bytes(self) -> int:
+        """Of the machine's own memory, which an integrated GPU uses too."""
+        return self.total_bytes - (0 if self.is_gpu_integrated else self.gpu_bytes)
+
+
+def lay_out(
+    config: Config,
+    entry: ModelEntry,
+    files: Sequence[ModelFile],
+    memory_bytes: int,
+    cached_bytes: int = 0,
+    held_gpu_bytes: int = 0,
+) -> Layout:
+    """`files` is the target and then its drafters. Raises UserError if they cannot fit.
+
+    `memory_bytes` is free, and the prefix cache's memory tier holds `cached_bytes` besides. A model
+    that will make way holds `held_gpu_bytes`. With a GPU this waits for a child process.
+    """
+    if config.require_gpu:
+        _demand_gpu("require_gpu")
+    target_file = files[0]
+    configured = _configured_context(config, entry, target_file)
+    wanted = configured or wanted_context(entry, target_file.trained_context)
+    layout = _with_context(config, _place(config, entry, files, memory_bytes), wanted)
+    if any(model.gpu_layers for model in layout.models):
+        least = configured or MIN_GPU_CONTEXT
+        layout = _on_gpu(config, entry, layout, least, held_gpu_bytes)
+    reserved_bytes = unfilled_cache_bytes(config, cached_bytes)
+    budget = DEFAULT_MEMORY_SHARE * (memory_bytes - reserved_bytes)
+    least = configured or MIN_DEFAULT_CONTEXT
+    layout = _shortened(config, layout, least, lambda each: each.needed_bytes <= budget)
+    context, needed_bytes, drafters = layout.context, layout.needed_bytes, layout.drafters
+    if context < wanted:
+        log.warning("Memory is short: the context is %d tokens, not %d.", context, wanted)
+    if needed_bytes > memory_bytes and drafters and drafters[0].is_optional:
+        log.warning("Memory is short: %s is not started as a drafter.", drafters[0].file.name)
+        return lay_out(config, entry, [target_file], memory_bytes, cached_bytes, held_gpu_bytes)
+    if needed_bytes > memory_bytes:
+        raise UserError(
+            f"{target_file.name} needs {show_size(needed_bytes)} with a context of {context}, but "
+            f"{show_size(memory_bytes)} is free. Choose a smaller model or context, fewer "
+            'drafters, or kv_type = "q8_0".'
+        )
+    if needed_bytes + reserved_bytes > memory_bytes:
+        # No refusal: the tier may never fill, and this configuration has always been accepted.
+        log.warning(
+            "%s needs %s and cache_memory up to %s more, but %s is free. Lower cache_memory.",
+            target_file.name,
+            show_size(needed_bytes),
+            show_size(reserved_bytes),
+            show_size(memory_bytes),
+        )
+    return layout
+
+
+def _place(
+    config: Config, entry: ModelEntry, files: Sequence[ModelFile], memory_bytes: int
+) -> Layout:
+    """As the settings say, and as yet with no context."""
+    target_file, *drafter_files = files
+    kv_type = entry.kv_type or "f16"
+    target = ModelPlacement(target_file, layers_on_gpu(entry.gpu_layers, "gpu_layers"), kv_type)
+    target = _with_snapshots(target, _most_sessions(config, target_file), memory_bytes)
+    are_optional = entry.drafts == "auto"
+    drafters = tuple(
+        ModelPlacement(
+            file, layers_on_gpu(entry.draft_gpu_layers, "draft_gpu_layers"), kv_type, are_optional
+        )
+        for file in drafter_files
+    )
+    other_bytes = PREPARER_BYTES + PREPARER_BYTES_PER_VOCABULARY_ENTRY * target_file.vocabulary_size
+    if config.own_drafters and not drafters:
+        other_bytes += LOOKUP_DRAFTER_BYTES
+    return Layout(target, drafters, 0, 0, other_bytes)
+
+
+def _most_sessions(config: Config, target: ModelFile) -> int:
+    has_large_state = target.state_bytes >= LARGE_STATE_BYTES
+    return config.sessions or (LARGE_STATE_SESSIONS if has_large_state else MAX_DEFAULT_SESSIONS)
+
+
+def _with_context(config: Config, layout: Layout, context: int) -> Layout:
+    """The default number of sessions follows the context, and the form of the KV follows both."""
+    most = _most_sessions(config, layout.target.file)
+    sessions = config.sessions or max(1, min(most, context // TOKENS_PER_DEFAULT_SESSION))
+    target, *drafters = (model.with_smaller_kv(context, sessions) for model in layout.models)
+    return replace(
+        layout, target=target, drafters=tuple(drafters), context=context, sessions=sessions
+    )
+
+
+def _shortened(
+    config: Config, layout: Layout, least: int, fits: Callable[[Layout], bool]
+) -> Layout:
+    """With the longest context that fits, or else with `least`."""
+    while layout.context > least and not fits(layout):
+        shorter = (layout.context - 1) // CONTEXT_STEP * CONTEXT_STEP
+        layout = _with_context(config, layout, max(least, shorter))
+    return layout
+
+
+def _on_gpu(
+    config: Config, entry: ModelEntry, layout: Layout, least: int, held_bytes: int
+) -> Layout:
+    """Gives up context down to `least`, and then leaves to the CPU what still does not fit."""
+    gpu = ask_gpu_memory()
+    if gpu is None:
+        return layout
+    layout = replace(layout, is_gpu_integrated=gpu.is_integrated)
+    if entry.gpu_layers not in (None, "auto"):
+        return layout
+    gpu = gpu.with_freed(held_bytes)
+    layout = _shortened(
+        config, layout, least, lambda each: has_room(gpu, each.models, each.context, each.sessions)
+    )
+    may_move_drafters = entry.draft_gpu_layers in (None, "auto")
+    target, *drafters = fit_to_gpu(
+        gpu, layout.models, layout.context, layout.sessions, may_move_drafters
+    )
+    for model, asked in zip((target, *drafters), layout.models, strict=True):
+        if model != asked:
+            log.warning(
+                "The GPU has %s free: %s.", show_size(gpu.free_bytes), model.describe_split()
+            )
+    if config.require_gpu and not target.gpu_layers:
+        raise UserError(
+            f"require_gpu is set, but no layer of {target.file.name} fits in the GPU's "
+            f"{show_size(gpu.free_bytes)} of free memory. Free some, or turn that setting off."
+        )
+    return replace(layout, target=target, drafters=tuple(drafters))
+
+
+def _with_snapshots(target: ModelPlacement, sessions: int, memory_bytes: int) -> ModelPlacement:
+    file = target.file
+    if not file.state_bytes:
+        return target
+    # At most half of what is left, so that they never crowd out the context.
+    left_bytes = memory_bytes - file.file_bytes - target.recurrent_bytes(sessions)
+    left_bytes -= target.process_bytes
+    wanted_bytes = max(MIN_SNAPSHOT_BUDGET, SNAPSHOT_SHARE_OF_WEIGHTS * file.file_bytes)
+    budget = min(left_bytes / 2, wanted_bytes)
+    affordable = int(budget // ((target.num_sequences(sessions) + 1) * file.state_bytes))
+    return replace(target, num_snapshots=max(0, min(MAX_SNAPSHOTS, affordable)))
+
+
+def unfilled_cache_bytes(config: Config, cached_bytes: int) -> int:
+    """The tier fills slowly, so the part of a configured budget that is empty is set aside."""
+    return 0 if config.cache_memory == "auto" else max(0, config.cache_memory - cached_bytes)
+
+
+def wanted_context(entry: ModelEntry, trained_context: int) -> int:
+    """The context that a model gets unless memory is short."""
+    return min(trained_context, entry.context or MAX_DEFAULT_CONTEXT)
+
+
+def _configured_context(config: Config, entry: ModelEntry, target: ModelFile) -> int:
+    """0 if none is set."""
+    longest = target.trained_context
+    if config.models and entry.context > longest:
+        # One setting may stand for several models, and should not shut out the shortest of them.
+        log.warning("%s takes a context of %d, not %d.", target.name, longest, entry.context)
+        return longest
+    if entry.context == 1 or entry.context > longest:
+        raise ConfigurationError(f"context must be from 2 to {longest} for {target.name}.")
+    return entry.context
+
+
+def layers_on_gpu(asked: Layers | None, setting: str) -> int:
+    if asked in (None, "auto"):
+        return ALL_LAYERS if has_gpu() else 0
+    if asked:
+        _demand_gpu(setting)
+    return asked if isinstance(asked, int) else ALL_LAYERS
+
+
+def _demand_gpu(setting: str) -> None:
+    if not has_gpu():
+        # Not a ConfigurationError: at boot a driver may only be late, and another start may work.
+        raise UserError(
+            f"{setting} asks for a GPU, but llama.cpp finds none. Check the driver, and that it "
+            "was built for one (make run GPU=cuda); or turn that setting off."
+        )

@@ -1,0 +1,126 @@
+"""One model as one worker will load it, and the memory that it will then take."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sdcpd.models.identity import ModelFile
+from sdcpd.models.kv_sizes import KV_SHARES, MAX_SEQUENCE_IDS, num_sequence_ids, num_window_cells
+
+ALL_LAYERS = -1
+# Measured: what a worker takes besides its weights and its KV. The vocabulary sizes the logits.
+WORKER_BYTES = 100 << 20
+WORKER_BYTES_PER_VOCABULARY_ENTRY = 450
+# llama.cpp sets a recurrent state, or a window, aside for every sequence. Where that is this large
+# there are no spare sequences, and the lower tiers keep finished conversations.
+LARGE_STATE_BYTES = 4 << 20
+# One chat has about this many checkpoints. Each sequence beyond the first adds one.
+CHECKPOINTS_OF_A_CHAT = 4
+
+
+class ModelPlacement(Struct, frozen=True):
+    file: ModelFile
+    # A count from the last layer, in which the output matrix is one; or ALL_LAYERS.
+    gpu_layers: int
+    kv_type: str
+    # A drafter that the user did not name must never be the reason why a model is not served.
+    is_optional: bool = False
+    num_snapshots: int = 0
+    # Whether its windowed layers keep only their windows.
+    window_only: bool = False
+    # The layers on the GPU whose experts stay on the CPU.
+    cpu_expert_layers: tuple[int, ...] = ()
+
+    def num_sequences(self, sessions: int) -> int:
+        """The spare ones keep finished conversations for their next turn."""
+        return max(2, sessions) if self._checkpoint_bytes >= LARGE_STATE_BYTES else 2 * sessions
+
+    def max_checkpoints(self, sessions: int) -> int:
+        return CHECKPOINTS_OF_A_CHAT + self.num_sequences(sessions) - 1
+
+    @property
+    def _checkpoint_bytes(self) -> int:
+        return self.file.state_bytes + self.file.window * self._window_bytes_per_token
+
+    @property
+    def _window_bytes_per_token(self) -> int:
+        share = KV_SHARES[self.kv_type] if self.window_only else 0
+        return round(self.file.window_bytes_per_token * share)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Of the layers that keep every token."""
+        every_layer = round(self.file.kv_bytes_per_token * KV_SHARES[self.kv_type])
+        return every_layer - self._window_bytes_per_token
+
+    def _checkpoints_bytes(self, sessions: int) -> int:
+        return self._checkpoint_bytes * self.max_checkpoints(sessions)
+
+    def recurrent_bytes(self, sessions: int) -> int:
+        """States and snapshots, with those of the sequence that saving uses, and checkpoints."""
+        num_states = (self.num_sequences(sessions) + 1) * (1 + self.num_snapshots)
+        return self.file.state_bytes * (num_states + self.max_checkpoints(sessions))
+
+    def kv_bytes(self, context: int, sessions: int) -> int:
+        """With the windows and their checkpoints."""
+        num_bytes = min(context, self.file.trained_context) * self.kv_bytes_per_token
+        if self.window_only:
+            cells = num_window_cells(self.file.window, self.num_sequences(sessions))
+            num_bytes += cells * self._window_bytes_per_token + self._checkpoints_bytes(sessions)
+        return num_bytes
+
+    def with_smaller_kv(self, context: int, sessions: int) -> "ModelPlacement":
+        """Many windows can take more than a short context, which can also be cut back anywhere."""
+        full, windowed = replace(self, window_only=False), replace(self, window_only=True)
+        window = self.file.window
+        if window < 2:
+            return full
+        is_possible = num_sequence_ids(window, windowed.num_sequences(sessions)) <= MAX_SEQUENCE_IDS
+        is_smaller = windowed.kv_bytes(context, sessions) < full.kv_bytes(context, sessions)
+        return windowed if is_possible and is_smaller else full
+
+    @property
+    def process_bytes(self) -> int:
+        return WORKER_BYTES + WORKER_BYTES_PER_VOCABULARY_ENTRY * self.file.vocabulary_size
+
+    @property
+    def _weight_bytes(self) -> int:
+        file = self.file
+        unused_head = file.mtp_head.num_bytes if file.mtp_head and not file.is_head else 0
+        return file.file_bytes - file.table_bytes - unused_head
+
+    @property
+    def num_cpu_layers(self) -> int:
+        """They are the first ones."""
+        num_layers = self.file.num_layers
+        if self.gpu_layers == ALL_LAYERS:
+            return 0
+        return max(0, min(num_layers, num_layers + 1 - self.gpu_layers))
+
+    @property
+    def share_in_memory(self) -> float:
+        """The share of its layers, and so about that of its KV, that is not on a GPU."""
+        return self.num_cpu_layers / max(1, self.file.num_layers) if self.gpu_layers else 1
+
+    def gpu_bytes(self, context: int, sessions: int) -> int:
+        if not self.gpu_layers:
+            return 0
+        file = self.file
+        left_on_cpu = sum(file.layer_bytes[: self.num_cpu_layers])
+        left_on_cpu += sum(file.expert_bytes[layer] for layer in self.cpu_expert_layers)
+        # Checkpoints are copies in the worker's own memory.
+        states = self._state_bytes(context, sessions) - self._checkpoints_bytes(sessions)
+        return max(0, self._weight_bytes - left_on_cpu) + round(states * (1 - self.share_in_memory))
+
+    def cpu_bytes(self, context: int, sessions: int) -> int:
+        total = self.process_bytes + self._weight_bytes + self._state_bytes(context, sessions)
+        return total - self.gpu_bytes(context, sessions)
+
+    def _state_bytes(self, context: int, sessions: int) -> int:
+        return self.kv_bytes(context, sessions) + self.recurrent_bytes(sessions)
+
+    def describe_split(self) -> str:
+        experts = len(self.cpu_expert_layers)
+        return (
+            f"{self.num_cpu_layers} of {self.file.name}'s {self.file.num_layers} layers run on the "
+            f"CPU{f', and the experts of {experts} more' if experts else ''}"
+        )

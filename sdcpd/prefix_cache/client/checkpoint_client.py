@@ -1,0 +1,135 @@
+"""The prefix cache for a model whose saved KV is of use only up to a checkpoint."""
+
+import contextlib
+from collections.abc import Sequence
+from itertools import takewhile
+
+from sdcpd.engine.kv.pool import Claim, Slot
+from sdcpd.prefix_cache.blocks import (
+    LAST_PIECE,
+    MAX_BLOCK_BYTES,
+    PIECE,
+    Block,
+    Search,
+    block_name,
+    is_piece,
+)
+from sdcpd.prefix_cache.client.client import ATTEMPTS, PrefixCacheClient
+from sdcpd.protocol.problems import Problem, to_base64url
+from sdcpd.protocol.references import Reference
+from sdcpd.token_lists import common_length
+
+
+class CheckpointClient(PrefixCacheClient):
+    """Saves whole blocks of attention's KV as any model does, and then the checkpoints on them.
+
+    A checkpoint holds the rest of the KV up to its position too, so there are no short blocks.
+    """
+
+    async def restore(self, claim: Claim, tokens: list[int], reference: str | None = None) -> None:
+        """The reference is of no use, since the last checkpoint may lie anywhere before it."""
+        if claim.scope is not None:
+            with contextlib.suppress(Problem):
+                chain = await self._search_checkpoint(claim.scope, tokens)
+                await self._load_checkpoint(claim, claim.scope, tokens, chain)
+
+    async def _search_checkpoint(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
+        path = f"cache/kv/{to_base64url(scope)}/checkpoint"
+        search = Search(kv_fingerprint=self._kv_fingerprint, tokens=tuple(tokens))
+        return await self._store.ask(list[Block], "POST", path, search, attempts=ATTEMPTS)
+
+    def _position(self, scope: bytes, tokens: list[int], chain: list[Block]) -> int:
+        """Where the chain's checkpoint is, or 0 unless its names show it to be one of `tokens`."""
+        parents = [self._root(scope), *(block.name for block in chain)]
+        if [block.parent for block in chain] != parents[:-1] or not chain:
+            return 0
+        text = [token for block in chain for token in block.tokens if token < PIECE]
+        return (
+            len(text) if chain[-1].tokens[-1] == LAST_PIECE and tokens[: len(text)] == text else 0
+        )
+
+    async def _load_checkpoint(
+        self, claim: Claim, scope: bytes, tokens: list[int], chain: list[Block]
+    ) -> None:
+        position = self._position(scope, tokens, chain)
+        # What the slot holds cannot be joined to a later checkpoint, so all is loaded anew.
+        gain_s = (
+            position - self._pool.usable_length(claim, tokens)
+        ) * self._scheduler.prefill_row_s
+        if gain_s <= self._expected_load_s(sum(block.size for block in chain)):
+            return
+        async with self._pool.lock:
+            if not self._pool.place(claim, max(claim.reserved_tokens, tokens, key=len), 0):
+                return
+        start, pieces = 0, bytearray()
+        for block in chain:
+            data = await self._fetch(Reference.within(scope, block.name), block)
+            if data is None:
+                return
+            if is_piece(block):
+                pieces += data
+                continue
+            async with self._pool.lock:
+                if not self._pool.append_saved(claim, start, block.tokens, data):
+                    return
+            start += len(block.tokens)
+        async with self._pool.lock:
+            self._pool.append_saved(claim, start, tokens[start:position], pieces, True)
+
+    def _saveable(self, slot: Slot) -> int:
+        last = max(self._pool.saveable_checkpoints(slot), default=0)
+        return self._last_block_start(last)
+
+    def _last_block_start(self, position: int) -> int:
+        return max(0, position - 1) // self._block_tokens * self._block_tokens
+
+    def _unsaved_checkpoints(self, slot: Slot) -> set[int]:
+        return self._pool.saveable_checkpoints(slot) - slot.saved_checkpoints
+
+    def _has_unsaved(self, slot: Slot) -> bool:
+        return bool(self._unsaved_checkpoints(slot))
+
+    async def _search(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
+        """Only whole blocks count as saved, since a checkpoint hangs on the one before it."""
+        chain = await super()._search(scope, tokens)
+        stored = [token for block in chain for token in block.tokens]
+        num_whole = common_length(stored, list(tokens)) // self._block_tokens
+        return list(takewhile(lambda block: not is_piece(block), chain[:num_whole]))
+
+    async def _save_block(self, slot: Slot) -> None:
+        """The first unsaved checkpoint, or the next block that it needs."""
+        position = min(self._unsaved_checkpoints(slot), default=0)
+        if slot.needs_cache_search:
+            await self._find_saved(slot)
+        elif slot.num_saved < self._last_block_start(position):
+            await super()._save_block(slot)
+        elif position:
+            await self._save_checkpoint(slot, position)
+
+    async def _save_checkpoint(self, slot: Slot, position: int) -> None:
+        start = self._last_block_start(position)
+        scope, tokens = slot.scope or b"", slot.tokens[:position]
+        parent = slot.saved[start // self._block_tokens - 1].name if start else self._root(scope)
+
+        def is_unchanged() -> bool:  # the slot may be cut back or reused at any wait
+            return slot.scope == scope and slot.tokens[:position] == tokens
+
+        if self._position(scope, tokens, await self._search_checkpoint(scope, tokens)) < position:
+            async with self._pool.lock:
+                if not is_unchanged():
+                    return
+                with self._allowance.spending():
+                    data = self._pool.export_checkpoint(slot, start, position)
+            with self._allowance.spending():
+                await self._offer_pieces(scope, parent, tuple(tokens[start:]), data or b"")
+        if is_unchanged():
+            self._pool.mark_checkpoint_saved(slot, position)
+
+    async def _offer_pieces(
+        self, scope: bytes, parent: str, tail: tuple[int, ...], data: bytes
+    ) -> None:
+        for offset in range(0, len(data), MAX_BLOCK_BYTES):
+            end = offset + MAX_BLOCK_BYTES
+            tokens = (*(() if offset else tail), PIECE if end < len(data) else LAST_PIECE)
+            await self._offer(scope, parent, tokens, data[offset:end])
+            parent = block_name(parent, tokens)

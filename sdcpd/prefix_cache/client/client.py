@@ -1,0 +1,285 @@
+"""A worker's side of the prefix cache: it saves what its model computes, and restores it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from sdcpd.clock import now
+from sdcpd.engine.kv.slots import Claim, SavedBlock, Slot
+from sdcpd.engine.scheduler import Scheduler
+from sdcpd.objects.client import ObjectClient
+from sdcpd.prefix_cache.blocks import (
+    Block,
+    Lease,
+    Offer,
+    Search,
+    block_name,
+    checksum,
+    root_name,
+    route_of,
+)
+from sdcpd.prefix_cache.client.allowance import SavingAllowance
+from sdcpd.prefix_cache.memory_tier import read_pages
+from sdcpd.protocol.ladder import M_MAX
+from sdcpd.protocol.problems import Code, Problem, to_base64url
+from sdcpd.protocol.references import Reference
+from sdcpd.token_lists import common_length
+from sdcpd.transport.exchange import Peer
+from sdcpd.transport.identity import Role
+
+FIRST_LOAD_RATE = 1e9  # bytes a second, until measured
+# A smaller block's time is nearly all round trips, and says little about the rate.
+MEASURABLE_BYTES = 1 << 20
+# The end of a running session's sequence may be a draft that is about to be rejected.
+UNSETTLED_TOKENS = M_MAX + 1
+# A prompt waits at most this share of its prefill's time for what it overwrites to be saved.
+RESCUE_SHARE = 0.1
+ATTEMPTS = 2
+# After a failure that may pass, a slot is left alone for this long. It is then tried at the next
+# pass or stop, and not by a timer, so that a full cache does not keep an idle worker busy.
+RETRY_S = 10
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _UnsavedBlock:
+    scope: bytes
+    parent: str
+    start: int
+    tokens: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class PrefixCacheClient:
+    """Moves KV between a worker's pool and the store, in blocks of `block_tokens`.
+
+    Saved KV is only ever a short cut: whatever goes wrong here, the tokens are computed instead.
+    Block names are worked out on this side, from the tokens and from `kv_fingerprint` (a hash of
+    all else that the KV depends on), so the store cannot hand over KV that does not fit. `pages`
+    is the descriptor of the shared-memory tier, if this worker can read it.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        objects: ObjectClient,
+        store: Peer,
+        role: Role,
+        kv_fingerprint: bytes,
+        block_tokens: int,
+        pages: int | None,
+    ) -> None:
+        self._scheduler = scheduler
+        self._pool = scheduler.pool
+        self._allowance = SavingAllowance(scheduler)
+        self._objects = objects
+        self._store = store
+        self._role = role
+        self._kv_fingerprint = kv_fingerprint
+        self._block_tokens = block_tokens
+        self._pages = pages
+        self._load_rate = FIRST_LOAD_RATE
+        self._saving = asyncio.Lock()
+        self._retry_at: dict[Slot, float] = {}
+
+    async def restore(self, claim: Claim, tokens: list[int], reference: str | None = None) -> None:
+        """Loads the start of `tokens`: up to the referenced block, or else all there is."""
+        if claim.scope is None:
+            return
+        with contextlib.suppress(Problem):
+            if reference:
+                path = f"{route_of(Reference.parse(reference, claim.scope))}/chain"
+                chain = await self._store.ask(list[Block], "GET", path, attempts=ATTEMPTS)
+            else:
+                chain = await self._search(claim.scope, tokens)
+            await self._load_chain(claim, claim.scope, tokens, chain)
+
+    async def _search(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
+        path = f"cache/kv/{to_base64url(scope)}/search"
+        search = Search(kv_fingerprint=self._kv_fingerprint, tokens=tuple(tokens))
+        return await self._store.ask(list[Block], "POST", path, search, attempts=ATTEMPTS)
+
+    def _root(self, scope: bytes) -> str:
+        return root_name(self._role, self._kv_fingerprint, to_base64url(scope))
+
+    async def _load_chain(
+        self, claim: Claim, scope: bytes, tokens: list[int], chain: list[Block]
+    ) -> None:
+        held = self._pool.usable_length(claim, tokens)
+        usable = common_length([token for block in chain for token in block.tokens], tokens)
+        starts = accumulate((len(block.tokens) for block in chain), initial=0)
+        parent = self._root(scope)
+        byte_s = self._expected_load_s(1)
+        for block, start in zip(chain, starts, strict=False):
+            # Names are computed here, so only KV of our model, this scope and these tokens fits.
+            if block.parent != parent or start >= usable:
+                return
+            parent, end = block.name, min(usable, start + len(block.tokens))
+            if end <= held:
+                continue
+            gain_s = (end - max(start, held)) * self._scheduler.prefill_row_s
+            load_s = block.size * byte_s
+            overlaps_held_and_more_follow = start < held and end < usable
+            if gain_s <= load_s and not overlaps_held_and_more_follow:
+                return
+            data = await self._fetch(Reference.within(scope, block.name), block)
+            if data is None:
+                return
+            async with self._pool.lock:
+                if not self._pool.import_kv(claim, [*tokens[:start], *block.tokens], start, data):
+                    return
+
+    def _expected_load_s(self, num_bytes: int) -> float:
+        """Each question also lets the rate recover a little, or one stall would end all loading."""
+        self._load_rate += max(0.0, FIRST_LOAD_RATE - self._load_rate) / 16
+        return num_bytes / self._load_rate
+
+    async def _fetch(self, reference: Reference, block: Block) -> bytes | bytearray | None:
+        started = now()
+        path = route_of(reference)
+        data: bytes | bytearray
+        try:
+            lease = await self._store.ask(Lease, "PUT", f"{path}/lease", attempts=ATTEMPTS)
+            if lease.pages and self._pages is not None:
+                data = read_pages(self._pages, lease.pages, block.size)
+            else:
+                data = await self._store.call("GET", path, attempts=ATTEMPTS)
+        finally:
+            await self._store.call("DELETE", f"{path}/lease", attempts=ATTEMPTS)
+        if block.size >= MEASURABLE_BYTES:
+            self._load_rate += (block.size / (now() - started) - self._load_rate) / 8
+        if checksum(block.name, data) == block.checksum:
+            return data
+        log.warning("A block of saved KV was damaged, and is computed again.")
+        await self._store.call("DELETE", path, attempts=ATTEMPTS)
+        return None
+
+    def last_saved(self, claim: Claim) -> str | None:
+        slot = claim.slot
+        if claim.scope is None or slot is None or not slot.saved:
+            return None
+        return str(Reference.within(claim.scope, slot.saved[-1].name))
+
+    async def run(self) -> None:
+        """Saves block after block while the worker is idle, and within its allowance otherwise."""
+        while True:
+            await self._pool.changed.wait()
+            self._pool.changed.clear()
+            while self._allowance.permits_saving() and await self._save_one_block(self._pool.slots):
+                pass
+
+    async def save_everything(self) -> None:
+        """Returns when nothing is left to save. It is for a worker that is about to be stopped."""
+        for _ in range(ATTEMPTS):
+            self._retry_at.clear()
+            while await self._save_one_block(self._pool.slots):
+                pass
+
+    async def save_before_overwriting(self, claim: Claim, tokens: list[int]) -> None:
+        """Saves what placing `tokens` would evict, since a busy worker has had no time to."""
+        placement = self._pool.plan(claim, tokens, len(tokens))
+        if placement is None:
+            return
+        prefill_s = (len(tokens) - placement.num_reused) * self._scheduler.prefill_row_s
+        deadline = now() + RESCUE_SHARE * prefill_s
+        slots = placement.overwritten
+        # Asked first without the lock, so that a prompt with nothing in its way never waits.
+        while now() < deadline and self._next_unsaved(slots):
+            await self._save_one_block(slots)
+
+    async def _save_one_block(self, slots: Sequence[Slot]) -> bool:
+        """Returns False if they hold nothing to save."""
+        async with self._saving:
+            if slot := self._next_unsaved(slots):
+                try:
+                    await self._save_block(slot)
+                except Problem as problem:
+                    self._note_refusal(slot, problem)
+            return slot is not None
+
+    def _note_refusal(self, slot: Slot, problem: Problem) -> None:
+        if problem.code == Code.UNUSABLE:  # the cache is off, or has been cleared
+            self._pool.mark_unsaveable(slot)
+            return
+        if problem.code == Code.NOT_FOUND:  # the block before this one has been evicted
+            self._pool.ask_for_cache_search(slot)
+        self._retry_at[slot] = now() + RETRY_S
+
+    def _next_unsaved(self, slots: Sequence[Slot]) -> Slot | None:
+        unsaved = (
+            slot
+            for slot in slots
+            if slot.scope
+            and self._has_unsaved(slot)
+            and not slot.is_unsaveable
+            and self._retry_at.get(slot, 0) <= now()
+        )
+        # The longest idle first, since it is the first to be overwritten.
+        return min(unsaved, key=lambda s: (s.owner is not None, s.idle_since), default=None)
+
+    def _has_unsaved(self, slot: Slot) -> bool:
+        return slot.num_saved < self._saveable(slot)
+
+    def _saveable(self, slot: Slot) -> int:
+        """All of an idle slot, but only whole and settled blocks of one that is still growing."""
+        if slot.owner is None:
+            return len(slot.tokens)
+        num_settled = max(0, len(slot.tokens) - UNSETTLED_TOKENS)
+        return num_settled - num_settled % self._block_tokens
+
+    async def _save_block(self, slot: Slot) -> None:
+        # One search for each session. After that, each block follows from the one before it.
+        if slot.needs_cache_search:
+            await self._find_saved(slot)
+        block = self._next_block(slot)
+        async with self._pool.lock:
+            # The slot may be cut back or reused at any wait, which makes its next block another.
+            if block is None or block != self._next_block(slot):
+                return
+            with self._allowance.spending():
+                data = self._pool.export_kv(slot, block.start, block.end)
+        if data is None:
+            return
+        with self._allowance.spending():
+            await self._offer(block.scope, block.parent, block.tokens, data)
+        if block == self._next_block(slot):
+            saved = SavedBlock(block_name(block.parent, block.tokens), block.end)
+            self._pool.mark_saved(slot, block.start // self._block_tokens, [saved])
+
+    def _next_block(self, slot: Slot) -> _UnsavedBlock | None:
+        if slot.scope is None or slot.num_saved >= self._saveable(slot):
+            return None
+        # A short last block is saved again when there is more to put in it.
+        index = slot.num_saved // self._block_tokens
+        parent = slot.saved[index - 1].name if index else self._root(slot.scope)
+        start = index * self._block_tokens
+        end = min(self._saveable(slot), start + self._block_tokens)
+        return _UnsavedBlock(slot.scope, parent, start, tuple(slot.tokens[start:end]))
+
+    async def _find_saved(self, slot: Slot) -> None:
+        scope = slot.scope or b""
+        with self._allowance.spending():
+            chain = await self._search(scope, slot.tokens)
+        stored = [token for block in chain for token in block.tokens]
+        length = common_length(stored, slot.tokens) if slot.scope == scope else 0
+        saved = []
+        for block, start in zip(chain, range(0, length, self._block_tokens), strict=False):
+            saved.append(SavedBlock(block.name, min(length, start + len(block.tokens))))
+        self._pool.mark_saved(slot, 0, saved)
+
+    async def _offer(self, scope: bytes, parent: str, tokens: tuple[int, ...], data: bytes) -> None:
+        name = block_name(parent, tokens)
+        block = Block(parent=parent, tokens=tokens, size=len(data), checksum=checksum(name, data))
+        staged = await self._objects.put(Reference.within(scope, f"{name}.{block.checksum}"), data)
+        try:
+            offer = Offer(kv_fingerprint=self._kv_fingerprint, block=block, data=str(staged))
+            await self._store.call("POST", f"cache/kv/{staged.scope}", offer, attempts=ATTEMPTS)
+        finally:
+            await self._objects.end_lease(staged)

@@ -1,0 +1,196 @@
+"""The work on users' text that needs native code or may be slow. `serve` never imports this."""
+
+import itertools
+import json
+import logging
+from enum import IntFlag, auto
+from pathlib import Path
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from sdcpd.api_errors import ApiError, context_overflow
+from sdcpd.engine.text.grammar import Grammars
+from sdcpd.engine.text.linear_tokenizer import LinearTokenizer, TooManyTokens
+from sdcpd.preparer import gbnf
+from sdcpd.preparer.prompts import PromptEncoder
+from sdcpd.processes.forking.limits import Activity, doing, extra_time, refund
+from sdcpd.processes.forking.wire import NeedsWarmUp
+from sdcpd.prompting.formats import OutputSpec
+from sdcpd.prompting.prepared_request import PreparedRequest, RawText
+from sdcpd.prompting.request import Chat, GenerationRequest, Json
+from sdcpd.prompting.token_pieces import TokenPieces
+from sdcpd.protocol.logit_processor import Grammar
+from sdcpd.protocol.messages import BAN, LogitOptions
+
+MAX_GRAMMAR_BYTES = 4 << 20
+# A prompt that is too long by up to this many tokens is refused with its exact length.
+EXACT_EXCESS = 16 << 10
+# A prediction changes only the speed, so more than this for each token of context is left out.
+PREDICTED_CHARACTERS_PER_TOKEN = 6
+# A long prompt that fits may take more than the time limit to tokenise, so work at this pace is
+# not counted. It is about three times what the slowest pre-tokenizers need.
+TOKENISING_S_PER_TEXT = 10e-3
+TOKENISING_S_PER_CHARACTER = 25e-6
+# Likewise for hundreds of tools. Each is tried out by compiling two grammars, which together take
+# about 10 ms with the largest vocabularies.
+COMPILATIONS_PER_TOOL = 2
+COMPILING_S = 15e-3
+# And for indexing the vocabulary, whose size is not the request's fault.
+INDEXING_S = 20
+
+log = logging.getLogger(__name__)
+
+
+class _WarmUp(IntFlag):
+    TEMPLATE = auto()
+    # Indexing the vocabulary takes a second and much memory, so it waits for the first grammar.
+    GRAMMARS = auto()
+
+
+class _SupervisedTokenizer(LinearTokenizer):
+    def encode(self, text: str, parse_markers: bool) -> list[int]:
+        with doing(Activity.TOKENISING):
+            return super().encode(text, parse_markers)
+
+    def _llama_encode(self, text: str, parse_markers: bool) -> list[int]:
+        with extra_time(TOKENISING_S_PER_TEXT + TOKENISING_S_PER_CHARACTER * len(text)):
+            return super()._llama_encode(text, parse_markers)
+
+
+class Preparer:
+    """A fork server builds this, and its children answer a `PreparerClient`'s calls with it.
+
+    Building it runs none of the template.
+    """
+
+    def __init__(self, path: str, context: int, chat_template: str | None) -> None:
+        self._context = context
+        self._tokenizer = tokenizer = _SupervisedTokenizer(Path(path))
+        self._vocabulary = TokenPieces(
+            [tokenizer.piece(token, spells_markers=True) for token in range(tokenizer.size)],
+            tokenizer.control_tokens,
+            tokenizer.end_tokens,
+        )
+        self._encoder = PromptEncoder(tokenizer, chat_template)
+        self._grammars: Grammars | None = None
+        self._format_name: str | None = None
+
+    def warm_up(self, wanted: int) -> None:
+        if wanted & _WarmUp.TEMPLATE:
+            self._format_name = self._encoder.format_name
+        if wanted & _WarmUp.GRAMMARS and self._grammars is None:
+            self._grammars = self._indexed_grammars()
+
+    def _indexed_grammars(self) -> Grammars:
+        grammars = Grammars(lambda: self._tokenizer)
+        grammars.compile('start: "a"')
+        return grammars
+
+    def _ask_for_grammars(self) -> NoReturn:
+        """Tries here first, since a failure in the fork server would end plain chats too."""
+        try:
+            with extra_time(INDEXING_S):
+                self._indexed_grammars()
+        except BaseException as error:  # a panic in Rust is no Exception
+            raise ApiError(
+                "Tools, schemas and grammars do not work with this model, because llguidance "
+                f"cannot index its vocabulary: {str(error)[:200]}"
+            ) from None
+        raise NeedsWarmUp(_WarmUp.GRAMMARS.value)
+
+    def vocabulary(self) -> TokenPieces:
+        return self._vocabulary
+
+    def format_name(self) -> str:
+        if self._format_name is None:
+            # The fork server has no limits, so it may probe the template only once a child has.
+            _ = self._encoder.format_name
+            raise NeedsWarmUp(_WarmUp.TEMPLATE.value)
+        if fault := self._encoder.template_fault():
+            log.warning("Chats may not work; the `chat_template` setting can mend that. %s", fault)
+        return self._format_name
+
+    def prepare(self, request: GenerationRequest) -> PreparedRequest:
+        with doing(Activity.COMPILING):
+            request = gbnf.converted(request)
+        prompt, output = self._encode_within_context(request)
+        options = request.logit_options
+        self._encoder.checked(tuple(token for token, _ in options.bias), "logit_bias")
+        grammar = self._write_grammar(request, output)
+        banned = self._tokenizer.suppressed_tokens
+        if request.ignores_end:
+            banned += self._tokenizer.end_tokens
+        bias = dict(options.bias) | dict.fromkeys(banned, BAN)
+        options = replace(options, bias=tuple(bias.items()), grammar=grammar)
+        predicted = request.prediction[: PREDICTED_CHARACTERS_PER_TOKEN * self._context]
+        return PreparedRequest(
+            prompt,
+            tuple(self._tokenizer.encode(predicted, False)[: self._context]),
+            None if options == LogitOptions() else options,
+            output,
+        )
+
+    def _encode_within_context(
+        self, request: GenerationRequest
+    ) -> tuple[tuple[int, ...], OutputSpec]:
+        param = "messages" if isinstance(request.prompt, Chat) else "prompt"
+        try:
+            with self._tokenizer.limited_to(self._context + EXACT_EXCESS):
+                prompt, output = self._encoder.encode(request)
+        except TooManyTokens as excess:
+            overflow = context_overflow(self._context, excess.estimate, param)
+            message = f"{overflow} The count is an estimate from the start of the prompt."
+            raise ApiError(message, param, code=overflow.code) from None
+        if len(prompt) >= self._context:
+            raise context_overflow(self._context, len(prompt), param)
+        return prompt, output
+
+    def _write_grammar(self, request: GenerationRequest, output: OutputSpec) -> str | None:
+        num_tools = len(request.prompt.tools) if isinstance(request.prompt, Chat) else 0
+        num_compiled = itertools.count()
+
+        def compile_grammar(lark: str) -> Grammar:
+            if self._grammars is None:
+                self._ask_for_grammars()
+            if next(num_compiled) < COMPILATIONS_PER_TOOL * num_tools:
+                refund(COMPILING_S)
+            return self._grammars.compile(lark)
+
+        with doing(Activity.COMPILING):
+            grammar = self._encoder.write_grammar(request, output, compile_grammar)
+        if len(grammar or "") > MAX_GRAMMAR_BYTES:
+            raise ApiError(f"The schemas are larger than {MAX_GRAMMAR_BYTES >> 20} MiB.", "tools")
+        return grammar
+
+    def count_tokens(self, request: GenerationRequest) -> int:
+        return len(self._encoder.encode(request)[0])
+
+    def apply_template(self, request: GenerationRequest) -> bytes:
+        return _body({"prompt": self._encoder.render(request)})
+
+    def tokenize(self, source: RawText | GenerationRequest, with_pieces: bool) -> bytes:
+        tokenizer = self._tokenizer
+        if isinstance(source, RawText):
+            tokens = tokenizer.encode(source.text, source.parses_markers)
+            if source.adds_bos and tokenizer.adds_bos and tokens[:1] != [tokenizer.bos]:
+                tokens.insert(0, tokenizer.bos)
+        else:
+            tokens = list(self._encoder.encode(source)[0])
+        listed = [self._with_piece(token) for token in tokens] if with_pieces else tokens
+        return _body({"tokens": listed, "count": len(tokens), "max_model_len": self._context})
+
+    def _with_piece(self, token: int) -> Json:
+        data = self._vocabulary.piece(token, spells_markers=True)
+        try:
+            return {"id": token, "piece": data.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(data)}
+
+    def detokenize(self, tokens: tuple[int, ...]) -> bytes:
+        text = self._vocabulary.decode(self._encoder.checked(tokens, "tokens"))
+        return _body({"content": text, "prompt": text})
+
+
+def _body(members: Json) -> bytes:
+    return json.dumps(members).encode()

@@ -1,0 +1,1 @@
+"""Runs work on users' input in forked children, whose death costs one request and no more."""

@@ -1,0 +1,100 @@
+"""A child process: it answers one call after another, each within the limits."""
+
+import contextlib
+import logging
+import os
+import pickle
+import resource
+import signal
+import socket
+import threading
+import traceback
+from pathlib import Path
+
+import psutil
+
+from sdcpd.api_errors import ApiError
+from sdcpd.processes.forking import limits
+from sdcpd.processes.forking.limits import Activity, doing
+from sdcpd.processes.forking.wire import LENGTH, CallFailed, NeedsWarmUp, Reply
+
+MAX_GROWTH_BYTES = 64 << 20
+MAX_LOG_LINES = 20
+
+
+def serve_calls(service: object, connection: socket.socket) -> None:
+    """Returns when the connection closes."""
+    child = _Child(service, connection)
+    # Only a new thread's stack has a size that we choose.
+    threading.stack_size(limits.STACK_BYTES)
+    thread = threading.Thread(target=child.run)
+    thread.start()
+    thread.join()
+
+
+class _LogLines(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: list[tuple[str, int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(self.lines) < MAX_LOG_LINES:
+            self.lines.append((record.name, record.levelno, record.getMessage()))
+
+
+class _Child:
+    def __init__(self, service: object, connection: socket.socket) -> None:
+        self._service = service
+        self._connection = connection
+        self._process = psutil.Process()
+        self._log = _LogLines()
+        logging.basicConfig(handlers=[self._log], level=logging.INFO, force=True)
+
+    def run(self) -> None:
+        at_first = self._process.memory_info()
+        _confine(at_first.vms + limits.MEMORY_LIMIT_BYTES)
+        calls = self._connection.makefile("rb")
+        while header := calls.read(LENGTH.size):
+            call = calls.read(*LENGTH.unpack(header))
+            # The timer's signal ends the process, even inside native code.
+            signal.setitimer(signal.ITIMER_PROF, limits.TIME_LIMIT_S)
+            reply = self._answer(call)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            reply.log_lines = self._log.lines
+            self._log.lines = []
+            reply.is_last = self._process.memory_info().rss > at_first.rss + MAX_GROWTH_BYTES
+            data = pickle.dumps(reply)
+            if len(data) > limits.MAX_RESULT_BYTES:
+                cause = f"gave more than {limits.MAX_RESULT_BYTES >> 20} MiB"
+                error = limits.exceeded(Activity.PREPARING, cause)
+                data = pickle.dumps(Reply(error=error, is_last=True))
+            self._connection.sendall(LENGTH.pack(len(data)) + data)
+
+    def _answer(self, call: bytes) -> Reply:
+        try:
+            with doing(Activity.PREPARING):
+                method, arguments = pickle.loads(call)
+                return Reply(getattr(self._service, method)(*arguments))
+        except (ApiError, NeedsWarmUp) as error:
+            return Reply(error=error)
+        except RecursionError:
+            return Reply(error=limits.explain_death(Activity.PREPARING, -signal.SIGSEGV))
+        except Exception as error:
+            # Without the exception's message, which may quote the request.
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            return Reply(error=CallFailed(f"{type(error).__name__} in a child process:\n{frames}"))
+        except BaseException:  # a panic in Rust, after which its state is not to be trusted
+            return Reply(error=limits.exceeded(Activity.COMPILING, "crashed"), is_last=True)
+
+
+def _confine(address_space: int) -> None:
+    # A core dump would hold the request, and so may the last words of native code.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    # macOS refuses this limit, and so does a system whose own is lower.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
+    # If the machine runs out of memory first, Linux should end this process and not a worker.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")

@@ -1,0 +1,1 @@
+"""Requests, schemas and output formats, which both `serve` and the preparer need."""

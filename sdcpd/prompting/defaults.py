@@ -1,0 +1,55 @@
+"""What the operator has chosen for a model, wherever a request does not say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest
+from sdcpd.protocol.messages import Sampling
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    sampling: Sampling = field(default_factory=Sampling)
+    # By the names of the members of LogitOptions.
+    logit_options: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelDefaults:
+    # The source of a template that replaces the one in the model's file.
+    chat_template: str | None = None
+    system: str = ""
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    usual: SamplingDefaults = SamplingDefaults()
+    # Ollama's clients count on the server to know what suits a model.
+    for_ollama: SamplingDefaults = SamplingDefaults()
+
+    def applied_to(self, request: GenerationRequest) -> GenerationRequest:
+        defaults = self.for_ollama if request.is_from_ollama else self.usual
+        asked = structs.asdict(request.sampling)
+        stated = {name: value for name, value in asked.items() if value is not None}
+        unstated = {
+            name: value
+            for name, value in defaults.logit_options.items()
+            if name not in request.stated_options
+        }
+        prompt = request.prompt
+        return replace(
+            request,
+            prompt=self._completed(prompt) if isinstance(prompt, Chat) else prompt,
+            sampling=structs.replace(defaults.sampling, **stated),
+            logit_options=structs.replace(request.logit_options, **unstated),
+        )
+
+    def _completed(self, chat: Chat) -> Chat:
+        if self.system and not any(message.role == "system" for message in chat.messages):
+            chat = replace(chat, messages=(ChatMessage("system", self.system), *chat.messages))
+        if self.thinking is not None and (chat.thinking is None or chat.may_skip_thinking):
+            chat = replace(chat, thinking=self.thinking)
+        if chat.reasoning_budget is None and not chat.declines_budget:
+            chat = replace(chat, reasoning_budget=self.reasoning_budget)
+        return replace(chat, reasoning_effort=chat.reasoning_effort or self.reasoning_effort)

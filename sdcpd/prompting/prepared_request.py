@@ -1,0 +1,24 @@
+"""What is left of a request once its text has become tokens and its schemas a grammar."""
+
+from dataclasses import dataclass
+
+from sdcpd.prompting.formats import OutputSpec
+from sdcpd.protocol.messages import LogitOptions
+
+
+@dataclass(frozen=True)
+class PreparedRequest:
+    prompt: tuple[int, ...]
+    prediction: tuple[int, ...]
+    # The request's own, with the grammar and the banned tokens added. None if they change nothing.
+    logit_options: LogitOptions | None
+    output: OutputSpec
+
+
+@dataclass(frozen=True)
+class RawText:
+    """What /tokenize is given, when that is not a chat."""
+
+    text: str
+    parses_markers: bool
+    adds_bos: bool

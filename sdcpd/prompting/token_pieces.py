@@ -1,0 +1,31 @@
+"""What `serve` knows of a model's tokens: enough to turn an answer into text."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+
+class TokenPieces:
+    """A plain table of each token's bytes, which needs no native code.
+
+    The pieces lie end to end in one string, because a quarter of a million separate objects would
+    take four times the memory.
+    """
+
+    def __init__(
+        self, pieces: Sequence[bytes], control_tokens: Iterable[int], end_tokens: Iterable[int]
+    ) -> None:
+        self.size = len(pieces)
+        self.end_tokens = tuple(end_tokens)
+        self._control_tokens = frozenset(control_tokens)
+        self._pieces = b"".join(pieces)
+        self._starts = array("I", accumulate(map(len, pieces), initial=0))
+
+    def piece(self, token: int, spells_markers: bool = False) -> bytes:
+        """The bytes that a token adds to the text. A control token adds none, unless spelled."""
+        if token in self._control_tokens and not spells_markers:
+            return b""
+        return self._pieces[self._starts[token] : self._starts[token + 1]]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(self.piece(t, spells_markers=True) for t in tokens).decode(errors="replace")

@@ -1,0 +1,1 @@
+"""The process that downloads a model into the store, and converts it if need be."""

@@ -1,0 +1,1 @@
+"""Hosts the models that embed or rerank. Their own process is in `sdcpd/encoder/`."""

@@ -1,0 +1,99 @@
+"""The calls that wait for an encoder's worker, and who is to blame when that worker dies."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+
+from sdcpd.api_errors import ApiError
+from sdcpd.processes.encoder_wire import SLICE_TOKENS, EncoderCall, EncoderReply
+
+# A call that was in this many workers as they died is taken to be the cause.
+MAX_DEATHS = 3
+# For one slice, with the other requests' slices before it and any restarts.
+REPLY_WAIT_S = 1800
+
+
+@dataclass
+class _Waiting:
+    call: EncoderCall
+    num_tokens: int
+    reply: asyncio.Future[EncoderReply]
+    num_deaths: int = 0
+
+
+class CallQueue:
+    """First come, first served. A request has one call here at a time, so requests take turns."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[_Waiting] = deque()
+        self._taken: list[_Waiting] = []
+        self._has_calls = asyncio.Event()
+
+    async def call(self, call: EncoderCall, num_tokens: int) -> EncoderReply:
+        """`num_tokens` may be a guess. Cancelling withdraws a call that has not been taken."""
+        waiting = _Waiting(call, num_tokens, asyncio.get_running_loop().create_future())
+        self._waiting.append(waiting)
+        self._has_calls.set()
+        try:
+            async with asyncio.timeout(REPLY_WAIT_S):
+                reply = await waiting.reply
+        except TimeoutError:
+            message = f"The model did not answer within {REPLY_WAIT_S} s."
+            raise ApiError(message, status=503) from None
+        finally:
+            if waiting.reply.cancelled():
+                self._waiting = deque(each for each in self._waiting if each is not waiting)
+        if refusal := reply.refusal:
+            raise ApiError(refusal.message, refusal.param, refusal.status, refusal.code)
+        return reply
+
+    async def wait(self) -> None:
+        while not self._waiting:
+            self._has_calls.clear()
+            await self._has_calls.wait()
+
+    def take(self) -> list[EncoderCall]:
+        """Small calls go together, to share a pass. One that has seen a death goes alone."""
+        self._taken = []
+        num_tokens = 0
+        while self._waiting:
+            following = self._waiting[0]
+            num_tokens += SLICE_TOKENS + 1 if following.num_deaths else following.num_tokens
+            if self._taken and num_tokens > SLICE_TOKENS:
+                break
+            self._taken.append(self._waiting.popleft())
+        return [each.call for each in self._taken]
+
+    def deliver(self, replies: list[EncoderReply]) -> None:
+        for each, reply in zip(self._taken, replies, strict=True):
+            if not each.reply.done():
+                each.reply.set_result(reply)
+        self._taken = []
+
+    def worker_died(self, reason: str, is_conclusive: bool) -> bool:
+        """Queues the taken calls again, or fails one. Returns whether there were any.
+
+        A death `is_conclusive` if it can only have come from what the worker was given.
+        """
+        taken, self._taken = self._taken, []
+        for each in taken:
+            if each.reply.done():
+                continue
+            each.num_deaths += 1
+            if each.num_deaths >= MAX_DEATHS or (is_conclusive and len(taken) == 1):
+                message = f"This request's input made the model's worker fail: {reason}."
+                each.reply.set_exception(ApiError(message, code="encoding_limit"))
+            else:
+                self._waiting.append(each)
+        return bool(taken)
+
+    def put_back(self) -> None:
+        """For a worker that ended through no fault of its calls."""
+        self._waiting.extend(each for each in self._taken if not each.reply.done())
+        self._taken = []
+
+    def fail_all(self, problem: str) -> None:
+        self.put_back()
+        while self._waiting:
+            if not (reply := self._waiting.popleft().reply).done():
+                reply.set_exception(ApiError(problem, status=503))

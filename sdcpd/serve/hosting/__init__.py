@@ -1,0 +1,1 @@
+"""Loads and unloads models, and keeps their workers running."""

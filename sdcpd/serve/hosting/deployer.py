@@ -1,0 +1,276 @@
+"""Turns a configured model into a Deployment: fetches its files, lays it out and wires it up."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sdcpd.api.answers.answer import Observer
+from sdcpd.api.answers.preparer_client import PreparerClient
+from sdcpd.api.answers.served_model import ServedModel
+from sdcpd.config.model_defaults import defaults_of
+from sdcpd.config.settings import ModelEntry
+from sdcpd.errors import UserError
+from sdcpd.models.drafters import advice_to_pull, stored_drafters
+from sdcpd.models.held_file import HeldFile
+from sdcpd.models.identity import ModelFile
+from sdcpd.models.mtp import head_of
+from sdcpd.models.store import ModelStore
+from sdcpd.objects.hidden_rows import create_table
+from sdcpd.objects.shared_memory import SharedMemory, create_arena
+from sdcpd.planning.hardware import default_threads
+from sdcpd.planning.layout import Layout, lay_out, wanted_context
+from sdcpd.planning.placement import ModelPlacement
+from sdcpd.planning.worker_plan import plan_worker
+from sdcpd.protocol.messages import Rule
+from sdcpd.router.contracts import Target
+from sdcpd.router.registry import Registry
+from sdcpd.router.service import Router
+from sdcpd.serve.encoders.deployment import EncoderDeployment, EncoderPlan, plan_encoder
+from sdcpd.serve.encoders.supervisor import EncoderProcess
+from sdcpd.serve.hosting.deployment import Deployment, DeploymentPlan
+from sdcpd.serve.hosting.pulling import obtain_model
+from sdcpd.serve.hosting.worker_supervisor import Supervisor
+from sdcpd.serve.resources import DaemonResources
+from sdcpd.serve.vocabulary_server import VocabularyServer
+from sdcpd.store import Store
+from sdcpd.transport.client import Client
+from sdcpd.transport.identity import Role
+from sdcpd.transport.routes import Routes
+
+AnyPlan = DeploymentPlan | EncoderPlan
+AnyDeployment = Deployment | EncoderDeployment
+
+log = logging.getLogger(__name__)
+
+
+class Deployer:
+    """Builds deployments from the daemon's resources, in two steps.
+
+    `plan` does whatever is slow or likely to be refused, and disturbs no loaded model. `deploy`
+    takes ports and shared memory, and gives them all back when its block is left.
+    """
+
+    def __init__(
+        self, resources: DaemonResources, observer: Observer, announce: Callable[[str], None]
+    ) -> None:
+        self._resources = resources
+        self._config = resources.config
+        self._observer = observer
+        self._announce = announce
+        # One lock for each SPEC, or every waiting request would start a pull of its own.
+        self._pulling: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def plan(
+        self, entry: ModelEntry, memory_bytes: Callable[[], int], held_gpu_bytes: Callable[[], int]
+    ) -> AnyPlan:
+        """Pulls what is missing, and then asks how much memory the model may have."""
+        target = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
+        if target.kind != "chat":
+            return plan_encoder(entry, target, memory_bytes())
+        drafters = [await self._obtain(spec) for spec in entry.named_drafts]
+        if entry.drafts == "auto":
+            drafters = await self._find_drafter(target)
+        defaults = await asyncio.to_thread(defaults_of, entry, Path(target.path))
+        cached_bytes = self._resources.prefix_cache.index.memory.used_bytes
+        memory = memory_bytes(), cached_bytes, held_gpu_bytes()
+        layout = await asyncio.to_thread(lay_out, self._config, entry, [target, *drafters], *memory)
+        return DeploymentPlan(entry, layout, defaults)
+
+    async def _obtain(self, spec: str, with_drafter: bool = False) -> ModelFile:
+        async with self._pulling[spec]:
+            return await obtain_model(spec, self._config.models_path, self._announce, with_drafter)
+
+    async def _find_drafter(self, target: ModelFile) -> list[ModelFile]:
+        """Its own MTP head, or the best in the store, or none. It never uses the network."""
+        if head := head_of(target):
+            return [head]
+        store = ModelStore(self._config.models_path)
+        found = await asyncio.to_thread(stored_drafters, store, target)
+        if not found and (advice := advice_to_pull(target)):
+            log.warning("%s", advice)
+        return found[:1]
+
+    @contextlib.asynccontextmanager
+    async def open_preparer(self, entry: ModelEntry) -> AsyncIterator[PreparerClient]:
+        """Loads a model's vocabulary and template, and none of its weights. Raises UserError."""
+        file = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
+        defaults = await asyncio.to_thread(defaults_of, entry, Path(file.path))
+        context = wanted_context(entry, file.trained_context)
+        with contextlib.closing(HeldFile(file)) as held:
+            async with _started(PreparerClient(held.current, context, defaults)) as preparer:
+                yield preparer
+
+    def deploy(self, plan: AnyPlan) -> AbstractAsyncContextManager[AnyDeployment]:
+        """Yields a deployment whose workers have yet to start. Raises UserError."""
+        if isinstance(plan, EncoderPlan):
+            return self._deploy_encoder(plan)
+        return self._deploy_chat_model(plan)
+
+    @contextlib.asynccontextmanager
+    async def _deploy_encoder(self, plan: EncoderPlan) -> AsyncIterator[EncoderDeployment]:
+        config = self._config
+        with contextlib.closing(HeldFile(plan.file)) as held:
+            encoder = EncoderProcess(
+                plan.entry.name,
+                held.current,
+                config.threads or default_threads(),
+                plan.gpu_layers,
+                plan.context,
+                config.log_level,
+                self._resources.core_share.descriptor,
+                config.kernels,
+            )
+            yield EncoderDeployment(plan, encoder)
+
+    @contextlib.asynccontextmanager
+    async def _deploy_chat_model(self, plan: DeploymentPlan) -> AsyncIterator[Deployment]:
+        resources = self._resources
+        layout = plan.layout
+        target = layout.target.file
+        async with contextlib.AsyncExitStack() as exit_stack:
+            files = _HeldFiles(layout, exit_stack)
+            preparer = await exit_stack.enter_async_context(
+                _started(
+                    PreparerClient(partial(files.current, target), layout.context, plan.defaults)
+                )
+            )
+            workers = _WorkerFactory(resources, layout, files, exit_stack)
+            verifier = workers.verifier()
+            drafters = workers.drafters()
+            store = Store(resources.logs, SharedMemory(workers.arenas), resources.prefix_cache)
+            router = Router(
+                Target(target.digest, target.tokenizer_digest, target.vocabulary_size),
+                workers.registry,
+                store,
+                exit_stack.enter_context(contextlib.closing(Client(resources.credentials))),
+                layout.sessions,
+                secrets.token_bytes,
+                forced_rule=None if self._config.rule == "auto" else Rule(int(self._config.rule)),
+                preferred_verifier=verifier.uri,
+            )
+            vocabulary = VocabularyServer(target.tokenizer_digest, partial(files.current, target))
+            routes = store.routes() + router.routes() + vocabulary.routes()
+            exit_stack.enter_context(resources.dispatcher.serving(Routes(routes), workers.include))
+            served = ServedModel(plan.entry.name, router, preparer, self._observer)
+            yield Deployment(plan, served, router, verifier, drafters)
+
+
+@contextlib.asynccontextmanager
+async def _started(preparer: PreparerClient) -> AsyncIterator[PreparerClient]:
+    try:
+        await preparer.start()
+        yield preparer
+    finally:
+        await preparer.close()
+
+
+class _HeldFiles:
+    """The files of one deployment's models, held open for as long as it exists."""
+
+    def __init__(self, layout: Layout, exit_stack: contextlib.AsyncExitStack) -> None:
+        # Models with the same bytes share a file, which is the target's if that is one of them.
+        files = {model.file.digest: model.file for model in reversed(layout.models)}
+        self._by_digest = {
+            digest: exit_stack.enter_context(contextlib.closing(HeldFile(file)))
+            for digest, file in files.items()
+        }
+
+    async def current(self, file: ModelFile) -> ModelFile:
+        held = await self._by_digest[file.digest].current()
+        return replace(file, path=held.path, stamps=held.stamps)
+
+
+class _WorkerFactory:
+    """Gives each worker of one deployment a port, a certificate and an arena of shared memory."""
+
+    def __init__(
+        self,
+        resources: DaemonResources,
+        layout: Layout,
+        files: _HeldFiles,
+        exit_stack: contextlib.AsyncExitStack,
+    ) -> None:
+        self._resources = resources
+        self._files = files
+        self._layout = layout
+        self._exit_stack = exit_stack
+        self._drafter_models: list[ModelPlacement | None] = list(layout.drafters)
+        if resources.config.own_drafters and not layout.drafters:
+            self._drafter_models.append(None)  # a drafter that has no model drafts by lookup
+        self.registry = Registry(resources.config.trusted_drafters)
+        self.arenas = _create_arenas(1 + len(self._drafter_models), exit_stack)
+        self._hidden_rows = _create_hidden_rows(layout, exit_stack)
+        self._own_uris: set[str] = set()
+        self._unclaimed_arenas = iter(range(len(self.arenas)))
+
+    def include(self, uri: str) -> bool:
+        """Whether this is one of them, started or not, or a worker that has joined them."""
+        return uri in self._own_uris or uri in self.registry.instances
+
+    def verifier(self) -> Supervisor:
+        return self._supervisor(Role.VERIFIER, "verifier", self._layout.target)
+
+    def drafters(self) -> list[Supervisor]:
+        drafters = [
+            self._supervisor(Role.DRAFTER, f"drafter {number}", model)
+            for number, model in enumerate(self._drafter_models, 1)
+        ]
+        self.registry.trusted_drafters += [drafter.uri for drafter in drafters]
+        return drafters
+
+    def _supervisor(self, role: Role, name: str, model: ModelPlacement | None) -> Supervisor:
+        resources = self._resources
+        try:
+            listener, uri, credentials = resources.new_instance(role, name, self._exit_stack)
+        except OSError as error:
+            raise UserError(f"The state folder cannot be used: {error}.") from None
+        plan = plan_worker(
+            resources.config,
+            self._layout,
+            model,
+            role=role,
+            name=name,
+            credentials=credentials,
+            router=resources.router_uri,
+            listener=listener,
+            arenas=self.arenas,
+            own_arena=next(self._unclaimed_arenas, None),
+            kv_pages=resources.prefix_cache.index.memory.descriptor,
+            core_share=resources.core_share.descriptor,
+            hidden_rows=self._hidden_rows,
+        )
+        self._own_uris.add(uri)
+        return Supervisor(plan, uri, self.registry, self._files.current)
+
+
+def _create_arenas(count: int, exit_stack: contextlib.AsyncExitStack) -> tuple[int, ...]:
+    arenas = []
+    try:
+        for _ in range(count):
+            arena = create_arena()
+            exit_stack.callback(os.close, arena)
+            arenas.append(arena)
+    except OSError as error:
+        log.warning("No shared memory (%s); objects will go over TLS, which is slower.", error)
+    return tuple(arenas)
+
+
+def _create_hidden_rows(layout: Layout, exit_stack: contextlib.AsyncExitStack) -> int | None:
+    if not any(drafter.file.is_head for drafter in layout.drafters):
+        return None
+    try:
+        table = create_table(layout.target.file.hidden_size)
+    except OSError as error:
+        log.warning("No shared memory for the rows that the MTP head reads: %s.", error)
+        return None
+    exit_stack.callback(os.close, table)
+    return table

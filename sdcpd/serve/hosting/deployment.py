@@ -1,0 +1,141 @@
+"""One chat model being served: its router, its verifier and its drafters."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from sdcpd.api.answers.served_model import ServedModel
+from sdcpd.config.settings import ModelEntry
+from sdcpd.models.identity import ModelFile
+from sdcpd.planning.hardware import private_bytes
+from sdcpd.planning.layout import Layout
+from sdcpd.planning.worker_plan import SAVE_LIMIT_S
+from sdcpd.prompting.defaults import ModelDefaults
+from sdcpd.protocol.messages import StatusRole
+from sdcpd.router.service import Router
+from sdcpd.serve.hosting.worker_supervisor import Supervisor
+from sdcpd.tasks import first_of
+
+
+@dataclass(frozen=True)
+class DeploymentPlan:
+    """All that is settled about a model before any other is unloaded for it."""
+
+    entry: ModelEntry
+    layout: Layout
+    defaults: ModelDefaults
+
+    @property
+    def file(self) -> ModelFile:
+        return self.layout.target.file
+
+    @property
+    def context(self) -> int:
+        return self.layout.context
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.layout.needed_bytes
+
+    @property
+    def gpu_bytes(self) -> int:
+        return self.layout.gpu_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.layout.total_bytes
+
+    @property
+    def needs_gpu_alone(self) -> bool:
+        return any(model.gpu_layers for model in self.layout.models)
+
+
+@dataclass(frozen=True)
+class FaultCounts:
+    """Counts that go on rising when a model is unloaded, as a monitor expects of a counter."""
+
+    failovers: int = 0
+    # By the worker's name.
+    restarts: Counter[str] = field(default_factory=Counter)
+
+    def __add__(self, other: "FaultCounts") -> "FaultCounts":
+        restarts = self.restarts.copy()
+        restarts.update(other.restarts)  # unlike +, this keeps the counts of zero
+        return FaultCounts(self.failovers + other.failovers, restarts)
+
+
+class Deployment:
+    """The parts that serve one model. A Deployer builds them, and frees what they hold.
+
+    A deployment runs once. It becomes ready when all of its workers have started, and stays ready
+    until it is stopped. A worker's restart does not count, as the router carries sessions over it.
+    """
+
+    def __init__(
+        self,
+        plan: DeploymentPlan,
+        served: ServedModel,
+        router: Router,
+        verifier: Supervisor,
+        drafters: list[Supervisor],
+    ) -> None:
+        self.plan = plan
+        self.entry = plan.entry
+        self.layout = plan.layout
+        self.served = served
+        self.router = router
+        self.verifier = verifier
+        self.drafters = drafters
+        self._is_stopping = asyncio.Event()
+
+    @property
+    def supervisors(self) -> list[Supervisor]:
+        return [self.verifier, *self.drafters]
+
+    @property
+    def is_ready(self) -> bool:
+        return self.verifier.has_started.is_set() and not self._is_stopping.is_set()
+
+    @property
+    def has_verifier(self) -> bool:
+        """Its own, or one that stands by on another host."""
+        return bool(self.router.registry.of_role(StatusRole.VERIFIER))
+
+    @property
+    def problem(self) -> str | None:
+        """Why a request would wait in vain for a verifier."""
+        return None if self.has_verifier else self.router.verifier_problem
+
+    @property
+    def faults(self) -> FaultCounts:
+        restarts = Counter({each.plan.name: each.num_restarts for each in self.supervisors})
+        return FaultCounts(self.router.num_failovers, restarts)
+
+    def private_bytes(self) -> int:
+        """The memory that unloading would make available."""
+        return sum(private_bytes(s.pid) for s in self.supervisors if s.pid is not None)
+
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """Runs until it is stopped or cancelled. Raises UserError if a worker cannot start."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(first_of(self.router.run(), self._is_stopping.wait()))
+                # They start one by one, because each times its passes as it starts. The verifier
+                # takes longest, so it is last: a drafter that cannot load says so before that wait.
+                for drafter in self.drafters:
+                    group.create_task(drafter.run())
+                    await drafter.has_started.wait()
+                group.create_task(self.verifier.run(self._note_verifier_problem))
+                await self.verifier.has_started.wait()
+                on_ready()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    def _note_verifier_problem(self, problem: str | None) -> None:
+        self.router.verifier_problem = problem
+
+    async def stop(self, limit_s: float = SAVE_LIMIT_S) -> None:
+        """Fails the running sessions, and gives the workers `limit_s` to save their KV and exit."""
+        self._is_stopping.set()
+        await asyncio.gather(*(supervisor.stop(limit_s) for supervisor in self.supervisors))

@@ -1,0 +1,1 @@
+"""What `serve` tells of itself, at /status and /metrics."""

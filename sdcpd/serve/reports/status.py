@@ -1,0 +1,294 @@
+"""What /status says. Its shape is public, so members may be added but not changed or removed."""
+
+import os
+from typing import Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
+
+from sdcpd import __version__
+from sdcpd.models.drafters import DrafterKind, kind_of
+from sdcpd.models.identity import ModelFile, ModelKind
+from sdcpd.planning.worker_plan import CANNOT_GO_BACK
+from sdcpd.protocol.messages import Status, StatusRole
+from sdcpd.router.registry import Registry, speed_up_of
+from sdcpd.serve.encoders.deployment import EncoderDeployment
+from sdcpd.serve.hosting.deployer import AnyPlan
+from sdcpd.serve.hosting.deployment import Deployment
+from sdcpd.serve.hosting.model_loader import ModelLoader
+from sdcpd.serve.hosting.worker_supervisor import Supervisor
+from sdcpd.serve.resources import DaemonResources
+from sdcpd.transport.identity import Role
+
+Health = Literal["ok", "loading", "recovering", "failing", "stopping"]
+
+
+class SessionsReport(Struct, frozen=True, kw_only=True):
+    limit: int = 0
+    active: int = 0
+    queued: int = 0
+    failovers: int = 0
+
+
+class InstanceReport(Struct, frozen=True, kw_only=True):
+    """The router or one worker. A member that is UNSET is left out of the JSON."""
+
+    role: Role | Literal["encoder"]
+    pid: int | None
+    uri: str
+    model: str | None
+    state: Literal["starting", "ready"]
+    # The name of the model that a worker works for.
+    serves: str | UnsetType = UNSET
+    # Known for the workers that this daemon runs.
+    restarts: int | UnsetType = UNSET
+    file_bytes: int | UnsetType = UNSET
+    kv_bytes: int | UnsetType = UNSET
+    recurrent_bytes: int | UnsetType = UNSET
+    # Reported by any worker that is ready.
+    kernels: str | UnsetType | None = UNSET
+    load: int | UnsetType = UNSET
+    queue: int | UnsetType = UNSET
+    model_seconds: float | UnsetType = UNSET
+    # Reported by a verifier.
+    speculates: bool | UnsetType | None = UNSET
+    caches: bool | UnsetType = UNSET
+    identical_output: bool | UnsetType | None = UNSET
+    # The reason for each of those three that is false.
+    why_not: dict[str, str] | UnsetType = UNSET
+    shared_passes: int | UnsetType | None = UNSET
+    # Reported by a drafter. One that knows only the spec does not say what kind it is.
+    kind: DrafterKind | UnsetType = UNSET
+    acceptance: float | UnsetType = UNSET
+    speed_up: float | UnsetType = UNSET
+
+
+class TierReport(Struct, frozen=True, kw_only=True):
+    """One tier of the prefix cache: the verifier's live KV, shared memory, or the disk."""
+
+    bytes: int = 0
+    budget_bytes: int = 0
+    blocks: int | UnsetType = UNSET
+    hits: int = 0
+    leases: int | UnsetType = UNSET
+
+
+class ModelReport(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: ModelKind
+    state: Literal["loading", "ready", "unloading"]
+    context: int
+    # What the memory account charges for it.
+    needed_bytes: int
+    # Those that it is answering, and those in its queue.
+    requests: int = 0
+
+
+class StatusReport(Struct, frozen=True, kw_only=True):
+    """Members that describe one model are about the one last asked to generate, or are None."""
+
+    status: Health
+    # What is wrong, while the status is "failing".
+    problem: str | None
+    version: str = __version__
+    model: str | None = None
+    context: int | None = None
+    # What an outside router needs to write a contract. The digests are SHA-256, in hexadecimal.
+    target_digest: str | None = None
+    tokenizer_digest: str | None = None
+    vocabulary_size: int | None = None
+    tool_format: str | None = None
+    sessions: SessionsReport
+    models: list[ModelReport]
+    # The router, and for each model its verifier, its drafters and those that have joined.
+    instances: list[InstanceReport]
+    cache: dict[str, TierReport]
+
+
+def report_status(
+    health: Health,
+    problem: str | None,
+    chat_models: list[Deployment],
+    loader: ModelLoader,
+    resources: DaemonResources,
+) -> StatusReport:
+    """The first of `chat_models` is the one that is described in full."""
+    own = InstanceReport(
+        role=Role.ROUTER, pid=os.getpid(), uri=resources.router_uri, model=None, state="ready"
+    )
+    saved_kv = msgspec.convert(resources.prefix_cache.index.stats(), dict[str, TierReport])
+    failovers = loader.faults.failovers
+    workers = [
+        replace(worker, serves=deployment.entry.name)
+        for deployment in chat_models
+        for worker in _workers(deployment)
+    ]
+    workers += _encoders(loader)
+    if not chat_models:
+        return StatusReport(
+            status=health,
+            problem=problem,
+            sessions=SessionsReport(failovers=failovers),
+            models=_models(loader),
+            instances=[own, *workers],
+            cache={"live": TierReport(), **saved_kv},
+        )
+    deployment = chat_models[0]
+    router = deployment.router
+    target = deployment.layout.target.file
+    return StatusReport(
+        status=health,
+        problem=problem,
+        model=deployment.entry.name,
+        context=deployment.layout.context,
+        target_digest=target.digest.hex(),
+        tokenizer_digest=target.tokenizer_digest.hex(),
+        vocabulary_size=target.vocabulary_size,
+        tool_format=deployment.served.preparer.format_name,
+        sessions=SessionsReport(
+            limit=deployment.layout.sessions,
+            active=router.num_active,
+            queued=router.num_queued,
+            failovers=failovers,
+        ),
+        models=_models(loader),
+        instances=[replace(own, model=deployment.entry.name), *workers],
+        cache={"live": _live_kv(deployment), **saved_kv},
+    )
+
+
+def _models(loader: ModelLoader) -> list[ModelReport]:
+    def loading(plan: AnyPlan) -> ModelReport:
+        return ModelReport(
+            name=plan.entry.name,
+            kind=plan.file.kind,
+            state="loading",
+            context=plan.context,
+            needed_bytes=plan.needed_bytes,
+        )
+
+    reports = [
+        replace(
+            loading(resident.deployment.plan),
+            state="unloading" if resident.is_leaving else "ready",
+            requests=resident.num_holders,
+        )
+        for resident in loader.residents.values()
+        if not resident.is_loading
+    ]
+    return [*reports, loading(loader.loading)] if loader.loading else reports
+
+
+def _encoders(loader: ModelLoader) -> list[InstanceReport]:
+    deployments = (resident.deployment for resident in loader.residents.values())
+    return [
+        InstanceReport(
+            role="encoder",
+            pid=each.encoder.pid,
+            uri="",  # it is no party to SDCP
+            model=each.plan.file.name,
+            state="ready" if each.encoder.is_ready else "starting",
+            serves=each.entry.name,
+            restarts=each.encoder.num_restarts,
+            file_bytes=each.plan.file.file_bytes,
+            kv_bytes=0,
+        )
+        for each in deployments
+        if isinstance(each, EncoderDeployment)
+    ]
+
+
+def _workers(deployment: Deployment) -> list[InstanceReport]:
+    registry = deployment.router.registry
+    target = deployment.layout.target.file
+    reports = [_own_worker(supervisor, registry, target) for supervisor in deployment.supervisors]
+    own_uris = {supervisor.uri for supervisor in deployment.supervisors}
+    for uri, instance in registry.instances.items():
+        if uri not in own_uris:
+            status = instance.status
+            role = Role.VERIFIER if status.role == StatusRole.VERIFIER else Role.DRAFTER
+            joined = InstanceReport(
+                role=role, pid=status.x_pid, uri=uri, model=status.x_name, state="ready"
+            )
+            reports.append(_with_status(joined, status, registry, target))
+    return reports
+
+
+def _own_worker(supervisor: Supervisor, registry: Registry, target: ModelFile) -> InstanceReport:
+    plan = supervisor.plan
+    report = InstanceReport(
+        role=plan.role,
+        pid=supervisor.pid,
+        uri=supervisor.uri,
+        model=plan.model.file.name if plan.model else "lookup",
+        state="starting",
+        restarts=supervisor.num_restarts,
+        file_bytes=plan.model.file.file_bytes if plan.model else 0,
+        kv_bytes=plan.model.kv_bytes(plan.context, plan.sessions) if plan.model else 0,
+        recurrent_bytes=plan.model.recurrent_bytes(plan.sessions) if plan.model else 0,
+    )
+    if plan.role == Role.DRAFTER:
+        tokenizer = plan.model.file.tokenizer_digest if plan.model else None
+        is_head = plan.model is not None and plan.model.file.is_head
+        report = replace(report, kind="mtp" if is_head else kind_of(tokenizer, target))
+    instance = supervisor.instance
+    return _with_status(report, instance.status, registry, target) if instance else report
+
+
+def _with_status(
+    report: InstanceReport, status: Status, registry: Registry, target: ModelFile
+) -> InstanceReport:
+    report = replace(
+        report,
+        state="ready",
+        kernels=status.x_kernels,
+        load=status.load,
+        queue=status.queue,
+        model_seconds=(status.x_model_ms or 0) / 1000,
+    )
+    if status.role == StatusRole.VERIFIER:
+        return replace(
+            report,
+            speculates=status.x_takes_drafts,
+            caches=status.x_binding is not None,
+            identical_output=status.x_exact,
+            why_not=_why_not(status),
+            shared_passes=status.x_shared_passes,
+        )
+    verifier = next(iter(registry.of_role(StatusRole.VERIFIER)), None)
+    pass_us = verifier.status.x_pass_us if verifier else None
+    kind = UNSET if status.knows_only_the_spec else kind_of(status.x_tokenizer, target)
+    return replace(
+        report,
+        # An optional model that could not be loaded has given way to lookup.
+        model=status.x_name,
+        # On the wire, a head looks like any model with the target's vocabulary.
+        kind="mtp" if (report.kind, kind) == ("mtp", "sibling") else kind,
+        acceptance=(status.accept_milli or 0) / 1000,
+        speed_up=round(speed_up_of(status, pass_us), 2),
+    )
+
+
+def _why_not(status: Status) -> dict[str, str]:
+    reasons = {}
+    if status.x_takes_drafts is False:
+        reasons = dict.fromkeys(("speculates", "caches"), CANNOT_GO_BACK)
+    if status.x_why_inexact:
+        reasons["identical_output"] = status.x_why_inexact
+    return reasons
+
+
+def _live_kv(deployment: Deployment) -> TierReport:
+    token_bytes = deployment.layout.target.kv_bytes_per_token
+    context = deployment.layout.context
+    instance = deployment.verifier.instance
+    if instance is None:
+        return TierReport(budget_bytes=token_bytes * context)
+    # A prefix that several sequences share is counted for each, so the sum may exceed the context.
+    num_tokens = min(context, instance.status.x_live_tokens or 0)
+    return TierReport(
+        bytes=token_bytes * num_tokens,
+        budget_bytes=token_bytes * context,
+        hits=instance.status.x_live_hits or 0,
+    )

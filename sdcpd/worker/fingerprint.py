@@ -1,0 +1,47 @@
+"""Names everything that a model's KV depends on, besides the tokens.
+
+Saved KV is loaded only by a worker with the same fingerprint. Leaving something out of it therefore
+gives wrong text without any error, while putting too much in costs only a prefill.
+"""
+
+import os
+from hashlib import sha256
+
+from sdcpd.engine.kernels.choice import KernelPath
+from sdcpd.engine.library import build_description
+from sdcpd.planning.layout import CONTEXT_STEP
+from sdcpd.planning.placement import ModelPlacement
+from sdcpd.protocol.codec import encode
+
+# Raise this with any change to how `engine/llama.py` sets up a context that alters the values or
+# the layout of KV, such as its choice of attention.
+ENGINE_REVISION = 1
+# Variables such as LLAMA_ATTN_ROT_DISABLE and GGML_CPU_DISABLE_FUSION change what is computed.
+LLAMA_CPP_VARIABLES = (b"LLAMA_", b"GGML_")
+
+
+def kv_fingerprint(model: ModelPlacement, kernels: KernelPath, context: int) -> bytes:
+    variables = sorted(
+        item for item in os.environb.items() if item[0].startswith(LLAMA_CPP_VARIABLES)
+    )
+    depends_on = [
+        ENGINE_REVISION,
+        model.file.digest,
+        build_description(),
+        kernels.digest,
+        kernels.does_all_sums,
+        model.gpu_layers,
+        model.cpu_expert_layers,
+        model.kv_type,
+        model.window_only,
+        _has_long_rope(model, context),
+        variables,
+    ]
+    return sha256(encode(depends_on)).digest()
+
+
+def _has_long_rope(model: ModelPlacement, context: int) -> bool:
+    """LongRoPE rotates keys by one of two sets of factors, which llama.cpp picks by the context."""
+    limit = model.file.short_rope_context
+    rounded_up = -(-context // CONTEXT_STEP) * CONTEXT_STEP
+    return limit is not None and rounded_up > limit

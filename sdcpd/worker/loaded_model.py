@@ -1,0 +1,64 @@
+"""Loads a model as its placement says, with all that its kind of state allows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sdcpd.engine.kernels.choice import KernelPath
+from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.rollback.recurrent import RecurrentModel
+from sdcpd.engine.rollback.windowed import WindowedModel
+from sdcpd.planning.placement import ModelPlacement
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    llama: LlamaModel
+    # What the scheduler runs: `llama` itself, or that with checkpoints.
+    model: LlamaModel | RecurrentModel | WindowedModel
+    kernels: KernelPath
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return self.model is not self.llama
+
+    @property
+    def can_go_back(self) -> bool:
+        """Whether a rejected draft can be dropped without computing the whole text again."""
+        return self.model.capabilities.can_cut_back or self.has_checkpoints
+
+    def measure_pass_costs(self, max_rows: int) -> tuple[int, ...]:
+        pass_us = self.llama.measure_pass_costs(max_rows)
+        return (
+            self.model.with_replays(pass_us) if isinstance(self.model, RecurrentModel) else pass_us
+        )
+
+
+def load_model(
+    placement: ModelPlacement,
+    kernels: KernelPath,
+    context: int,
+    sessions: int,
+    threads: int,
+    share_of: Callable[[int], int] = lambda threads: threads,
+) -> LoadedModel:
+    llama = LlamaModel(
+        Path(placement.file.path),
+        kernels,
+        context,
+        placement.num_sequences(sessions),
+        threads,
+        placement.gpu_layers,
+        placement.kv_type,
+        share_of,
+        placement.num_snapshots,
+        window_only=placement.window_only,
+        cpu_expert_layers=placement.cpu_expert_layers,
+    )
+    llama.time_pass(1)  # the first pass packs the weights
+    if not llama.capabilities.can_cut_back:
+        kind = RecurrentModel if llama.is_recurrent else WindowedModel
+        model = kind(llama, placement.max_checkpoints(sessions))
+        if model.passes_self_check():
+            return LoadedModel(llama, model, kernels)
+    return LoadedModel(llama, llama, kernels)

@@ -1,0 +1,274 @@
+"""Loads a worker's model and puts its role together, in the worker's own process."""
+
+import logging
+import os
+import random
+import secrets
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sdcpd.drafter.mtp_head import MtpHead
+from sdcpd.drafter.service import Drafter
+from sdcpd.drafter.stats import DrafterStats
+from sdcpd.drafter.vocabularies import Vocabularies, Vocabulary
+from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
+from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.model import Model, ModelFailed
+from sdcpd.engine.pass_runner import PassRunner
+from sdcpd.engine.scheduler import Scheduler
+from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.errors import UserError
+from sdcpd.models.identity import ModelFile
+from sdcpd.objects.client import ObjectClient
+from sdcpd.objects.hidden_rows import HiddenRows
+from sdcpd.objects.shared_memory import SharedMemory
+from sdcpd.planning.placement import ModelPlacement
+from sdcpd.planning.worker_plan import CANNOT_GO_BACK, WorkerPlan
+from sdcpd.prefix_cache.blocks import MAX_BLOCK_BYTES, MAX_BLOCK_TOKENS
+from sdcpd.prefix_cache.client.checkpoint_client import CheckpointClient
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
+from sdcpd.processes.core_share import CoreShare
+from sdcpd.protocol.ladder import M_MAX
+from sdcpd.protocol.messages import Status, StatusRole
+from sdcpd.transport.certificates import Credentials
+from sdcpd.transport.client import Client
+from sdcpd.transport.exchange import Peer
+from sdcpd.transport.heartbeat import STATUS_TTL_MS
+from sdcpd.transport.identity import Role
+from sdcpd.verifier.row_publisher import RowPublisher
+from sdcpd.verifier.service import Verifier
+from sdcpd.worker.fingerprint import kv_fingerprint
+from sdcpd.worker.loaded_head import load_head
+from sdcpd.worker.loaded_model import LoadedModel, load_model
+
+LOOKUP_DIGEST = sha256(b"sdcpd-lookup-1").digest()
+# A drafter times passes of one row and of this many, and takes the quickest of a few of each.
+TIMED_PREFILL_ROWS = 32
+TIMED_PASSES = 3
+
+log = logging.getLogger("sdcpd.worker")
+
+
+@dataclass(frozen=True)
+class Worker:
+    role: Verifier | Drafter
+    # None if it has no model, or one whose KV cannot be saved.
+    prefix_cache: PrefixCacheClient | None
+
+
+class WorkerBuilder:
+    """Builds the Worker that a plan describes.
+
+    Nothing that is read from a model's file is used before `check_files` has returned. It is called
+    after every forward pass and after reading a vocabulary, and does not return if a file changed.
+    So no token is committed, and no KV kept, that other weights had a part in.
+    """
+
+    def __init__(
+        self,
+        plan: WorkerPlan,
+        credentials: Credentials,
+        model_thread: Executor,
+        check_files: Callable[[], None],
+    ) -> None:
+        self._plan = plan
+        self._uri = credentials.identity.uri
+        self._model_thread = model_thread
+        self._check_files = check_files
+        self._router = Peer(Client(credentials), plan.router)
+        self._objects = ObjectClient(self._router, SharedMemory(plan.arenas, plan.own_arena))
+
+    def build(self) -> Worker:
+        """Call it on the model's thread. Raises UserError or ModelFailed."""
+        placement = self._plan.model
+        if self._plan.role == Role.DRAFTER:
+            return self._best_drafter(placement)
+        if placement is None:
+            raise UserError("A verifier needs a model.")
+        return self._verifier(placement)
+
+    def _verifier(self, placement: ModelPlacement) -> Worker:
+        plan = self._plan
+        loaded, status = self._load(placement, StatusRole.VERIFIER)
+        pass_us = plan.pass_us or loaded.measure_pass_costs(min(M_MAX + 1, plan.context))
+        scheduler = self._scheduler(
+            loaded.model,
+            loaded.kernels,
+            waits_for_room=True,
+            prefill_row_s=pass_us[-1] / len(pass_us) / 1e6,
+        )
+        if plan.hidden_rows is not None:
+            table = HiddenRows(plan.hidden_rows, is_writer=True)
+            loaded.llama.hand_out_hidden_rows(RowPublisher(table, scheduler.pool.slots).publish)
+        prefix_cache = self._prefix_cache(placement, loaded, status, scheduler)
+        verifier = Verifier(
+            replace(status, x_pass_us=pass_us, x_takes_drafts=loaded.can_go_back),
+            scheduler,
+            self._objects,
+            self._router,
+            plan.sessions,
+            secrets.token_bytes,
+            prefix_cache,
+            self._vocabulary(placement.file).grammars.compile,
+        )
+        return Worker(verifier, prefix_cache)
+
+    def _best_drafter(self, placement: ModelPlacement | None) -> Worker:
+        if placement:
+            try:
+                if placement.file.is_head:
+                    return self._head_drafter(placement)
+                return self._model_drafter(placement)
+            except (UserError, ModelFailed) as error:
+                if not placement.is_optional:
+                    raise
+                log.warning("Drafts come from lookup alone: %s", error)
+        return self._lookup_drafter()
+
+    def _model_drafter(self, placement: ModelPlacement) -> Worker:
+        loaded, status = self._load(placement, StatusRole.DRAFTER)
+        if not loaded.can_go_back:
+            raise UserError(
+                f"{placement.file.name} cannot draft: its state cannot be cut back. Leave it out."
+            )
+        stats = self._first_stats(loaded.llama)
+        scheduler = self._scheduler(
+            loaded.model, loaded.kernels, waits_for_room=False, prefill_row_s=stats.row_s.value
+        )
+        prefix_cache = self._prefix_cache(placement, loaded, status, scheduler)
+        return self._drafter(status, scheduler, stats, prefix_cache)
+
+    def _head_drafter(self, placement: ModelPlacement) -> Worker:
+        plan = self._plan
+        if plan.hidden_rows is None:
+            raise UserError("The MTP head has no shared memory to read the target's rows from.")
+        kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
+        head = load_head(
+            placement,
+            kernels,
+            plan.context,
+            plan.sessions,
+            plan.threads,
+            CoreShare(plan.core_share).of,
+            HiddenRows(plan.hidden_rows, is_writer=False),
+        )
+        stats = self._first_stats(head)
+        scheduler = self._scheduler(
+            head, kernels, waits_for_room=False, prefill_row_s=stats.row_s.value
+        )
+        status = self._loaded_status(placement.file, kernels, StatusRole.DRAFTER)
+        return self._drafter(status, scheduler, stats, None)
+
+    def _first_stats(self, model: LlamaModel | MtpHead) -> DrafterStats:
+        rows = min(TIMED_PREFILL_ROWS, self._plan.context)
+        step_s = min(model.time_pass(1, 1) for _ in range(TIMED_PASSES))
+        row_s = min(model.time_pass(rows, 1) for _ in range(TIMED_PASSES)) / rows
+        return DrafterStats(step_s, row_s)
+
+    def _lookup_drafter(self) -> Worker:
+        status = replace(self._status(StatusRole.DRAFTER), x_name="lookup", x_model=LOOKUP_DIGEST)
+        return self._drafter(status, None, DrafterStats(0, 0), None)
+
+    def _drafter(
+        self,
+        status: Status,
+        scheduler: Scheduler | None,
+        stats: DrafterStats,
+        prefix_cache: PrefixCacheClient | None,
+    ) -> Worker:
+        drafter = Drafter(
+            status,
+            scheduler,
+            stats,
+            self._objects,
+            self._router,
+            self._plan.sessions,
+            random.Random(),
+            prefix_cache,
+            self._vocabularies(has_model=scheduler is not None),
+        )
+        return Worker(drafter, prefix_cache)
+
+    def _status(self, role: StatusRole) -> Status:
+        return Status(
+            instance=self._uri,
+            role=role,
+            load=0,
+            queue=0,
+            ttl_ms=STATUS_TTL_MS,
+            x_boot=secrets.token_bytes(16),
+            x_pid=os.getpid(),
+        )
+
+    def _load(self, placement: ModelPlacement, role: StatusRole) -> tuple[LoadedModel, Status]:
+        """Also returns the part of the worker's status that never changes."""
+        plan = self._plan
+        kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
+        share_of = CoreShare(plan.core_share).of
+        loaded = load_model(placement, kernels, plan.context, plan.sessions, plan.threads, share_of)
+        status = self._loaded_status(placement.file, kernels, role)
+        if not loaded.can_go_back:
+            log.warning("Speculation and the cache are off: %s.", CANNOT_GO_BACK)
+        if loaded.model.capabilities.can_save:
+            status = replace(status, x_binding=kv_fingerprint(placement, kernels, plan.context))
+        return loaded, status
+
+    def _loaded_status(self, file: ModelFile, kernels: KernelPath, role: StatusRole) -> Status:
+        log.info("Loaded %s; kernels: %s; threads: %d", file.name, kernels, self._plan.threads)
+        return replace(
+            self._status(role),
+            x_name=file.name,
+            x_model=file.digest,
+            x_tokenizer=file.tokenizer_digest,
+            x_kernels=str(kernels),
+            x_exact=kernels.does_all_sums,
+            x_why_inexact=kernels.why_inexact,
+            x_context=self._plan.context,
+        )
+
+    def _scheduler(
+        self, model: Model, kernels: KernelPath, waits_for_room: bool, prefill_row_s: float
+    ) -> Scheduler:
+        runner = PassRunner(model, self._model_thread, self._check_files, kernels.does_all_work)
+        return Scheduler(model, runner.forward, waits_for_room, prefill_row_s)
+
+    def _prefix_cache(
+        self, placement: ModelPlacement, loaded: LoadedModel, status: Status, scheduler: Scheduler
+    ) -> PrefixCacheClient | None:
+        if status.x_binding is None:
+            return None
+        fitting = MAX_BLOCK_BYTES // max(1, placement.kv_bytes_per_token)
+        # llama.cpp leaves out of a saved sequence whatever lies beyond a sliding window of its end.
+        block_tokens = max(
+            1, min(fitting, MAX_BLOCK_TOKENS, loaded.llama.window or MAX_BLOCK_TOKENS)
+        )
+        client = CheckpointClient if loaded.has_checkpoints else PrefixCacheClient
+        return client(
+            scheduler,
+            self._objects,
+            self._router,
+            self._plan.role,
+            status.x_binding,
+            block_tokens,
+            self._plan.kv_pages,
+        )
+
+    def _vocabulary(self, file: ModelFile) -> Vocabulary:
+        def read_vocabulary() -> Tokenizer:
+            try:
+                return Tokenizer(Path(file.path))
+            finally:
+                self._check_files()
+
+        return Vocabulary(file.tokenizer_digest, read_vocabulary)
+
+    def _vocabularies(self, has_model: bool) -> Vocabularies:
+        plan = self._plan
+        own = self._vocabulary(plan.model.file) if plan.model and has_model else None
+        target = self._vocabulary(plan.vocabulary_file) if plan.vocabulary_file else None
+        return Vocabularies(self._router, own, target)

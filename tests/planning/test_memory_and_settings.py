@@ -1,0 +1,181 @@
+"""What memory is taken to be free, and settings that must neither be lost nor stop a start."""
+
+import mmap
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from sdcpd.config.catalogue import Catalogue
+from sdcpd.config.settings import Config, ModelEntry, load_config
+from sdcpd.engine.kernels.choice import attach_kernels
+from sdcpd.engine.llama import LlamaModel
+from sdcpd.errors import ConfigurationError
+from sdcpd.models.identity import ModelFile
+from sdcpd.planning import hardware
+from sdcpd.planning.layout import lay_out
+from tests.support.tiny_gguf import write_gguf
+
+MIB = 1 << 20
+GIB = 1 << 30
+MODEL = ModelFile("model", "", b"", b"", 8192, 32, 4 * GIB, 128 << 10)
+TABLES = '[[models]]\nmodel = "a/b"\n[[models]]\nmodel = "a/c"\ncontext = 99\n'
+TABLES += '[[models]]\nmodel = "a/d"\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **environment):
+        (tmp_path / "sdcpd.toml").write_text(f'models_dir = "{tmp_path}"\n{text}')
+        return load_config(tmp_path / "sdcpd.toml", {}, environment)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "own": "0::/a/b",
+            "a/b/memory.max": "max",
+            "a/b/memory.current": "100",
+            "a/memory.max": "8000",
+            "a/memory.current": "7000",
+            "a/memory.stat": "anon 2000\nfile 5000\nshmem 1000\ninactive_file 1500\n"
+            "active_file 2500",
+        },
+        {
+            "own": "2:memory:/a",
+            "memory/memory.limit_in_bytes": "9223372036854771712",
+            "memory/a/memory.limit_in_bytes": "8000",
+            "memory/a/memory.usage_in_bytes": "7000",
+            "memory/a/memory.stat": "active_file 1\ntotal_inactive_file 1500\n"
+            "total_active_file 2500",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_what_a_cgroup_uses_is_not_free_unless_it_is_cached_files(monkeypatch, tmp_path, files):
+    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "OWN_CGROUPS", tmp_path / "own")
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert hardware.available_bytes() == 5000
+
+
+def test_a_swap_gains_a_workers_own_memory_and_not_its_mapped_files(tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(32 * MIB))
+    before = hardware.private_bytes(os.getpid())
+    with (
+        (tmp_path / "weights").open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as weights,
+        mmap.mmap(-1, 16 * MIB, mmap.MAP_PRIVATE) as kv,
+    ):
+        assert weights.find(b"x") == -1  # reads every page
+        for page in range(0, len(kv), mmap.PAGESIZE):
+            kv[page] = 1
+        assert 12 * MIB < hardware.private_bytes(os.getpid()) - before < 24 * MIB
+
+
+def test_the_empty_part_of_a_configured_cache_is_set_aside(caplog):
+    def context(cache_memory, cached_bytes=0):
+        config = Config(cache_memory=cache_memory)
+        return lay_out(config, config.default_entry, [MODEL], 6 * GIB, cached_bytes).context
+
+    assert context(GIB) < context("auto") == context(GIB, cached_bytes=GIB) == 8192
+    assert "Lower cache_memory" not in caplog.text
+    assert context(2 * GIB) == 2048 and "Lower cache_memory" in caplog.text
+
+
+def test_a_context_above_tables_alone_holds_for_each_up_to_its_models_own(load):
+    config = load("context = 10000\n" + TABLES)
+    entries = [model.entry for model in Catalogue(config).listed()[:3]]
+    contexts = [lay_out(config, entry, [MODEL], 64 * GIB).context for entry in entries]
+    assert [entry.context for entry in entries] == [10000, 99, 10000]
+    assert contexts == [8192, 99, 8192]
+
+
+def test_a_context_beside_a_model_stays_that_models(load):
+    config = load('model = "a/a"\ncontext = 500\n' + TABLES)
+    assert [model.entry.context for model in Catalogue(config).listed()[:4]] == [500, 0, 99, 0]
+
+
+def test_drafters_above_tables_alone_are_said_to_be_unused(load, caplog):
+    assert load('drafts = ["a/e"]\n' + TABLES).drafts == "auto"
+    assert "'drafts' at the top" in caplog.text
+
+
+def test_the_variables_that_kubernetes_sets_for_a_service_are_not_settings(load):
+    link = "tcp://10.96.0.7:8642"
+    config = load("port = 7", SDCPD_PORT=link, SDCPD_SDCP_PORT=link, SDCPD_SERVICE_HOST="10.96.0.7")
+    assert (config.port, config.sdcp_port, config.host) == (7, 0, "127.0.0.1")
+    with pytest.raises(ConfigurationError, match="SDCPD_PORT"):
+        load("", SDCPD_PORT="http://localhost:8642")
+
+
+@pytest.mark.parametrize(
+    ("key", "suggested"),
+    [("PORT", "port"), ("api_key", "api_keys"), ("n_gpu_layers", "gpu_layers")]
+    + [(key, None) for key in ("banana", "mlock", "keep_alive", "seed", "flash_attn")],
+)
+def test_a_wrong_setting_suggests_another_only_if_it_is_near(load, key, suggested):
+    hint = f"Did you mean '{suggested}'" if suggested else "lists them all"
+    with pytest.raises(ConfigurationError, match=hint):
+        load(f"{key} = 1")
+
+
+def test_a_hybrid_gives_up_snapshots_before_it_is_refused():
+    hybrid = replace(MODEL, kv_bytes_per_token=32 << 10, state_bytes=50 * MIB)
+    roomy, tight = (
+        lay_out(Config(), ModelEntry(model="m", context=4096), [hybrid], free * GIB)
+        for free in (16, 5)
+    )
+    assert (roomy.sessions, roomy.target.num_snapshots, tight.target.num_snapshots) == (4, 4, 0)
+    assert roomy.needed_bytes - tight.needed_bytes == 4 * 5 * hybrid.state_bytes
+
+
+# The shapes of Gemma 4 26B-A4B: 25 layers with a window, and 5 without.
+GEMMA = replace(
+    MODEL,
+    trained_context=131_072,
+    kv_bytes_per_token=220 << 10,
+    window=1024,
+    window_bytes_per_token=200 << 10,
+)
+
+
+@pytest.mark.parametrize(
+    ("context", "sessions", "window_only", "kv_mib"),
+    [
+        (32_768, 4, True, 640 + 1050 + 7 * 200),
+        (8192, 4, False, 1760),
+        (32_768, 32, False, 7040),
+    ],
+)
+def test_only_windows_are_kept_where_that_is_smaller(context, sessions, window_only, kv_mib):
+    entry = ModelEntry(model="m", context=context)
+    target = lay_out(Config(sessions=sessions), entry, [GEMMA], 64 * GIB).target
+    assert (target.window_only, target.kv_bytes(context, sessions)) == (window_only, kv_mib * MIB)
+
+
+def test_windows_are_not_kept_for_more_sequences_than_llama_cpp_allows():
+    short = replace(GEMMA, window=16, window_bytes_per_token=1000)
+    layouts = (
+        lay_out(Config(sessions=count), ModelEntry(model="m"), [short], 64 * GIB)
+        for count in (42, 43)
+    )
+    assert [layout.target.window_only for layout in layouts] == [True, False]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_table_of_per_layer_embeddings_is_read_only_where_tokens_need_it(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", "gemma4")
+    model = LlamaModel(path, attach_kernels("off"), 256, 1, 1)
+    mappings = re.split(r"\n(?=\w+-\w+ )", Path("/proc/self/smaps").read_text())
+    model.close()
+    # The flag stands for random reads. Without it, llama.cpp has read all of the file at once.
+    assert any(str(path) in each and re.search(r"VmFlags:.* rr", each) for each in mappings)
