@@ -64,6 +64,12 @@ def no_daemons_when_quick(pytestconfig):
         yield
 
 
+@pytest.fixture
+def importable_tests(monkeypatch):
+    """Lets a child process import from `tests.support`."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+
+
 def pulled(spec):
     return Path(sdcpd("pull", "--no-drafter", spec).stdout.splitlines()[-1])
 

@@ -27,12 +27,12 @@ from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
 from sdcpd.objects.shared_memory import create_arena
 from sdcpd.planning.cache_budgets import memory_budget
+from sdcpd.planning.encoder_plan import plan_encoder
 from sdcpd.planning.hardware import available_bytes, default_threads
 from sdcpd.planning.kernel_choice import KernelChoice, NotTimed
-from sdcpd.planning.kernel_timing import PASS_ROWS, PassTimes
+from sdcpd.planning.kernel_trial import PASS_ROWS, PassTimes
 from sdcpd.planning.layout import Layout, lay_out
 from sdcpd.planning.worker_plan import CANNOT_GO_BACK
-from sdcpd.serve.encoders.deployment import plan_encoder
 from sdcpd.sizes import show_size
 from sdcpd.worker.loaded_model import LoadedModel, load_model
 

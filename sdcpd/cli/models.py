@@ -31,9 +31,10 @@ def pull(file: Path | None, drafter: bool | None, as_json: bool, spec: str) -> N
 
     With --json each line is an object: progress, and at the end `path` or `error`.
     """
-    from sdcpd.models.progress import AS_JSON
+    from sdcpd.models.progress import LISTENER
 
-    AS_JSON.set(as_json)
+    if as_json:
+        LISTENER.set(lambda step: click.echo(json.dumps(step)))
     try:
         path = _pull(file, drafter, spec)
     except UserError as error:

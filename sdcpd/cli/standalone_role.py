@@ -9,9 +9,9 @@ from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.planning.hardware import available_bytes
 from sdcpd.planning.layout import lay_out
-from sdcpd.planning.worker_plan import SAVE_LIMIT_S, plan_worker
+from sdcpd.planning.worker_plan import SAVE_LIMIT_S, Inherited, plan_worker
+from sdcpd.processes.child import started
 from sdcpd.serve.hosting.pulling import obtain_model
-from sdcpd.serve.hosting.worker_supervisor import stop_worker, wait_for_exit, worker_process
 from sdcpd.serve.startup import Signals, listen_or_explain
 from sdcpd.tasks import first_of
 from sdcpd.transport.certificates import Credentials
@@ -21,13 +21,14 @@ from sdcpd.transport.identity import BaseUri, Role
 async def run_role(
     role: Role, folder: Path, router: BaseUri, spec: str | None, config: Config, signals: Signals
 ) -> None:
+    """Runs a worker until a signal comes. Raises UserError if it ends by itself."""
     await first_of(_run_worker(role, folder, router, spec, config, signals), signals.get())
 
 
 async def _run_worker(
     role: Role, folder: Path, router: BaseUri, spec: str | None, config: Config, signals: Signals
 ) -> None:
-    """Ends with an error when the worker does, for the host's service manager to restart it.
+    """Runs the worker once, and leaves restarting it to the host's service manager.
 
     When it is cancelled, the worker first saves its KV, unless another signal comes.
     """
@@ -44,7 +45,8 @@ async def _run_worker(
             entry = replace(config.default_entry, gpu_layers=layers)
             file = await obtain_model(spec, config.models_path)
             # The cache's memory tier lies with the router, so it takes no room here.
-            layout = lay_out(replace(config, cache_memory=0), entry, [file], available_bytes())
+            uncached = replace(config, cache_memory=0)
+            layout = await asyncio.to_thread(lay_out, uncached, entry, [file], available_bytes())
         plan = plan_worker(
             config,
             layout,
@@ -53,11 +55,11 @@ async def _run_worker(
             name=role,
             credentials=folder,
             router=str(router),
-            listener=listener,
+            inherited=Inherited(listener=listener.fileno()),
         )
-        async with worker_process(plan) as process:
+        async with started(plan.launch()) as worker:
             try:
-                raise UserError(f"The {role} stopped: {await wait_for_exit(process)}")
+                raise UserError(f"The {role} stopped: {await worker.wait()}")
             except asyncio.CancelledError:
-                await first_of(stop_worker(process, SAVE_LIMIT_S), signals.get())
+                await first_of(worker.stop(SAVE_LIMIT_S), signals.get())
                 raise

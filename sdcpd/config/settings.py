@@ -27,6 +27,8 @@ DEFAULT_DRAFTS = (
 )
 # The `model` of a table that holds the settings of every stored model without a table.
 ANY_STORED_MODEL = "*"
+# What `kernels = "auto"` becomes where llama.cpp's were timed as quicker. No user sets it.
+SLOWER = "slower"
 MAX_FILE_BYTES = 1 << 20
 # How alike, by difflib's ratio, an unknown key must be to a setting for that to be suggested.
 NEAR_SPELLING = 0.7

@@ -1,4 +1,4 @@
-"""ggml's devices. Run as a program, it lists them with their memory, as one line of JSON."""
+"""ggml's devices: how much memory each has, and which tensors stay off the GPU."""
 
 import ctypes
 import platform
@@ -6,20 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import msgspec
-
 from sdcpd.engine.library import llama
 from sdcpd.models.identity import EXPERT_TENSORS
 
 Kind = Literal["cpu", "dedicated", "integrated"]
 # By ggml's number for the type of a device. It has other types, which hold no weights.
 KINDS: dict[int, Kind] = {0: "cpu", 1: "dedicated", 2: "integrated"}
-
-
-class Device(msgspec.Struct, frozen=True):
-    kind: Kind
-    free_bytes: int
-    total_bytes: int
 
 
 class ExpertsOnCpu:
@@ -40,8 +32,11 @@ def _ggml(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, llama._lib))
 
 
-def list_devices() -> list[Device]:
-    """This leaves a context on every GPU, so only a process that is about to end should call it."""
+def list_devices() -> list[tuple[Kind, int, int]]:
+    """Lists each device's kind, free bytes and total bytes.
+
+    This leaves a context on every GPU, so only a process that is about to end should call it.
+    """
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     # ggml calls the GPU of Apple's processors dedicated, but it has no memory of its own.
     is_unified = sys.platform == "darwin" and platform.machine() == "arm64"
@@ -53,9 +48,5 @@ def list_devices() -> list[Device]:
             ask = _ggml("ggml_backend_dev_memory", None, pointer, pointer, pointer)
             ask(device, ctypes.byref(free), ctypes.byref(total))
             kind = "integrated" if kind == "dedicated" and is_unified else kind
-            devices.append(Device(kind, free.value, total.value))
+            devices.append((kind, free.value, total.value))
     return devices
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(b"\n" + msgspec.json.encode(list_devices()))

@@ -1,7 +1,6 @@
 """Progress on standard error: a bar on a terminal, and a line for every tenth in a log."""
 
 import contextlib
-import json
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -13,15 +12,19 @@ from rich.progress import Progress
 # (done, total)
 Report = Callable[[int, int], None]
 
-# If set, each hundredth is a line of JSON on standard output instead, for a program to read.
-AS_JSON = ContextVar("AS_JSON", default=False)
+# If set, it gets each hundredth in place of standard error, in the shape of Ollama's /api/pull.
+LISTENER: ContextVar[Callable[[dict[str, object]], None] | None] = ContextVar(
+    "LISTENER", default=None
+)
 
 
 @contextlib.contextmanager
 def progress(label: str) -> Iterator[Report]:
-    as_json = AS_JSON.get()
-    if sys.stderr.isatty() and not as_json:
+    """Shows one step of work for the length of the block, which reports how far it has got."""
+    listener = LISTENER.get()
+    if sys.stderr.isatty() and not listener:
         with Progress(console=Console(stderr=True), redirect_stdout=False) as bar:
+            bar.console.show_cursor()  # A pull that is killed could not bring it back.
             task = bar.add_task(escape(label), total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
         return
@@ -29,12 +32,12 @@ def progress(label: str) -> Iterator[Report]:
 
     def report(done: int, total: int) -> None:
         nonlocal shown
-        step = (100 if as_json else 10) * done // max(total, 1)
+        step = (100 if listener else 10) * done // max(total, 1)
         if step <= shown:
             return
         shown = step
-        if as_json:
-            print(json.dumps({"status": label, "completed": done, "total": total}), flush=True)
+        if listener:
+            listener({"status": label, "completed": done, "total": total})
         else:
             print(f"{label}: {10 * step}%", file=sys.stderr, flush=True)
 

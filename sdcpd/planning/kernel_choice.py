@@ -14,12 +14,10 @@ import msgspec
 from filelock import FileLock
 from msgspec.structs import replace
 
-from sdcpd.config.settings import Config
-from sdcpd.engine.kernels.choice import SLOWER
-from sdcpd.engine.kernels.native import Kernels, supported_variants
-from sdcpd.engine.library import build_description
+from sdcpd.config.settings import SLOWER, Config
 from sdcpd.planning.hardware import default_threads, kinds_of_core
-from sdcpd.planning.kernel_timing import Timings, Trial
+from sdcpd.planning.kernel_trial import Timings, Trial
+from sdcpd.planning.probing import installed_build
 from sdcpd.private_files import write_private
 
 log = logging.getLogger(__name__)
@@ -35,7 +33,7 @@ class NotTimed(Exception):
 
 
 class KernelChoice:
-    """`variant` is the one of ours that must prove itself here, or None if there is no question."""
+    """Chooses between our kernels and llama.cpp's, by timings that it takes once and keeps."""
 
     def __init__(
         self,
@@ -45,16 +43,22 @@ class KernelChoice:
     ) -> None:
         self._config = config
         self._time_both = time_both or Trial().time_both
-        self.variant = next((name for name in supported_variants()[:1] if name in unproven), None)
+        self._unproven = unproven
+
+    @property
+    def variant(self) -> str | None:
+        """The variant of ours that must prove itself here, or None if there is no question."""
+        best = installed_build().best_variant
+        return best if best in self._unproven else None
 
     @cached_property
     def path(self) -> Path:
-        """With the models, since a daemon that serves one command has no lasting state folder.
+        """The file that keeps this machine's timings.
 
-        The name leaves out the thread count, on which the text must not depend.
+        It lies with the models, since a daemon that serves one command has no lasting state folder.
+        Its name leaves out the thread count, on which the text must not depend.
         """
-        ours = Kernels(self.variant).digest if self.variant else b""
-        machine = sha256(ours + build_description() + kinds_of_core().encode()).hexdigest()
+        machine = sha256(installed_build().digest + kinds_of_core().encode()).hexdigest()
         return self._config.models_path / "kernel-timings.v1" / f"{machine[:16]}.json"
 
     def remembered(self) -> Timings | None:
@@ -67,7 +71,7 @@ class KernelChoice:
             return None
 
     def timings(self) -> Timings:
-        """Those remembered, or else new ones, which take some seconds. Raises NotTimed."""
+        """Returns the timings that were kept, or else takes new ones. Raises NotTimed."""
         if self.variant is None:
             raise NotTimed("there is no choice to make on this machine")
         if timings := self.remembered():
@@ -89,8 +93,8 @@ class KernelChoice:
         return timings
 
     def settled(self) -> Config:
-        """The configuration from which workers are to be started."""
-        if self.variant is None or self._config.kernels != "auto":
+        """Returns the configuration with the choice made, for workers to be started from."""
+        if self._config.kernels != "auto" or self.variant is None:
             return self._config
         try:
             favour_ours = self.timings().favour_ours

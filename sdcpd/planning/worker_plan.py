@@ -1,7 +1,5 @@
-"""Everything a worker process needs to know, and the environment it must start in."""
+"""Everything that a verifier's or a drafter's process needs to know."""
 
-import os
-import socket
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,15 +9,35 @@ from sdcpd.models.identity import ModelFile
 from sdcpd.planning.hardware import default_threads
 from sdcpd.planning.layout import MAX_DEFAULT_SESSIONS, Layout
 from sdcpd.planning.placement import ModelPlacement
+from sdcpd.processes.child import Launch
+from sdcpd.processes.environment import worker_environment
 from sdcpd.transport.identity import Role
 
-# A worker's exit status when it cannot start, or cannot go on because a model's file has changed.
-# It has then written the reason to standard output.
-CANNOT_START = 78
+# Prefill is chunked, so one pass is short however long the prompt. A longer one has hung.
+PASS_LIMIT_S = 300
 # How long a worker may take after SIGTERM to save its KV. It is killed after that.
 SAVE_LIMIT_S = 10
 # Why a verifier takes no drafts and saves no KV, for its log, /status and `sdcpd doctor`.
 CANNOT_GO_BACK = "the model's recurrent state or window did not come back whole from a checkpoint"
+
+
+class Inherited(Struct, frozen=True, kw_only=True):
+    """The descriptors that a worker inherits. One on another host has only its socket."""
+
+    listener: int
+    # Every worker's arena of shared memory, and the index of the one that this worker may write.
+    arenas: tuple[int, ...] = ()
+    own_arena: int | None = None
+    # The memory tier of the prefix cache.
+    kv_pages: int | None = None
+    core_share: int | None = None
+    # The target's hidden rows, if an MTP head drafts.
+    hidden_rows: int | None = None
+
+    @property
+    def descriptors(self) -> list[int]:
+        optional = (self.kv_pages, self.core_share, self.hidden_rows)
+        return [self.listener, *self.arenas, *(each for each in optional if each is not None)]
 
 
 class WorkerPlan(Struct, frozen=True, kw_only=True):
@@ -29,7 +47,7 @@ class WorkerPlan(Struct, frozen=True, kw_only=True):
     # What the log calls it, such as "drafter 2".
     name: str
     # The folder with its certificate, which also gives its URI.
-    credentials: str
+    credentials: Path
     router: str
     # None for a drafter that drafts by lookup alone.
     model: ModelPlacement | None
@@ -40,15 +58,7 @@ class WorkerPlan(Struct, frozen=True, kw_only=True):
     threads: int
     kernels: str
     log_level: str
-    # Descriptors that it inherits: its socket, every worker's arena of shared memory, the memory
-    # tier of the prefix cache, the CoreShare, and the target's hidden rows if an MTP head drafts.
-    listener: int
-    arenas: tuple[int, ...] = ()
-    kv_pages: int | None = None
-    core_share: int | None = None
-    hidden_rows: int | None = None
-    # The index of the one arena that it may write.
-    own_arena: int | None = None
+    inherited: Inherited
     # The costs of passes that the verifier measured at its first start, which a restart reuses.
     pass_us: tuple[int, ...] | None = None
 
@@ -57,16 +67,8 @@ class WorkerPlan(Struct, frozen=True, kw_only=True):
         model_file = self.model.file if self.model else None
         return [file for file in (model_file, self.vocabulary_file) if file]
 
-    @property
-    def descriptors(self) -> list[int]:
-        descriptors = (
-            self.listener,
-            *self.arenas,
-            self.kv_pages,
-            self.core_share,
-            self.hidden_rows,
-        )
-        return [descriptor for descriptor in descriptors if descriptor is not None]
+    def launch(self) -> Launch:
+        return Launch("sdcpd.worker.main", self, self.inherited.descriptors, worker_environment())
 
 
 def plan_worker(
@@ -78,21 +80,19 @@ def plan_worker(
     name: str,
     credentials: Path,
     router: str,
-    listener: socket.socket,
-    arenas: tuple[int, ...] = (),
-    own_arena: int | None = None,
-    kv_pages: int | None = None,
-    core_share: int | None = None,
-    hidden_rows: int | None = None,
+    inherited: Inherited,
 ) -> WorkerPlan:
-    """`layout` is None for a lookup drafter on another host, which has no model file at all."""
+    """Writes the plan of the worker that runs `model`, which is one of the layout's.
+
+    `layout` is None for a lookup drafter on another host, which has no model file at all.
+    """
     context = layout.context if layout else 0
     if model:
         context = min(context, model.file.trained_context)
     return WorkerPlan(
         role=role,
         name=name,
-        credentials=str(credentials),
+        credentials=credentials,
         router=router,
         model=model,
         vocabulary_file=layout.target.file if layout else None,
@@ -101,23 +101,5 @@ def plan_worker(
         threads=config.threads or default_threads(),
         kernels=config.kernels,
         log_level=config.log_level,
-        listener=listener.fileno(),
-        arenas=arenas,
-        kv_pages=kv_pages,
-        core_share=core_share,
-        hidden_rows=hidden_rows,
-        own_arena=own_arena,
+        inherited=inherited,
     )
-
-
-def worker_environment() -> dict[str, str]:
-    """The C library and OpenMP read these as a process starts. The user's own values win."""
-    return {
-        # Workers take turns on the same cores, so an idle one's threads must soon stop spinning;
-        # but not at once, or they would sleep between the operations of a pass.
-        "GOMP_SPINCOUNT": "10000",
-        # Huge pages for the KV memory, in which every position of a layer is a page of its own.
-        "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-        "OPENBLAS_NUM_THREADS": "1",
-        **os.environ,
-    }

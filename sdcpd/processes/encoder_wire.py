@@ -1,47 +1,27 @@
 """What passes between `serve` and an encoder's worker.
 
-Each message is MessagePack, after its length. `serve` sends an EncoderWorkerPlan, and the worker
-answers with nil once it has loaded the model. Then each list of calls gets a list of replies.
+Once the worker has loaded the model, it sends None. Then each list of calls gets a list of replies.
 """
 
-import struct
-
-import msgspec
 from msgspec import Struct
 
-from sdcpd.models.identity import ModelFile
+from sdcpd.api_errors import ApiError
 
-LENGTH = struct.Struct("!I")
 # The worker computes this many tokens, or else one input, before another request gets its turn.
 SLICE_TOKENS = 512
-# Processor time for tokenising one slice. After that the worker ends by SIGPROF.
-TOKENISING_LIMIT_S = 10.0
 # Only so much of a text is tokenised. Real text fills the context several times over with it.
 MIN_READ_CHARACTERS = 100_000
 READ_CHARACTERS_PER_TOKEN = 16
 TOKEN_BYTES = 4
 
 
-class EncoderWorkerPlan(Struct, frozen=True):
-    name: str
-    file: ModelFile
-    threads: int
-    kernels: str
-    gpu_layers: int
-    context: int
-    log_level: str
-    # The descriptor of the CoreShare, which the worker inherits.
-    core_share: int | None
-    tokenising_limit_s: float
-
-
-class GivenTokens(Struct, frozen=True, array_like=True):
+class GivenTokens(Struct, frozen=True):
     """Ids that a client sent, as 32-bit integers."""
 
     tokens: bytes
 
 
-class TokenisedInput(Struct, frozen=True, array_like=True):
+class TokenisedInput(Struct, frozen=True):
     """One input that fits the context. `tokens` are 32-bit integers."""
 
     tokens: bytes
@@ -52,7 +32,7 @@ class TokenisedInput(Struct, frozen=True, array_like=True):
         return len(self.tokens) // TOKEN_BYTES
 
 
-class Tokenise(Struct, frozen=True, tag=True):
+class Tokenise(Struct, frozen=True):
     """Tokenises and checks some of a request's inputs."""
 
     inputs: list[str | GivenTokens]
@@ -66,30 +46,20 @@ class Tokenise(Struct, frozen=True, tag=True):
     is_whole: bool
 
 
-class Compute(Struct, frozen=True, tag=True):
+class Compute(Struct, frozen=True):
+    """Runs the model on one slice of inputs."""
+
     inputs: list[TokenisedInput]
-
-
-class Refusal(Struct, frozen=True):
-    message: str
-    param: str | None
-    status: int
-    code: str | None
 
 
 class EncoderReply(Struct):
     inputs: list[TokenisedInput] = []
     # If they were computed, a row of 32-bit floats for each input.
     outputs: bytes = b""
-    refusal: Refusal | None = None
+    refusal: ApiError | None = None
 
 
 EncoderCall = Tokenise | Compute
-
-
-def framed(message: object) -> bytes:
-    data = msgspec.msgpack.encode(message)
-    return LENGTH.pack(len(data)) + data
 
 
 def max_read_characters(context: int) -> int:

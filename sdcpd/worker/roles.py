@@ -81,7 +81,9 @@ class WorkerBuilder:
         self._model_thread = model_thread
         self._check_files = check_files
         self._router = Peer(Client(credentials), plan.router)
-        self._objects = ObjectClient(self._router, SharedMemory(plan.arenas, plan.own_arena))
+        self._objects = ObjectClient(
+            self._router, SharedMemory(plan.inherited.arenas, plan.inherited.own_arena)
+        )
 
     def build(self) -> Worker:
         """Call it on the model's thread. Raises UserError or ModelFailed."""
@@ -102,8 +104,8 @@ class WorkerBuilder:
             waits_for_room=True,
             prefill_row_s=pass_us[-1] / len(pass_us) / 1e6,
         )
-        if plan.hidden_rows is not None:
-            table = HiddenRows(plan.hidden_rows, is_writer=True)
+        if plan.inherited.hidden_rows is not None:
+            table = HiddenRows(plan.inherited.hidden_rows, is_writer=True)
             loaded.llama.hand_out_hidden_rows(RowPublisher(table, scheduler.pool.slots).publish)
         prefix_cache = self._prefix_cache(placement, loaded, status, scheduler)
         verifier = Verifier(
@@ -145,7 +147,7 @@ class WorkerBuilder:
 
     def _head_drafter(self, placement: ModelPlacement) -> Worker:
         plan = self._plan
-        if plan.hidden_rows is None:
+        if plan.inherited.hidden_rows is None:
             raise UserError("The MTP head has no shared memory to read the target's rows from.")
         kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
         head = load_head(
@@ -154,8 +156,8 @@ class WorkerBuilder:
             plan.context,
             plan.sessions,
             plan.threads,
-            CoreShare(plan.core_share).of,
-            HiddenRows(plan.hidden_rows, is_writer=False),
+            CoreShare(plan.inherited.core_share).of,
+            HiddenRows(plan.inherited.hidden_rows, is_writer=False),
         )
         stats = self._first_stats(head)
         scheduler = self._scheduler(
@@ -209,7 +211,7 @@ class WorkerBuilder:
         """Also returns the part of the worker's status that never changes."""
         plan = self._plan
         kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
-        share_of = CoreShare(plan.core_share).of
+        share_of = CoreShare(plan.inherited.core_share).of
         loaded = load_model(placement, kernels, plan.context, plan.sessions, plan.threads, share_of)
         status = self._loaded_status(placement.file, kernels, role)
         if not loaded.can_go_back:
@@ -255,7 +257,7 @@ class WorkerBuilder:
             self._plan.role,
             status.x_binding,
             block_tokens,
-            self._plan.kv_pages,
+            self._plan.inherited.kv_pages,
         )
 
     def _vocabulary(self, file: ModelFile) -> Vocabulary:

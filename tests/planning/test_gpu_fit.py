@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -10,15 +9,15 @@ from msgspec.structs import replace
 
 from sdcpd.config.settings import Config
 from sdcpd.engine import library
-from sdcpd.engine.devices import Device
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile, identify
 from sdcpd.planning import gpu_memory, layout
 from sdcpd.planning.gpu_fit import DEVICE_RESERVE_BYTES
-from sdcpd.planning.gpu_memory import GpuMemory, ask_devices, ask_gpu_memory, gpu_memory_of
+from sdcpd.planning.gpu_memory import GpuMemory, ask_gpu_memory, gpu_memory_of
 from sdcpd.planning.layout import lay_out
+from sdcpd.planning.probing import Device, ask_probe
 from tests.support.real_engine import attach, feed
 from tests.support.tiny_gguf import write_gguf
 
@@ -104,12 +103,10 @@ def test_dedicated_gpus_add_up_and_hide_an_integrated_one():
 
 
 def test_a_child_lists_the_devices_and_its_failure_only_ends_the_fitting(monkeypatch, caplog):
-    (cpu,) = (device for device in ask_devices() if device.kind == "cpu")
+    (cpu,) = (device for device in ask_probe("devices") if device.kind == "cpu")
     assert cpu.total_bytes > 100 * MIB
-    for program in ("raise SystemExit(1)", "print('no list')"):
-        caplog.clear()
-        monkeypatch.setattr(gpu_memory, "COMMAND", (sys.executable, "-c", program))
-        assert ask_gpu_memory() is None and "is unknown" in caplog.text
+    monkeypatch.setattr(gpu_memory, "ask_probe", lambda question: ask_probe("no such question"))
+    assert ask_gpu_memory() is None and "is unknown" in caplog.text
 
 
 def test_llama_cpp_keeps_on_the_cpu_exactly_the_experts_that_were_counted(tmp_path, monkeypatch):

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from sdcpd.cli import serving
 from sdcpd.cli import standalone_role as standalone
 from sdcpd.cli.doctor import examine
-from sdcpd.config.settings import Config
-from sdcpd.engine.kernels.choice import SLOWER, attach_kernels
+from sdcpd.config.settings import SLOWER, Config
+from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.kernels.native import VARIANTS, supported_variants
 from sdcpd.planning import hardware, kernel_choice
 from sdcpd.planning.kernel_choice import KernelChoice
-from sdcpd.planning.kernel_timing import Timings, Trial
+from sdcpd.planning.kernel_trial import Timings, Trial
 from sdcpd.serve import daemon as serve
 from sdcpd.serve import startup
 from tests.support.tiny_gguf import write_gguf

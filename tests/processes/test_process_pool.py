@@ -2,26 +2,21 @@
 
 import asyncio
 import contextlib
-import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
 
 from sdcpd.api_errors import ApiError
 from sdcpd.errors import UserError
-from sdcpd.processes.forking import handles as processes
+from sdcpd.processes.forking import handles
 from sdcpd.processes.forking import pool as pool_module
 from sdcpd.processes.forking.pool import LARGE_CALL_BYTES, MAX_CHILDREN, ProcessPool
 from sdcpd.processes.forking.wire import CallFailed
 
 SERVICE = "tests.support.unruly_service:UnrulyService"
 
-
-@pytest.fixture(autouse=True)
-def importable_service(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+pytestmark = pytest.mark.usefixtures("importable_tests")
 
 
 @pytest.fixture
@@ -91,8 +86,8 @@ async def test_a_cancelled_call_ends_its_process(pool, tmp_path):
 async def test_a_call_outlives_a_process_that_is_killed_or_frozen(pool, monkeypatch, victim, blow):
     child = psutil.Process(await pool.call("pid"))
     server = child.parent()
-    monkeypatch.setattr(processes, "FROZEN_CHILD_S", 0.5)
-    monkeypatch.setattr(processes, "FROZEN_SERVER_S", 0.5)
+    monkeypatch.setattr(handles, "FROZEN_S", 0.5)
+    monkeypatch.setattr(handles, "FROZEN_LOAD_S", 0.5)
     for process in {"child": [child], "fork server": [server], "both": [server, child]}[victim]:
         process.send_signal(blow)
     # Two at once, so that at least one needs a new child.

@@ -10,11 +10,13 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
+from sdcpd.config.settings import Config, ModelEntry
 from sdcpd.models.held_file import HeldFile
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
+from sdcpd.planning.encoder_plan import plan_encoder
 from sdcpd.puller.pull import pull
-from sdcpd.serve.encoders.supervisor import EncoderProcess, default_context
+from sdcpd.serve.encoders.deployment import EncoderDeployment
 from sdcpd.tasks import first_of
 from tests.support.tiny_gguf import write_gguf
 
@@ -70,16 +72,17 @@ def finish(writer, path):
 
 @contextlib.asynccontextmanager
 async def running(file):
+    """Yields the model's EncoderDeployment, with its worker ready."""
+    plan = await asyncio.to_thread(plan_encoder, ModelEntry(model="m", name="mini"), file, 1 << 40)
     with contextlib.closing(HeldFile(file)) as held:
-        context = default_context(file)
-        encoder = EncoderProcess("mini", held.current, 1, 0, context, "info")
+        deployment = EncoderDeployment(plan, plan.for_worker(Config(threads=1), None), held.current)
         is_ready = asyncio.Event()
-        task = asyncio.create_task(encoder.run(is_ready.set))
+        task = asyncio.create_task(deployment.run(is_ready.set))
         try:
             await first_of(is_ready.wait(), asyncio.wait([task]))
             if task.done():
                 task.result()
-            yield encoder
+            yield deployment
         finally:
-            await encoder.stop()
+            await deployment.stop()
             await task

@@ -3,8 +3,9 @@
 import os
 import resource
 
-from sdcpd.encoder import main as encoder_worker
+from sdcpd.encoder.main import serve
 from sdcpd.engine.text.encoder_inputs import EncoderInputs
+from sdcpd.processes.in_child import run_child
 
 tokenise = EncoderInputs.text
 
@@ -20,4 +21,4 @@ def tokenise_or_fail(self, text, limit):
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     EncoderInputs.text = tokenise_or_fail
-    encoder_worker.main()
+    run_child(serve)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sdcpd.config.settings import SLOWER
 from sdcpd.engine import library
 from sdcpd.engine.kernels.native import Kernels, supported_variants
 
@@ -21,8 +22,6 @@ BATCH_DEPENDENT = {
 # These compute nothing, or only pick a few rows.
 TRIVIAL = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "GET_ROWS"})
 RIVAL_BACKEND = b"BLAS"
-# What `auto` becomes where llama.cpp's kernels were timed and are quicker. No user sets it.
-SLOWER = "slower"
 NEEDS = {
     "auto": "x86-64 Linux with AVX2 or 64-bit Arm with dot products",
     "neon": "64-bit Arm with dot products",
@@ -47,7 +46,7 @@ class KernelPath:
 
     @property
     def why_inexact(self) -> str | None:
-        """Why logits depend on the batch, or None if they do not."""
+        """The reason why logits depend on the batch, or None if they do not."""
         if self.ours is None:
             return f"it runs on llama.cpp's kernels: {self.reason}"
         declined = self.ours.declined
@@ -71,7 +70,7 @@ class _Unusable(Exception):
 
 
 def attach_kernels(setting: str, uses_gpu: bool = False) -> KernelPath:
-    """Call once in a process, before its model loads; ours then join every context it creates.
+    """Chooses the kernels of this process. Call it once, before the model loads.
 
     `setting` is auto, off, SLOWER or a variant's name. Here auto is the best variant that works.
     Whatever ours do not cover stays with ggml.
@@ -139,5 +138,6 @@ def _register_with_ggml(kernels: Kernels) -> None:
         libllama.ggml_backend_unload.restype = None
         libllama.ggml_backend_unload(ctypes.c_void_p(rival))
     # When sessions share a pass, llama.cpp would give attention a list of KV rows for each, a form
-    # that our kernel does not take. The environment holds its only switch for that.
-    os.environ["LLAMA_KV_ROWS_DISABLE"] = "1"
+    # that our kernel does not take. Its only switch for that is a variable. Unlike `os.environ`,
+    # `putenv` shows it to C alone, so what our modules see does not depend on this call.
+    os.putenv("LLAMA_KV_ROWS_DISABLE", "1")

@@ -1,8 +1,7 @@
 """The process that builds a service once, and forks the children that run its methods.
 
 Children share its memory and start in milliseconds, so ending one is cheap. It never sees a
-request itself. Its input gives the service's name and arguments, and it answers with one line:
-an empty one when it is ready, or else the reason why it cannot start.
+request itself. Its plan is the service's name and arguments, and it sends None once it is ready.
 
 Each child has a lifeline, a socket between this process and `serve`. When `serve` closes that, or
 dies, the child is killed.
@@ -12,7 +11,6 @@ import contextlib
 import gc
 import mmap
 import os
-import pickle
 import pkgutil
 import select
 import signal
@@ -21,10 +19,10 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from sdcpd.errors import UserError
 from sdcpd.processes.forking import limits
 from sdcpd.processes.forking.forked_child import serve_calls
 from sdcpd.processes.forking.wire import BIRTH, DEATH, ORDER
+from sdcpd.processes.in_child import Parent, die_with_parent, run_child
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class _Forked:
 
 
 class _ForkServer:
-    """It has one thread, which is what makes forking safe."""
+    """Forks a child for each order, and collects it. Having one thread makes forking safe."""
 
     def __init__(self, service: Any, control: socket.socket) -> None:
         self._service = service
@@ -43,7 +41,7 @@ class _ForkServer:
         self._children: dict[socket.socket, _Forked] = {}
 
     def run(self) -> None:
-        """Until the control socket closes."""
+        """Takes orders until `serve` closes its socket."""
         try:
             while True:
                 ready, _, _ = select.select([*self._children, self._control], [], [])
@@ -67,6 +65,8 @@ class _ForkServer:
         pid = os.fork()
         if pid == 0:
             try:
+                die_with_parent()
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
                 for inherited in (self._control, lifeline, *self._children):
                     inherited.close()
                 limits.record_activity_in(activity)
@@ -86,21 +86,15 @@ class _ForkServer:
             child.lifeline.sendall(DEATH.pack(os.waitstatus_to_exitcode(status), child.activity[0]))
 
 
-def main() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
-    # Either means that `serve` has gone.
-    with contextlib.suppress(EOFError, BrokenPipeError):
-        name, arguments = pickle.load(sys.stdin.buffer)
-        try:
-            service = pkgutil.resolve_name(name)(*arguments)
-        except UserError as error:
-            os.write(1, " ".join(str(error).split()).encode(errors="replace") + b"\n")
-            return
-        os.write(1, b"\n")
-        _ForkServer(service, control).run()
+def _serve(plan: tuple[str, tuple[object, ...]], parent: Parent) -> None:
+    name, arguments = plan
+    service = pkgutil.resolve_name(name)(*arguments)
+    parent.send(None)
+    # The signal goes to the children too. Leaving by way of `run` collects them.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with contextlib.suppress(SystemExit, ConnectionError):
+        _ForkServer(service, parent.connection).run()
 
 
 if __name__ == "__main__":
-    main()
-    # Taking a large vocabulary apart would only make `serve` wait.
-    os._exit(0)
+    run_child(_serve)

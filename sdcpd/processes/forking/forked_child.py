@@ -1,4 +1,4 @@
-"""A child process: it answers one call after another, each within the limits."""
+"""A child of a fork server: it answers one call after another, each within the limits."""
 
 import contextlib
 import logging
@@ -16,18 +16,20 @@ import psutil
 from sdcpd.api_errors import ApiError
 from sdcpd.processes.forking import limits
 from sdcpd.processes.forking.limits import Activity, doing
-from sdcpd.processes.forking.wire import LENGTH, CallFailed, NeedsWarmUp, Reply
+from sdcpd.processes.forking.wire import CallFailed, NeedsWarmUp, Reply
+from sdcpd.processes.framing import framed, read_frame
+from sdcpd.processes.in_child import processor_time_limit
 
 MAX_GROWTH_BYTES = 64 << 20
 MAX_LOG_LINES = 20
 
 
 def serve_calls(service: object, connection: socket.socket) -> None:
-    """Returns when the connection closes."""
-    child = _Child(service, connection)
+    """Answers calls with the methods of `service`, until the connection closes."""
+    server = _CallServer(service, connection)
     # Only a new thread's stack has a size that we choose.
     threading.stack_size(limits.STACK_BYTES)
-    thread = threading.Thread(target=child.run)
+    thread = threading.Thread(target=server.run)
     thread.start()
     thread.join()
 
@@ -42,7 +44,7 @@ class _LogLines(logging.Handler):
             self.lines.append((record.name, record.levelno, record.getMessage()))
 
 
-class _Child:
+class _CallServer:
     def __init__(self, service: object, connection: socket.socket) -> None:
         self._service = service
         self._connection = connection
@@ -53,13 +55,13 @@ class _Child:
     def run(self) -> None:
         at_first = self._process.memory_info()
         _confine(at_first.vms + limits.MEMORY_LIMIT_BYTES)
-        calls = self._connection.makefile("rb")
-        while header := calls.read(LENGTH.size):
-            call = calls.read(*LENGTH.unpack(header))
-            # The timer's signal ends the process, even inside native code.
-            signal.setitimer(signal.ITIMER_PROF, limits.TIME_LIMIT_S)
-            reply = self._answer(call)
-            signal.setitimer(signal.ITIMER_PROF, 0)
+        while True:
+            try:
+                call = read_frame(self._connection)
+            except EOFError:
+                return
+            with processor_time_limit(limits.TIME_LIMIT_S):
+                reply = self._answer(call)
             reply.log_lines = self._log.lines
             self._log.lines = []
             reply.is_last = self._process.memory_info().rss > at_first.rss + MAX_GROWTH_BYTES
@@ -68,9 +70,9 @@ class _Child:
                 cause = f"gave more than {limits.MAX_RESULT_BYTES >> 20} MiB"
                 error = limits.exceeded(Activity.PREPARING, cause)
                 data = pickle.dumps(Reply(error=error, is_last=True))
-            self._connection.sendall(LENGTH.pack(len(data)) + data)
+            self._connection.sendall(framed(data))
 
-    def _answer(self, call: bytes) -> Reply:
+    def _answer(self, call: bytearray) -> Reply:
         try:
             with doing(Activity.PREPARING):
                 method, arguments = pickle.loads(call)

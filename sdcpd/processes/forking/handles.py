@@ -6,21 +6,15 @@ import os
 import pickle
 import signal
 import socket
-import sys
-from collections.abc import Iterator
 from typing import Self
 
-import psutil
-
 from sdcpd.errors import UserError
+from sdcpd.processes.child import GAVE_UP, Child, ChildEnded, Launch, started
 from sdcpd.processes.forking.limits import Activity
-from sdcpd.processes.forking.wire import BIRTH, DEATH, LENGTH, ORDER, Reply
-from sdcpd.tasks import uninterrupted
+from sdcpd.processes.forking.wire import BIRTH, DEATH, ORDER, Reply
+from sdcpd.processes.framing import framed, receive_frame
+from sdcpd.processes.watching import FROZEN_LOAD_S, FROZEN_S, Hang, watching
 
-# A process that has work, and gets no processor time at all for this long, is frozen and is killed.
-# A fork server gets longer, because it may be waiting for a slow disk.
-FROZEN_CHILD_S = 10
-FROZEN_SERVER_S = 60
 # For a fork server to end its children and collect them.
 EXIT_S = 1.0
 
@@ -28,10 +22,12 @@ _Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class ForkServerGone(Exception):
-    pass
+    """The fork server has died, so the call must be made again with a new one."""
 
 
 class ChildDied(Exception):
+    """A forked child died during a call. `activity` is what it was doing."""
+
     def __init__(self, exit_code: int, activity: Activity) -> None:
         super().__init__(exit_code, activity)
         self.exit_code = exit_code
@@ -39,51 +35,37 @@ class ChildDied(Exception):
 
 
 class ForkServer:
-    def __init__(self, process: asyncio.subprocess.Process, control: socket.socket) -> None:
+    """A running fork server, from which children can be ordered."""
+
+    def __init__(self, process: Child, exit_stack: contextlib.AsyncExitStack) -> None:
         self.is_gone = False
         self._process = process
-        self._control = control
+        self._exit_stack = exit_stack
 
     @classmethod
     async def start(cls, service: str, arguments: tuple[object, ...]) -> Self:
-        """Raises UserError if the service cannot be built."""
-        control, theirs = socket.socketpair()
-        control.setblocking(False)
-        with theirs, contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(control)
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "sdcpd.processes.forking.fork_server"),
-                str(theirs.fileno()),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                # Both libraries would start threads, and CUDA would take memory on the GPU too.
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-                start_new_session=True,  # Ctrl-C is for the daemon
-            )
-            on_failure.pop_all()
-        server = cls(process, control)
-        try:
-            await server._build(service, arguments)
-        except BaseException:
-            await server.close(wait_s=0)
-            raise
-        return server
-
-    async def _build(self, service: str, arguments: tuple[object, ...]) -> None:
-        line = b""
-        if self._process.stdin and self._process.stdout:
-            self._process.stdin.write(pickle.dumps((service, arguments)))
-            with self.watched():
-                line = await self._process.stdout.readline()
-        if line != b"\n":
-            reason = line.decode(errors="replace").strip()
-            raise UserError(reason or "The process that prepares requests died as it started.")
+        """Starts one, and waits until it has built the service. Raises UserError if it cannot."""
+        # Both libraries would start threads, and CUDA would take memory on the GPU too.
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        launch = Launch(
+            "sdcpd.processes.forking.fork_server", (service, arguments), (), environment
+        )
+        async with contextlib.AsyncExitStack() as exit_stack:
+            process = await exit_stack.enter_async_context(started(launch))
+            try:
+                with process.watched(FROZEN_LOAD_S):
+                    await process.receive()
+            except ChildEnded as ending:
+                if process.exit_code == GAVE_UP:
+                    raise UserError(str(ending)) from None
+                raise UserError(f"The process that prepares requests died: {ending}.") from None
+            return cls(process, exit_stack.pop_all())
 
     def watched(self) -> contextlib.AbstractContextManager[None]:
-        return _killed_if_frozen(self._process.pid, FROZEN_SERVER_S)
+        return self._process.watched(FROZEN_LOAD_S)
 
-    async def fork(self, warm_ups: int) -> "Child":
+    async def fork(self, warm_ups: int) -> "ForkedChild":
+        """Orders a child that has had these warm-ups. Raises ForkServerGone."""
         connection, their_connection = socket.socketpair()
         lifeline, their_lifeline = socket.socketpair()
         with contextlib.ExitStack() as on_failure:
@@ -92,7 +74,7 @@ class ForkServer:
             try:
                 with their_connection, their_lifeline:
                     theirs = [their_connection.fileno(), their_lifeline.fileno()]
-                    socket.send_fds(self._control, [ORDER.pack(warm_ups)], theirs)
+                    self._process.send_descriptors(ORDER.pack(warm_ups), theirs)
                 streams = []
                 for end in (connection, lifeline):
                     streams.append(await asyncio.open_unix_connection(sock=end))
@@ -103,23 +85,18 @@ class ForkServer:
                 self.is_gone = True
                 raise ForkServerGone from None
             on_failure.pop_all()
-        return Child(self, pid, warm_ups, *streams)
+        return ForkedChild(self, pid, warm_ups, *streams)
 
-    async def close(self, wait_s: float = EXIT_S) -> None:
+    async def close(self) -> None:
+        """Ends the fork server and all of its children."""
         self.is_gone = True
-        self._control.close()
-        try:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._process.wait(), wait_s)
-        finally:
-            if self._process.returncode is None:
-                # The whole group, so that no child is left at its work.
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-            await uninterrupted(self._process.wait())
+        async with self._exit_stack:
+            await self._process.stop(EXIT_S)
 
 
-class Child:
+class ForkedChild:
+    """A child of a fork server, which answers one call at a time."""
+
     def __init__(
         self, server: ForkServer, pid: int, warm_ups: int, connection: _Stream, lifeline: _Stream
     ) -> None:
@@ -131,19 +108,22 @@ class Child:
 
     @property
     def is_alive(self) -> bool:
-        """As far as we have heard, and with a fork server that can still end it."""
+        """Whether it still runs, as far as we have heard, and its fork server too."""
         return not (self._replies.at_eof() or self._news.at_eof())
 
     async def call(self, call: bytes) -> Reply:
-        """Raises ChildDied or ForkServerGone."""
+        """Sends a pickled call, and waits for the reply. Raises ChildDied or ForkServerGone."""
         try:
-            self._calls.write(LENGTH.pack(len(call)) + call)
-            with _killed_if_frozen(self._pid, FROZEN_CHILD_S):
-                (length,) = LENGTH.unpack(await self._replies.readexactly(LENGTH.size))
-                reply: Reply = pickle.loads(await self._replies.readexactly(length))
-        except (asyncio.IncompleteReadError, ConnectionError):
+            self._calls.write(framed(call))
+            with watching(self._pid, self._kill, FROZEN_S):
+                reply: Reply = pickle.loads(await receive_frame(self._replies))
+        except EOFError:
             raise await self._cause_of_death() from None
         return reply
+
+    def _kill(self, hang: Hang) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)
 
     async def _cause_of_death(self) -> ChildDied | ForkServerGone:
         try:
@@ -156,29 +136,6 @@ class Child:
         return ChildDied(exit_code, Activity(activity))
 
     def close(self) -> None:
-        """The fork server kills it, whatever it is doing."""
+        """Has the fork server kill it, whatever it is doing."""
         self._calls.transport.abort()
         self._lifeline.transport.abort()
-
-
-@contextlib.contextmanager
-def _killed_if_frozen(pid: int, limit_s: float) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
-
-    def check(used_before_s: float | None) -> None:
-        nonlocal timer
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            times = process.cpu_times()
-            if times.user + times.system == used_before_s:
-                process.kill()
-            else:
-                timer = loop.call_later(limit_s, check, times.user + times.system)
-
-    # Nearly every wait is over before the first look, and so costs no system call.
-    timer = loop.call_later(limit_s / 10, check, None)
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -19,6 +19,8 @@ MAX_RESULT_BYTES = 64 << 20
 
 
 class Activity(IntEnum):
+    """What a child is doing, so that an error can name the work that went too far."""
+
     PREPARING = 0
     PARSING = 1
     RENDERING = 2
@@ -39,7 +41,7 @@ _current: bytearray | mmap.mmap = bytearray(1)
 
 
 def record_activity_in(memory: mmap.mmap) -> None:
-    """The fork server shares `memory`, so it can still read it after this process has died."""
+    """Makes `doing` write to `memory`, which the fork server can read after this process dies."""
     global _current
     _current = memory
 
@@ -59,7 +61,7 @@ def doing(activity: Activity) -> Iterator[None]:
 
 @contextlib.contextmanager
 def extra_time(seconds: float) -> Iterator[None]:
-    """Up to this much of the work inside is not counted. What it leaves unused is lost."""
+    """Leaves up to `seconds` of the block out of the time limit. What it does not use is lost."""
     before_s, _ = signal.getitimer(signal.ITIMER_PROF)
     if not before_s:  # no limit is running
         yield
@@ -80,7 +82,7 @@ def refund(seconds: float) -> None:
 
 
 def explain_death(activity: Activity, exit_code: int) -> ApiError:
-    """`exit_code` is negative for a signal."""
+    """Words a child's death as the client's error. `exit_code` is negative for a signal."""
     overflow = "overflowed its stack, as happens with very deep nesting or a long chain of `$ref`"
     causes = {
         -signal.SIGPROF: f"ran for more than {TIME_LIMIT_S:g} seconds of processor time",

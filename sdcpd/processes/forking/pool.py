@@ -11,7 +11,7 @@ from typing import Any
 
 from sdcpd.api_errors import ApiError
 from sdcpd.errors import UserError
-from sdcpd.processes.forking.handles import Child, ChildDied, ForkServer, ForkServerGone
+from sdcpd.processes.forking.handles import ChildDied, ForkedChild, ForkServer, ForkServerGone
 from sdcpd.processes.forking.limits import explain_death
 from sdcpd.processes.forking.wire import NeedsWarmUp, Reply
 from sdcpd.tasks import uninterrupted
@@ -31,10 +31,11 @@ log = logging.getLogger(__name__)
 
 
 class ProcessPool:
-    """Whatever a call does to its process, only that call fails, with an error that says why.
+    """Runs a service's methods in forked children, several at once.
 
-    A call that is cancelled takes its process with it, so no work goes on for a client that has
-    left. Processes are started when they are needed, also in place of any that have died.
+    Whatever a call does to its process, only that call fails, with an error that says why. A call
+    that is cancelled takes its process with it, so no work goes on for a client that has left.
+    Processes are started when they are needed, also in place of any that have died.
 
     `service` names a class as "module:Class", so that this process need not import it. The block
     of `arguments` gives that class's arguments, and lasts until it has been built.
@@ -45,7 +46,7 @@ class ProcessPool:
         self._arguments = arguments
         self._server: ForkServer | None = None
         self._starting: asyncio.Task[ForkServer] | None = None
-        self._idle: list[Child] = []
+        self._idle: list[ForkedChild] = []
         self._trimming: asyncio.TimerHandle | None = None
         self._places = asyncio.Semaphore(MAX_CHILDREN)
         self._places_for_large = asyncio.Semaphore(MAX_CHILDREN - 1)
@@ -54,11 +55,11 @@ class ProcessPool:
         self._is_closed = False
 
     async def start(self) -> None:
-        """Raises UserError if the service cannot be built."""
+        """Builds the service now, ahead of the first call. Raises UserError if that fails."""
         await self._running_server()
 
     async def close(self) -> None:
-        """No process is left when it ends, even if it is cancelled."""
+        """Ends every process of the pool, even if it is cancelled meanwhile."""
         self._is_closed = True
         await uninterrupted(self._end_processes())
 
@@ -71,7 +72,7 @@ class ProcessPool:
             await self._server.close()
 
     async def call(self, method: str, *arguments: object) -> Any:
-        """Raises ApiError: the method's own, or one that names the limit which it exceeded."""
+        """Calls a method in a child. Raises its ApiError, or one that names a limit it exceeded."""
         call = pickle.dumps((method, arguments))
         async with self._place(is_large=len(call) > LARGE_CALL_BYTES):
             try:
@@ -131,7 +132,7 @@ class ProcessPool:
             self._keep(child)
         return reply
 
-    def _take_idle_child(self) -> Child | None:
+    def _take_idle_child(self) -> ForkedChild | None:
         while self._idle:
             child = self._idle.pop()
             if child.is_alive and child.warm_ups == self._warm_ups:
@@ -139,7 +140,7 @@ class ProcessPool:
             child.close()
         return None
 
-    def _keep(self, child: Child) -> None:
+    def _keep(self, child: ForkedChild) -> None:
         self._idle.append(child)
         if len(self._idle) > 1 and self._trimming is None:
             loop = asyncio.get_running_loop()

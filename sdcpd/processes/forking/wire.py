@@ -1,19 +1,13 @@
-"""What passes between `serve`, a fork server and its children.
-
-All three run the same code as the same user, over sockets that nobody else holds, so values
-travel as pickles.
-"""
+"""What passes between `serve`, a fork server and its children, besides calls."""
 
 import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-# Before each call and each reply: its length in bytes.
-LENGTH = struct.Struct("!Q")
 # On a child's lifeline: its process id at first, and its exit code and last activity in the end.
 BIRTH = struct.Struct("!i")
 DEATH = struct.Struct("!iB")
-# On the fork server's control socket, with a new child's two sockets: the warm-ups that it needs.
+# To the fork server, with a new child's two sockets: the warm-ups that it needs.
 ORDER = struct.Struct("!B")
 
 
@@ -35,6 +29,8 @@ class CallFailed(Exception):
 
 @dataclass
 class Reply:
+    """What a child answers to a call: the method's result, or the error that it raised."""
+
     value: Any = None
     error: Exception | None = None
     # Logger, level and message. A child has no log of its own.

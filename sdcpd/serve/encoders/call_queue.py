@@ -22,15 +22,21 @@ class _Waiting:
 
 
 class CallQueue:
-    """First come, first served. A request has one call here at a time, so requests take turns."""
+    """Holds calls in the order of their arrival. A request has one at a time, so all take turns."""
 
     def __init__(self) -> None:
         self._waiting: deque[_Waiting] = deque()
         self._taken: list[_Waiting] = []
         self._has_calls = asyncio.Event()
+        self._problem: str | None = None
 
     async def call(self, call: EncoderCall, num_tokens: int) -> EncoderReply:
-        """`num_tokens` may be a guess. Cancelling withdraws a call that has not been taken."""
+        """Queues a call, and waits for the worker's reply. Raises ApiError.
+
+        `num_tokens` may be a guess. Cancelling withdraws a call that has not been taken.
+        """
+        if self._problem:
+            raise ApiError(self._problem, status=503)
         waiting = _Waiting(call, num_tokens, asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
         self._has_calls.set()
@@ -43,8 +49,8 @@ class CallQueue:
         finally:
             if waiting.reply.cancelled():
                 self._waiting = deque(each for each in self._waiting if each is not waiting)
-        if refusal := reply.refusal:
-            raise ApiError(refusal.message, refusal.param, refusal.status, refusal.code)
+        if reply.refusal:
+            raise reply.refusal
         return reply
 
     async def wait(self) -> None:
@@ -53,7 +59,7 @@ class CallQueue:
             await self._has_calls.wait()
 
     def take(self) -> list[EncoderCall]:
-        """Small calls go together, to share a pass. One that has seen a death goes alone."""
+        """Takes the next calls: as many as share a pass, but alone one that has seen a death."""
         self._taken = []
         num_tokens = 0
         while self._waiting:
@@ -88,11 +94,15 @@ class CallQueue:
         return bool(taken)
 
     def put_back(self) -> None:
-        """For a worker that ended through no fault of its calls."""
+        """Queues the taken calls again, after a worker has ended through no fault of theirs."""
         self._waiting.extend(each for each in self._taken if not each.reply.done())
         self._taken = []
 
-    def fail_all(self, problem: str) -> None:
+    def set_problem(self, problem: str | None) -> None:
+        """Fails every call with `problem`, those to come too, until it is set to None."""
+        self._problem = problem
+        if problem is None:
+            return
         self.put_back()
         while self._waiting:
             if not (reply := self._waiting.popleft().reply).done():

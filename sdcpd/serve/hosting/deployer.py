@@ -26,19 +26,18 @@ from sdcpd.models.mtp import head_of
 from sdcpd.models.store import ModelStore
 from sdcpd.objects.hidden_rows import create_table
 from sdcpd.objects.shared_memory import SharedMemory, create_arena
-from sdcpd.planning.hardware import default_threads
+from sdcpd.planning.encoder_plan import EncoderPlan, plan_encoder
 from sdcpd.planning.layout import Layout, lay_out, wanted_context
 from sdcpd.planning.placement import ModelPlacement
-from sdcpd.planning.worker_plan import plan_worker
+from sdcpd.planning.worker_plan import Inherited, plan_worker
 from sdcpd.protocol.messages import Rule
 from sdcpd.router.contracts import Target
 from sdcpd.router.registry import Registry
 from sdcpd.router.service import Router
-from sdcpd.serve.encoders.deployment import EncoderDeployment, EncoderPlan, plan_encoder
-from sdcpd.serve.encoders.supervisor import EncoderProcess
+from sdcpd.serve.encoders.deployment import EncoderDeployment
 from sdcpd.serve.hosting.deployment import Deployment, DeploymentPlan
 from sdcpd.serve.hosting.pulling import obtain_model
-from sdcpd.serve.hosting.worker_supervisor import Supervisor
+from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.serve.vocabulary_server import VocabularyServer
 from sdcpd.store import Store
@@ -75,7 +74,7 @@ class Deployer:
         """Pulls what is missing, and then asks how much memory the model may have."""
         target = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
         if target.kind != "chat":
-            return plan_encoder(entry, target, memory_bytes())
+            return await asyncio.to_thread(plan_encoder, entry, target, memory_bytes())
         drafters = [await self._obtain(spec) for spec in entry.named_drafts]
         if entry.drafts == "auto":
             drafters = await self._find_drafter(target)
@@ -117,19 +116,9 @@ class Deployer:
 
     @contextlib.asynccontextmanager
     async def _deploy_encoder(self, plan: EncoderPlan) -> AsyncIterator[EncoderDeployment]:
-        config = self._config
+        worker = plan.for_worker(self._config, self._resources.core_share.descriptor)
         with contextlib.closing(HeldFile(plan.file)) as held:
-            encoder = EncoderProcess(
-                plan.entry.name,
-                held.current,
-                config.threads or default_threads(),
-                plan.gpu_layers,
-                plan.context,
-                config.log_level,
-                self._resources.core_share.descriptor,
-                config.kernels,
-            )
-            yield EncoderDeployment(plan, encoder)
+            yield EncoderDeployment(plan, worker, held.current)
 
     @contextlib.asynccontextmanager
     async def _deploy_chat_model(self, plan: DeploymentPlan) -> AsyncIterator[Deployment]:
@@ -216,10 +205,10 @@ class _WorkerFactory:
         """Whether this is one of them, started or not, or a worker that has joined them."""
         return uri in self._own_uris or uri in self.registry.instances
 
-    def verifier(self) -> Supervisor:
+    def verifier(self) -> WorkerSupervisor:
         return self._supervisor(Role.VERIFIER, "verifier", self._layout.target)
 
-    def drafters(self) -> list[Supervisor]:
+    def drafters(self) -> list[WorkerSupervisor]:
         drafters = [
             self._supervisor(Role.DRAFTER, f"drafter {number}", model)
             for number, model in enumerate(self._drafter_models, 1)
@@ -227,7 +216,7 @@ class _WorkerFactory:
         self.registry.trusted_drafters += [drafter.uri for drafter in drafters]
         return drafters
 
-    def _supervisor(self, role: Role, name: str, model: ModelPlacement | None) -> Supervisor:
+    def _supervisor(self, role: Role, name: str, model: ModelPlacement | None) -> WorkerSupervisor:
         resources = self._resources
         try:
             listener, uri, credentials = resources.new_instance(role, name, self._exit_stack)
@@ -241,15 +230,17 @@ class _WorkerFactory:
             name=name,
             credentials=credentials,
             router=resources.router_uri,
-            listener=listener,
-            arenas=self.arenas,
-            own_arena=next(self._unclaimed_arenas, None),
-            kv_pages=resources.prefix_cache.index.memory.descriptor,
-            core_share=resources.core_share.descriptor,
-            hidden_rows=self._hidden_rows,
+            inherited=Inherited(
+                listener=listener.fileno(),
+                arenas=self.arenas,
+                own_arena=next(self._unclaimed_arenas, None),
+                kv_pages=resources.prefix_cache.index.memory.descriptor,
+                core_share=resources.core_share.descriptor,
+                hidden_rows=self._hidden_rows,
+            ),
         )
         self._own_uris.add(uri)
-        return Supervisor(plan, uri, self.registry, self._files.current)
+        return WorkerSupervisor(plan, uri, self.registry, self._files.current)
 
 
 def _create_arenas(count: int, exit_stack: contextlib.AsyncExitStack) -> tuple[int, ...]:

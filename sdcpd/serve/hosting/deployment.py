@@ -14,7 +14,7 @@ from sdcpd.planning.worker_plan import SAVE_LIMIT_S
 from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.protocol.messages import StatusRole
 from sdcpd.router.service import Router
-from sdcpd.serve.hosting.worker_supervisor import Supervisor
+from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.tasks import first_of
 
 
@@ -77,8 +77,8 @@ class Deployment:
         plan: DeploymentPlan,
         served: ServedModel,
         router: Router,
-        verifier: Supervisor,
-        drafters: list[Supervisor],
+        verifier: WorkerSupervisor,
+        drafters: list[WorkerSupervisor],
     ) -> None:
         self.plan = plan
         self.entry = plan.entry
@@ -90,7 +90,7 @@ class Deployment:
         self._is_stopping = asyncio.Event()
 
     @property
-    def supervisors(self) -> list[Supervisor]:
+    def supervisors(self) -> list[WorkerSupervisor]:
         return [self.verifier, *self.drafters]
 
     @property
@@ -138,4 +138,4 @@ class Deployment:
     async def stop(self, limit_s: float = SAVE_LIMIT_S) -> None:
         """Fails the running sessions, and gives the workers `limit_s` to save their KV and exit."""
         self._is_stopping.set()
-        await asyncio.gather(*(supervisor.stop(limit_s) for supervisor in self.supervisors))
+        await asyncio.gather(*(each.save_and_stop(limit_s) for each in self.supervisors))

@@ -20,7 +20,7 @@ from sdcpd.models.store import ModelStore
 from sdcpd.planning.layout import wanted_context
 from sdcpd.prompting.request import Json
 from sdcpd.serve.hosting.model_loader import ModelLoader
-from sdcpd.serve.hosting.pulling import pull_from_hub
+from sdcpd.serve.hosting.pulling import pull_in_child
 
 MAX_PULLS = 4
 
@@ -130,7 +130,7 @@ class ModelLibrary:
         self._num_pulls += 1
         try:
             log.info("Pulling %s", spec.name)
-            await pull_from_hub(spec, self._config.models_path, self._config.drafts != (), report)
+            await pull_in_child(spec, self._config.models_path, self._config.drafts != (), report)
         except UserError as error:
             raise ApiError(str(error), "model", status=422, code="model_not_pulled") from None
         finally:

@@ -17,7 +17,7 @@ from sdcpd.serve.encoders.deployment import EncoderDeployment
 from sdcpd.serve.hosting.deployer import AnyPlan
 from sdcpd.serve.hosting.deployment import Deployment
 from sdcpd.serve.hosting.model_loader import ModelLoader
-from sdcpd.serve.hosting.worker_supervisor import Supervisor
+from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.transport.identity import Role
 
@@ -185,12 +185,12 @@ def _encoders(loader: ModelLoader) -> list[InstanceReport]:
     return [
         InstanceReport(
             role="encoder",
-            pid=each.encoder.pid,
+            pid=each.supervisor.pid,
             uri="",  # it is no party to SDCP
             model=each.plan.file.name,
-            state="ready" if each.encoder.is_ready else "starting",
+            state="ready" if each.supervisor.is_ready else "starting",
             serves=each.entry.name,
-            restarts=each.encoder.num_restarts,
+            restarts=each.supervisor.num_restarts,
             file_bytes=each.plan.file.file_bytes,
             kv_bytes=0,
         )
@@ -215,7 +215,9 @@ def _workers(deployment: Deployment) -> list[InstanceReport]:
     return reports
 
 
-def _own_worker(supervisor: Supervisor, registry: Registry, target: ModelFile) -> InstanceReport:
+def _own_worker(
+    supervisor: WorkerSupervisor, registry: Registry, target: ModelFile
+) -> InstanceReport:
     plan = supervisor.plan
     report = InstanceReport(
         role=plan.role,

@@ -1,0 +1,104 @@
+"""How a model that embeds or reranks will run, and what its worker needs to know."""
+
+from dataclasses import dataclass
+
+from sdcpd.config.settings import Config, ModelEntry
+from sdcpd.errors import UserError
+from sdcpd.models.identity import ModelFile
+from sdcpd.planning.hardware import default_threads
+from sdcpd.planning.layout import layers_on_gpu
+from sdcpd.processes.child import Launch
+from sdcpd.processes.environment import worker_environment
+from sdcpd.sizes import show_size
+
+# An input is computed in one pass, whose memory and time grow faster than its length.
+MAX_DEFAULT_CONTEXT = 4096
+# Processor time for tokenising one slice. After that the worker ends by SIGPROF.
+TOKENISING_LIMIT_S = 10.0
+# Python, llama.cpp and a tokenizer, without the vocabulary.
+PROCESS_BYTES = 100 << 20
+BYTES_PER_VOCABULARY_ENTRY = 1000
+
+
+@dataclass(frozen=True)
+class EncoderWorkerPlan:
+    """The whole configuration of an encoder's process."""
+
+    name: str
+    file: ModelFile
+    threads: int
+    kernels: str
+    gpu_layers: int
+    context: int
+    log_level: str
+    # The descriptor of the CoreShare, which the worker inherits.
+    core_share: int | None
+    tokenising_limit_s: float = TOKENISING_LIMIT_S
+
+    def launch(self) -> Launch:
+        inherited = () if self.core_share is None else (self.core_share,)
+        return Launch("sdcpd.encoder.main", self, inherited, worker_environment())
+
+
+@dataclass(frozen=True)
+class EncoderPlan:
+    """All that is settled about an encoder before any other model is unloaded for it."""
+
+    entry: ModelEntry
+    file: ModelFile
+    context: int
+    gpu_layers: int
+    needed_bytes: int
+    # These models are small, and a retrieval script needs one beside its chat model.
+    needs_gpu_alone = False
+
+    @property
+    def gpu_bytes(self) -> int:
+        return self.file.file_bytes if self.gpu_layers else 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.needed_bytes + self.gpu_bytes
+
+    def for_worker(self, config: Config, core_share: int | None) -> EncoderWorkerPlan:
+        return EncoderWorkerPlan(
+            name=self.entry.name,
+            file=self.file,
+            threads=config.threads or default_threads(),
+            kernels=config.kernels,
+            gpu_layers=self.gpu_layers,
+            context=self.context,
+            log_level=config.log_level,
+            core_share=core_share,
+        )
+
+
+def plan_encoder(entry: ModelEntry, file: ModelFile, memory_bytes: int) -> EncoderPlan:
+    """Chooses the context and the device. Raises UserError if the model cannot fit."""
+    # BERT has no position beyond those that it was trained for, and llama.cpp would abort there.
+    context = min(entry.context, file.trained_context) or default_context(file)
+    needed = needed_bytes(file, context)
+    if needed > memory_bytes:
+        raise UserError(
+            f"{file.name} needs {show_size(needed)} with a context of {context}, but "
+            f"{show_size(memory_bytes)} is free. Choose a smaller model or context."
+        )
+    return EncoderPlan(entry, file, context, layers_on_gpu(entry.gpu_layers, "gpu_layers"), needed)
+
+
+def default_context(file: ModelFile) -> int:
+    return min(
+        file.usual_context or file.trained_context, file.trained_context, MAX_DEFAULT_CONTEXT
+    )
+
+
+def needed_bytes(file: ModelFile, context: int) -> int:
+    """Estimates, on the safe side, the worker's memory after an input of `context` tokens."""
+    # llama.cpp may repack the weights, and a reranker's worker copies its table of tokens.
+    weights = 2 * file.file_bytes
+    activations = 4 * (8 * file.hidden_size + 3 * file.feed_forward_size)
+    # The mask that says which tokens see which, of which a sliding window needs a second.
+    masks = 2 * 6 * context
+    vocabulary = BYTES_PER_VOCABULARY_ENTRY * file.vocabulary_size
+    per_token = file.kv_bytes_per_token + activations + masks
+    return PROCESS_BYTES + vocabulary + weights + context * per_token

@@ -1,0 +1,105 @@
+"""Cuts requests for embeddings or scores into calls for an encoder's worker."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcpd.api.answers.embeddings import MAX_INPUTS, Embeddings, Input, Scores
+from sdcpd.api_errors import ApiError
+from sdcpd.planning.encoder_plan import EncoderWorkerPlan
+from sdcpd.processes.encoder_wire import (
+    SLICE_TOKENS,
+    Compute,
+    GivenTokens,
+    Tokenise,
+    TokenisedInput,
+    max_read_characters,
+)
+from sdcpd.serve.encoders.call_queue import CallQueue
+
+MAX_REQUESTS = 512
+# This much is tokenised in one turn, unless a single text is longer.
+SLICE_CHARACTERS = 32_000
+CHARACTERS_PER_TOKEN = 4
+
+
+class EncoderClient:
+    """Implements the front end's Encoder, by putting calls into the queue of a model's worker.
+
+    A request is first tokenised and checked as a whole, so that a bad input wastes no pass. Both
+    that and the computing go to the worker in slices, in turn with those of other requests.
+    """
+
+    def __init__(self, plan: EncoderWorkerPlan, queue: CallQueue) -> None:
+        self.name = plan.name
+        self.kind = plan.file.kind
+        self.context = plan.context
+        self._queue = queue
+        self._num_requests = 0
+
+    async def embed(
+        self, inputs: Sequence[Input], truncates: bool, max_tokens: int | None = None
+    ) -> Embeddings:
+        return Embeddings(*await self._encode(None, inputs, truncates, max_tokens))
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], truncates: bool, max_tokens: int | None = None
+    ) -> Scores:
+        outputs, num_tokens = await self._encode(query, documents, truncates, max_tokens)
+        return Scores(outputs.ravel(), num_tokens)
+
+    async def _encode(
+        self, query: str | None, inputs: Sequence[Input], truncates: bool, max_tokens: int | None
+    ) -> tuple[NDArray[np.float32], int]:
+        if len(inputs) > MAX_INPUTS:
+            raise ApiError(f"A request may hold at most {MAX_INPUTS} inputs.")
+        if self._num_requests >= MAX_REQUESTS:
+            raise ApiError(f"{MAX_REQUESTS} requests are waiting for {self.name}.", status=429)
+        self._num_requests += 1
+        try:
+            limit = min(self.context, max_tokens or self.context)
+            tokenised, outputs = await self._tokenise(query, inputs, truncates, limit)
+            if not outputs:
+                for part, size in _slices([each.num_tokens for each in tokenised], SLICE_TOKENS):
+                    outputs += (await self._queue.call(Compute(tokenised[part]), size)).outputs
+        finally:
+            self._num_requests -= 1
+        rows = np.frombuffer(outputs, np.float32).reshape(len(inputs), -1 if inputs else 0)
+        return rows, sum(each.num_tokens for each in tokenised)
+
+    async def _tokenise(
+        self, query: str | None, inputs: Sequence[Input], truncates: bool, limit: int
+    ) -> tuple[list[TokenisedInput], bytearray]:
+        """Tokenises the inputs. Also returns the outputs, if they were few enough for one slice."""
+        # One character more than is read tells the worker that the text goes on.
+        end = max_read_characters(self.context) + 1
+        query = query and query[:end]
+        sent = [
+            each[:end] if isinstance(each, str) else GivenTokens(array("i", each).tobytes())
+            for each in inputs
+        ]
+        # An empty text still costs its special tokens.
+        added = len(query or "") + 2 * CHARACTERS_PER_TOKEN
+        sizes = [added + len(each if isinstance(each, str) else each.tokens) for each in sent]
+        tokenised, outputs = [], bytearray()
+        for part, size in _slices(sizes, SLICE_CHARACTERS):
+            is_whole = part == slice(0, len(sent))
+            call = Tokenise(sent[part], query, part.start, limit, truncates, is_whole)
+            reply = await self._queue.call(call, size // CHARACTERS_PER_TOKEN)
+            tokenised += reply.inputs
+            outputs += reply.outputs
+        return tokenised, outputs
+
+
+def _slices(sizes: list[int], limit: int) -> Iterator[tuple[slice, int]]:
+    """Yields runs whose sizes sum to at most `limit`, or else of one item, each with its sum."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if total + size > limit and index > start:
+            yield slice(start, index), total
+            start, total = index, 0
+        total += size
+    if sizes:
+        yield slice(start, len(sizes)), total
