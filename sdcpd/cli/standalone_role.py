@@ -42,7 +42,7 @@ async def _run_worker(
         layout = None
         if spec:
             layers = config.draft_gpu_layers if role == Role.DRAFTER else config.gpu_layers
-            entry = replace(config.default_entry, gpu_layers=layers)
+            entry = replace(config.default_model, gpu_layers=layers)
             file = await obtain_model(spec, config.models_path)
             # The cache's memory tier lies with the router, so it takes no room here.
             uncached = replace(config, cache_memory=0)

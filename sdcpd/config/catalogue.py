@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from sdcpd.config.settings import ANY_STORED_MODEL, DEFAULT_DRAFTS, Config, ModelEntry, inheriting
+from sdcpd.config.settings import ANY_STORED_MODEL, DEFAULT_DRAFTS, Config, ModelSettings, merged
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models.identity import ModelKind, read_kind
 from sdcpd.models.spec import DEFAULT_QUANTISATION, Spec, parse_spec
@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Listed:
-    """Its entry is complete: it has a name, and has inherited whatever its table left out."""
+    """A model that requests may name. Its `entry` holds its settings, and always has a name."""
 
-    entry: ModelEntry
+    entry: ModelSettings
     # The model's own name, from its SPEC or the store, whatever the configuration calls it.
     own_name: str
     # None for a configured model that has not been pulled yet.
@@ -38,7 +38,7 @@ class Listed:
         return read_kind(self.path) if self.path else None
 
     def short_names(self) -> set[str]:
-        """In lower case: without the owner or the quantisation, and after its file."""
+        """Returns its names in lower case: with or without owner and quantisation, or a file's."""
         name = self.own_name.lower()
         names = {name, name.partition(":")[0]}
         names |= {each.rpartition("/")[2] for each in names}
@@ -55,18 +55,17 @@ class Catalogue:
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._settings = asdict(config)
         self._store = ModelStore(config.models_path)
-        self._configured: dict[str, tuple[ModelEntry, Spec]] = {}
-        self._for_stored = ModelEntry(model=ANY_STORED_MODEL)
-        for entry in (config.default_entry, *config.models):
+        self._configured: dict[str, tuple[ModelSettings, Spec]] = {}
+        self._for_stored = merged(asdict(config), {"model": ANY_STORED_MODEL})
+        for entry in (config.default_model, *config.models):
             if entry.model == ANY_STORED_MODEL and self._configured:
                 self._for_stored = entry
             else:
                 self._add(entry)
         self.default, _ = next(iter(self._configured.values()))
 
-    def _add(self, entry: ModelEntry) -> None:
+    def _add(self, entry: ModelSettings) -> None:
         try:
             spec, *_ = [parse_spec(text) for text in (entry.model, *entry.named_drafts)]
         except UserError as error:
@@ -76,11 +75,11 @@ class Catalogue:
             raise ConfigurationError(f"Two models have the name {name!r}; change one.")
         self._configured.setdefault(name, (self._complete(entry, name), spec))
 
-    def _complete(self, entry: ModelEntry, name: str) -> ModelEntry:
-        drafts = entry.drafts if self._config.own_drafters else ()
-        return inheriting(replace(entry, name=name, drafts=drafts), self._settings)
+    def _complete(self, entry: ModelSettings, name: str) -> ModelSettings:
+        return replace(entry, name=name, drafts=entry.drafts if self._config.own_drafters else ())
 
     def say_what_is_not_inherited(self) -> None:
+        """Logs the settings at the top of the file that stored models do not get."""
         config = self._config
         is_set = {
             "context": config.context not in (0, self._for_stored.context),
@@ -96,7 +95,7 @@ class Catalogue:
             )
 
     def listed(self) -> list[Listed]:
-        """The default first, then the others that are configured, then the rest of the store."""
+        """Lists the default model, the others that are configured, and the rest of the store."""
         models = {
             name: Listed(entry, spec.name, self._path_of(spec))
             for name, (entry, spec) in self._configured.items()
@@ -116,7 +115,7 @@ class Catalogue:
         return None
 
     def find(self, name: str | None) -> Listed | None:
-        """Names are typed by hand and passed on by proxies, so several spellings match."""
+        """Finds a model by any of several spellings, since people and proxies change names."""
         models = self.listed()
         if exact := [model for model in models if model.name == name]:
             return exact[0]
@@ -130,7 +129,7 @@ class Catalogue:
 
 
 def _spellings(name: str) -> Iterator[str]:
-    """The name, and then what is left without each prefix such as `openai/` or `hf.co/`."""
+    """Yields the name, and then what is left without each prefix such as `openai/` or `hf.co/`."""
     rest = name[:MAX_NAME_LENGTH].strip().lower().removesuffix(":latest")
     while rest:
         yield rest

@@ -9,17 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from sdcpd.config.settings import MAX_FILE_BYTES, ModelEntry
+from sdcpd.config.settings import MAX_FILE_BYTES, ModelSettings, SamplingSettings
 from sdcpd.errors import ConfigurationError
 from sdcpd.models.details import read_details
 from sdcpd.prompting.defaults import ModelDefaults, SamplingDefaults
 from sdcpd.protocol.messages import LogitOptions, Sampling
 from sdcpd.text_files import decode_text
 
-_SAMPLING_SETTINGS = (
-    *("temperature", "top_k", "top_p", "min_p"),
-    *("repeat_penalty", "presence_penalty", "frequency_penalty"),
-)
 # Our names for the keys under `general.sampling.` in a GGUF file.
 _RECOMMENDED = {
     "temp": "temperature",
@@ -31,24 +27,24 @@ _RECOMMENDED = {
 }
 _OLLAMAS_SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 _RANGES = {
-    **typing.get_type_hints(ModelEntry, include_extras=True),
+    **typing.get_type_hints(ModelSettings, include_extras=True),
     **typing.get_type_hints(LogitOptions, include_extras=True),
 }
 
 log = logging.getLogger(__name__)
 
 
-def defaults_of(entry: ModelEntry, model_path: Path) -> ModelDefaults:
-    """Reads files, so call it off the event loop. Raises UserError."""
-    chosen = {name: getattr(entry, name) for name in _SAMPLING_SETTINGS}
-    chosen = {name: value for name, value in chosen.items() if value not in (None, "auto")}
+def defaults_of(entry: ModelSettings, model_path: Path) -> ModelDefaults:
+    """Works out a model's defaults. It reads files, so call it off the loop. Raises UserError."""
+    chosen = {name: getattr(entry, name) for name in SamplingSettings.__struct_fields__}
+    chosen = {name: value for name, value in chosen.items() if value != "auto"}
     is_asked_for = entry.sampling == "recommended"
     recommended = _recommended_sampling(model_path, log.warning if is_asked_for else log.debug)
     thinking = None if entry.thinking == "auto" else entry.thinking
     is_budget = isinstance(thinking, int) and not isinstance(thinking, bool)
     return ModelDefaults(
         chat_template=_read_template(entry.chat_template) if entry.chat_template else None,
-        system=entry.system or "",
+        system=entry.system,
         thinking=None if thinking is None else bool(thinking),
         reasoning_effort=thinking if isinstance(thinking, str) else None,
         reasoning_budget=int(thinking) if is_budget and thinking else None,
@@ -70,7 +66,7 @@ def _as_defaults(values: dict[str, float]) -> SamplingDefaults:
 
 
 def _recommended_sampling(model_path: Path, warn: Callable[..., None]) -> dict[str, float]:
-    """What the model's makers wrote into its file, by the names of our settings."""
+    """Reads the values that the makers wrote into a model's file, by the names of our settings."""
     values: dict[str, float] = {}
     for key, value in read_details(model_path).metadata.items():
         if not key.startswith("general.sampling."):
@@ -105,7 +101,7 @@ def _read_template(setting: str) -> str:
 
 
 def _template_in(tokenizer_config: object) -> str:
-    """Hugging Face's files hold one template, or a list of named ones."""
+    """Finds the chat template in a Hugging Face file, which holds one or a list of named ones."""
     match tokenizer_config:
         case {"chat_template": str(source)}:
             return source

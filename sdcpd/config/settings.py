@@ -1,4 +1,4 @@
-"""Settings. Flags override SDCPD_* variables, which override the file."""
+"""Reads and checks the settings. Flags override SDCPD_* variables, which override the file."""
 
 import contextlib
 import difflib
@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import platformdirs
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
 from sdcpd.errors import ConfigurationError
 from sdcpd.sizes import parse_size
@@ -53,48 +54,9 @@ RepeatPenalty = Annotated[float, Meta(ge=0.01, le=100)] | Literal["auto"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)] | Literal["auto"]
 
 
-class ModelEntry(Struct, frozen=True, kw_only=True):
-    """One table of `[[models]]`. What is None comes from the top of the file."""
+class SamplingSettings(Struct, frozen=True, kw_only=True):
+    """The values for sampling that a model's requests get if they state none."""
 
-    model: Text
-    name: str = ""
-    drafts: Drafts = "auto"
-    context: Context = 0
-    gpu_layers: Layers | None = None
-    draft_gpu_layers: Layers | None = None
-    kv_type: KvType | None = None
-    # A template fits one model, so this alone is never taken from another.
-    chat_template: str | None = None
-    system: str | None = None
-    thinking: Thinking | None = None
-    sampling: SamplingSource | None = None
-    temperature: Temperature | None = None
-    top_k: TopK | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
-    repeat_penalty: RepeatPenalty | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-
-    @property
-    def named_drafts(self) -> tuple[str, ...]:
-        return () if self.drafts == "auto" else self.drafts
-
-
-class Config(Struct, frozen=True, kw_only=True):
-    """config/sdcpd.toml says what each setting means."""
-
-    model: Text = DEFAULT_MODEL
-    name: str = ""
-    drafts: Drafts = DEFAULT_DRAFTS
-    context: Context = 0
-    gpu_layers: Layers = "auto"
-    draft_gpu_layers: Layers = "auto"
-    kv_type: KvType = "f16"
-    chat_template: str = ""
-    system: str = ""
-    thinking: Thinking = "auto"
-    sampling: SamplingSource = "api"
     temperature: Temperature = "auto"
     top_k: TopK = "auto"
     top_p: Share = "auto"
@@ -102,7 +64,45 @@ class Config(Struct, frozen=True, kw_only=True):
     repeat_penalty: RepeatPenalty = "auto"
     presence_penalty: Penalty = "auto"
     frequency_penalty: Penalty = "auto"
-    models: Annotated[tuple[ModelEntry, ...], Meta(max_length=256)] = ()
+
+
+class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
+    """All that can be set for one model, at the top of the file or in a table of `[[models]]`."""
+
+    model: Text
+    name: str = ""
+    drafts: Drafts = "auto"
+    context: Context = 0
+    chat_template: str = ""
+    gpu_layers: Layers = "auto"
+    draft_gpu_layers: Layers = "auto"
+    kv_type: KvType = "f16"
+    system: str = ""
+    thinking: Thinking = "auto"
+    sampling: SamplingSource = "api"
+
+    @property
+    def named_drafts(self) -> tuple[str, ...]:
+        return () if self.drafts == "auto" else self.drafts
+
+
+# These fit only the model for which they were written, so no other model inherits them.
+NOT_INHERITED = ("model", "name", "drafts", "context", "chat_template")
+
+
+def merged(top: Mapping[str, Any], table: Mapping[str, Any]) -> ModelSettings:
+    """Returns a table's settings, completed from the top of the file and then from the defaults."""
+    inherited = top.keys() & set(ModelSettings.__struct_fields__) - set(NOT_INHERITED)
+    return ModelSettings(**{key: top[key] for key in inherited} | dict(table))
+
+
+class Config(ModelSettings, frozen=True, kw_only=True):
+    """The daemon's settings, with its default model's. config/sdcpd.toml explains each."""
+
+    model: Text = DEFAULT_MODEL
+    drafts: Drafts = DEFAULT_DRAFTS
+    # The further models, each already merged with the top of the file.
+    models: Annotated[tuple[ModelSettings, ...], Meta(max_length=256)] = ()
     max_loaded_models: Annotated[int, Meta(ge=1, le=64)] = 8
     require_gpu: bool = False
     sessions: Annotated[int, Meta(ge=0, le=64)] = 0
@@ -131,8 +131,8 @@ class Config(Struct, frozen=True, kw_only=True):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     @property
-    def default_entry(self) -> ModelEntry:
-        return ModelEntry(**{key: getattr(self, key) for key in ModelEntry.__struct_fields__})
+    def default_model(self) -> ModelSettings:
+        return ModelSettings(**{key: getattr(self, key) for key in ModelSettings.__struct_fields__})
 
     @property
     def state_path(self) -> Path:
@@ -148,7 +148,7 @@ def _folder(path: str | Path) -> Path:
 
 
 _TYPES = typing.get_type_hints(Config, include_extras=True)
-_ENTRY_TYPES = {key: _TYPES[key] for key in ModelEntry.__struct_fields__}
+_TABLE_TYPES = {key: _TYPES[key] for key in ModelSettings.__struct_fields__}
 _HINTS = {
     Budget: ' Give "auto" or a size.',
     Drafts: ' Give "auto" or a list of models.',
@@ -162,7 +162,10 @@ _WORDS_OR_NUMBERS = (Layers, Thinking, Temperature, TopK, Share, RepeatPenalty, 
 def load_config(
     file: Path | None, flags: Mapping[str, object], environment: Mapping[str, str] = os.environ
 ) -> Config:
-    """A flag that was not given is None or an empty tuple. The default `file` is the user's."""
+    """Combines the file, the variables and the flags. Raises ConfigurationError.
+
+    A flag that was not given is None or an empty tuple. The default `file` is the user's own.
+    """
     own_file = platformdirs.user_config_path("sdcpd") / "sdcpd.toml"
     file = file or (own_file if os.path.exists(own_file) else None)
     settings: dict[str, Any] = {}
@@ -180,10 +183,12 @@ def load_config(
         if "chat_template" in layer:
             is_template_paired = "model" in layer
         settings |= layer
-    return Config(**settings)
+    tables = tuple(merged(settings, table) for table in settings.pop("models", ()))
+    return Config(**settings, models=tables)
 
 
 def _checked(key: str, value: object, source: str, types: Mapping[str, Any] = _TYPES) -> Any:
+    """Converts one setting's value to its type, or raises an error that names `source`."""
     if key not in types:
         if key in _TYPES:
             raise ConfigurationError(f"{key!r} in {source} belongs above the first [[models]].")
@@ -192,7 +197,7 @@ def _checked(key: str, value: object, source: str, types: Mapping[str, Any] = _T
         raise ConfigurationError(f"{key!r} in {source} is not a setting. {hint}")
     kind = types[key]
     if key == "models" and isinstance(value, list):
-        value = [_checked_entry(table, f"[[models]] of {source}") for table in value]
+        value = [_checked_table(table, f"[[models]] of {source}") for table in value]
     try:
         if kind == Budget and isinstance(value, str) and value != "auto":
             value = parse_size(value)
@@ -214,13 +219,14 @@ def _checked(key: str, value: object, source: str, types: Mapping[str, Any] = _T
             else _HINTS.get(kind, "")
         )
         raise ConfigurationError(f"{key!r} in {source} is not valid: {error}.{hint}") from None
-    return checked
+    # Tables stay as they were written until the merge, which must see what each leaves out.
+    return value if key == "models" else checked
 
 
-def _checked_entry(table: object, source: str) -> object:
+def _checked_table(table: object, source: str) -> object:
     if not isinstance(table, dict):
         return table
-    return {key: _checked(key, value, source, _ENTRY_TYPES) for key, value in table.items()}
+    return {key: _checked(key, value, source, _TABLE_TYPES) for key, value in table.items()}
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -233,41 +239,30 @@ def _read_file(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigurationError(f"{path} cannot be read as TOML: {error}") from None
     settings = {key: _checked(key, value, str(path)) for key, value in table.items()}
-    has_tables = any(table.model != ANY_STORED_MODEL for table in settings.get("models", ()))
+    has_tables = any(table["model"] != ANY_STORED_MODEL for table in settings.get("models", ()))
     if has_tables and "model" not in settings:
         return _with_first_table_as_default(settings, path)
     return settings
 
 
 def _with_first_table_as_default(top: dict[str, Any], path: Path) -> dict[str, Any]:
-    """For a file that names no model at its top. What the top says then holds for every table."""
+    """Moves the first table to the top of a file that names no model there.
+
+    What the top says holds for every table, and in such a file so does its `context`.
+    """
     for key in ("name", "drafts"):
         if top.get(key) and top[key] != "auto":
             log.warning("%r at the top of %s is not used: set it in a [[models]] table.", key, path)
     tables = list(top["models"])
-    if not any(table.model == ANY_STORED_MODEL for table in tables):
-        tables.append(ModelEntry(model=ANY_STORED_MODEL))
-    tables = [
-        msgspec.structs.replace(table, context=table.context or top.get("context", 0))
-        for table in tables
-    ]
-    first, *others = sorted(tables, key=lambda table: table.model == ANY_STORED_MODEL)
-    # Now, because the first table's own values are about to take the place of the top's.
-    inherited = {key: top.get(key, getattr(Config(), key)) for key in _INHERITED}
-    own = {key: value for key, value in msgspec.structs.asdict(first).items() if value is not None}
-    return top | own | {"models": tuple(inheriting(entry, inherited) for entry in others)}
-
-
-_INHERITED = (
-    *("gpu_layers", "draft_gpu_layers", "kv_type", "system", "thinking", "sampling"),
-    *("temperature", "top_k", "top_p", "min_p"),
-    *("repeat_penalty", "presence_penalty", "frequency_penalty"),
-)
-
-
-def inheriting(entry: ModelEntry, settings: Mapping[str, Any]) -> ModelEntry:
-    unset = {key: settings[key] for key in _INHERITED if getattr(entry, key) is None}
-    return msgspec.structs.replace(entry, **unset)
+    if not any(table["model"] == ANY_STORED_MODEL for table in tables):
+        tables.append({"model": ANY_STORED_MODEL})
+    first, *others = (
+        table | {"context": table.get("context") or top.get("context", 0)}
+        for table in sorted(tables, key=lambda table: table["model"] == ANY_STORED_MODEL)
+    )
+    # They are merged now, because the first table's values are about to replace the top's.
+    complete = [asdict(merged(top, table)) for table in others]
+    return {**top, "name": "", "drafts": "auto", **first, "models": complete}
 
 
 def _read_environment(environment: Mapping[str, str]) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sdcpd.config.settings import Config, ModelEntry
+from sdcpd.config.settings import Config, ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.hardware import default_threads
@@ -44,7 +44,7 @@ class EncoderWorkerPlan:
 class EncoderPlan:
     """All that is settled about an encoder before any other model is unloaded for it."""
 
-    entry: ModelEntry
+    entry: ModelSettings
     file: ModelFile
     context: int
     gpu_layers: int
@@ -73,7 +73,7 @@ class EncoderPlan:
         )
 
 
-def plan_encoder(entry: ModelEntry, file: ModelFile, memory_bytes: int) -> EncoderPlan:
+def plan_encoder(entry: ModelSettings, file: ModelFile, memory_bytes: int) -> EncoderPlan:
     """Chooses the context and the device. Raises UserError if the model cannot fit."""
     # BERT has no position beyond those that it was trained for, and llama.cpp would abort there.
     context = min(entry.context, file.trained_context) or default_context(file)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sdcpd.config.settings import Config, Layers, ModelEntry
+from sdcpd.config.settings import Config, Layers, ModelSettings
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.gpu_fit import fit_to_gpu, has_room
@@ -71,7 +71,7 @@ class Layout(Struct, frozen=True):
 
 def lay_out(
     config: Config,
-    entry: ModelEntry,
+    entry: ModelSettings,
     files: Sequence[ModelFile],
     memory_bytes: int,
     cached_bytes: int = 0,
@@ -108,7 +108,7 @@ def lay_out(
             'drafters, or kv_type = "q8_0".'
         )
     if needed_bytes + reserved_bytes > memory_bytes:
-        # No refusal: the tier may never fill, and this configuration has always been accepted.
+        # This is no reason to refuse the model, since the tier may never fill.
         log.warning(
             "%s needs %s and cache_memory up to %s more, but %s is free. Lower cache_memory.",
             target_file.name,
@@ -120,11 +120,11 @@ def lay_out(
 
 
 def _place(
-    config: Config, entry: ModelEntry, files: Sequence[ModelFile], memory_bytes: int
+    config: Config, entry: ModelSettings, files: Sequence[ModelFile], memory_bytes: int
 ) -> Layout:
     """As the settings say, and as yet with no context."""
     target_file, *drafter_files = files
-    kv_type = entry.kv_type or "f16"
+    kv_type = entry.kv_type
     target = ModelPlacement(target_file, layers_on_gpu(entry.gpu_layers, "gpu_layers"), kv_type)
     target = _with_snapshots(target, _most_sessions(config, target_file), memory_bytes)
     are_optional = entry.drafts == "auto"
@@ -166,20 +166,20 @@ def _shortened(
 
 
 def _on_gpu(
-    config: Config, entry: ModelEntry, layout: Layout, least: int, held_bytes: int
+    config: Config, entry: ModelSettings, layout: Layout, least: int, held_bytes: int
 ) -> Layout:
     """Gives up context down to `least`, and then leaves to the CPU what still does not fit."""
     gpu = ask_gpu_memory()
     if gpu is None:
         return layout
     layout = replace(layout, is_gpu_integrated=gpu.is_integrated)
-    if entry.gpu_layers not in (None, "auto"):
+    if entry.gpu_layers != "auto":
         return layout
     gpu = gpu.with_freed(held_bytes)
     layout = _shortened(
         config, layout, least, lambda each: has_room(gpu, each.models, each.context, each.sessions)
     )
-    may_move_drafters = entry.draft_gpu_layers in (None, "auto")
+    may_move_drafters = entry.draft_gpu_layers == "auto"
     target, *drafters = fit_to_gpu(
         gpu, layout.models, layout.context, layout.sessions, may_move_drafters
     )
@@ -214,12 +214,12 @@ def unfilled_cache_bytes(config: Config, cached_bytes: int) -> int:
     return 0 if config.cache_memory == "auto" else max(0, config.cache_memory - cached_bytes)
 
 
-def wanted_context(entry: ModelEntry, trained_context: int) -> int:
+def wanted_context(entry: ModelSettings, trained_context: int) -> int:
     """The context that a model gets unless memory is short."""
     return min(trained_context, entry.context or MAX_DEFAULT_CONTEXT)
 
 
-def _configured_context(config: Config, entry: ModelEntry, target: ModelFile) -> int:
+def _configured_context(config: Config, entry: ModelSettings, target: ModelFile) -> int:
     """0 if none is set."""
     longest = target.trained_context
     if config.models and entry.context > longest:
@@ -231,8 +231,8 @@ def _configured_context(config: Config, entry: ModelEntry, target: ModelFile) ->
     return entry.context
 
 
-def layers_on_gpu(asked: Layers | None, setting: str) -> int:
-    if asked in (None, "auto"):
+def layers_on_gpu(asked: Layers, setting: str) -> int:
+    if asked == "auto":
         return ALL_LAYERS if has_gpu() else 0
     if asked:
         _demand_gpu(setting)

@@ -15,7 +15,7 @@ from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.api_errors import ApiError
 from sdcpd.commit_log.server.lmdb_logs import RETENTION_S
 from sdcpd.config.catalogue import Catalogue, Listed
-from sdcpd.config.settings import ModelEntry
+from sdcpd.config.settings import ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelKind
 from sdcpd.prompting.request import Json
@@ -122,7 +122,7 @@ class DaemonBackend:
         async with _loading(entry, self._loader.use(entry, keep_s)):
             pass
 
-    def _admit(self, name: str | None, kind: ModelKind | None) -> ModelEntry:
+    def _admit(self, name: str | None, kind: ModelKind | None) -> ModelSettings:
         """A model of the wrong kind is refused here if its file tells, before it is loaded."""
         if self.phase == Lifecycle.STARTING:
             raise ApiError("The model is still loading.", status=503)
@@ -211,7 +211,7 @@ def _wrong_kind(name: str, actual: ModelKind, wanted: ModelKind) -> ApiError:
 
 
 @contextlib.asynccontextmanager
-async def _loading(entry: ModelEntry, use: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
+async def _loading(entry: ModelSettings, use: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
     """Enters `use`, and turns a failure to load into the client's error."""
     async with contextlib.AsyncExitStack() as stack:
         try:

@@ -1,11 +1,13 @@
 """Which model a name stands for, and which settings it gets."""
 
+import json
 import logging
 
+import msgspec
 import pytest
 
 from sdcpd.config.catalogue import Catalogue
-from sdcpd.config.settings import load_config
+from sdcpd.config.settings import ModelSettings, SamplingSettings, load_config
 
 STORED = ("own/chat-gguf/Q8_0/Chat-Q8_0", "own/chat-gguf/Q4_K_M/Chat-Q4_K_M", "own/main/Q4_0/Main")
 
@@ -52,6 +54,20 @@ def test_a_stored_model_inherits_from_the_top_and_not_from_the_first_table(catal
     )
     entry = catalogue(text).find("chat-gguf").entry
     assert (entry.context, entry.top_k, entry.system) == (500, 5, "")
+
+
+def test_a_table_inherits_every_setting_but_those_that_fit_one_model(catalogue):
+    top = {"model": "a/b", "name": "top", "drafts": ["a/c"], "context": 9, "chat_template": "t"}
+    own = set(top)
+    top |= {"gpu_layers": 1, "draft_gpu_layers": 2, "kv_type": "q8_0", "system": "Hi"}
+    top |= {"thinking": "low", "sampling": "recommended"}
+    top |= dict.fromkeys(SamplingSettings.__struct_fields__, 1)
+    assert top.keys() == set(ModelSettings.__struct_fields__)
+    text = "".join(f"{key} = {json.dumps(value)}\n" for key, value in top.items())
+    found = catalogue(text + '[[models]]\nmodel = "a/d"\n').find
+    for name in ("a/d", "chat-gguf"):
+        settings = json.loads(msgspec.json.encode(found(name).entry))
+        assert {key for key in top if settings[key] != top[key]} == own
 
 
 def test_the_start_names_what_only_the_default_model_gets(catalogue, caplog):

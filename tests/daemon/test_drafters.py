@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from sdcpd.config.settings import Config, ModelEntry
+from sdcpd.config.settings import Config, ModelSettings
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import GENERAL_DRAFTER, advice_to_pull, stored_drafters
@@ -62,9 +62,9 @@ def test_only_a_model_that_would_gain_is_told_what_to_pull():
 def test_a_drafter_that_nobody_named_gives_way_when_memory_is_short():
     big = ModelFile("big", "", b"", b"", 2048, 32, 4 * GIB, 0)
     files, memory_bytes = [big, replace(big, file_bytes=GIB)], 4 * GIB + GIB // 2
-    assert lay_out(Config(), ModelEntry(model="big"), files, memory_bytes).drafters == ()
+    assert lay_out(Config(), ModelSettings(model="big"), files, memory_bytes).drafters == ()
     with pytest.raises(UserError, match="fewer drafters"):
-        lay_out(Config(), ModelEntry(model="big", drafts=("small",)), files, memory_bytes)
+        lay_out(Config(), ModelSettings(model="big", drafts=("small",)), files, memory_bytes)
 
 
 def test_the_vocabulary_of_a_split_model_stands_alone(tmp_path):

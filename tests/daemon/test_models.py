@@ -132,7 +132,7 @@ def laid_out(memory_bytes, **settings):
     config = Config(**settings)
     return lay_out(
         config,
-        config.default_entry,
+        config.default_model,
         [BIG, replace(BIG, file_bytes=0, kv_bytes_per_token=0)],
         memory_bytes,
     )

@@ -40,7 +40,7 @@ def fitted(monkeypatch):
         monkeypatch.setattr(layout, "has_gpu", lambda: True)
         monkeypatch.setattr(layout, "ask_gpu_memory", lambda: gpu)
         config = Config(**settings)
-        return lay_out(config, config.default_entry, files, memory_gib * GIB, 0, held_gib * GIB)
+        return lay_out(config, config.default_model, files, memory_gib * GIB, 0, held_gib * GIB)
 
     return fitted
 

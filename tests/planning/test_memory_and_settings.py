@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from sdcpd.config.catalogue import Catalogue
-from sdcpd.config.settings import Config, ModelEntry, load_config
+from sdcpd.config.settings import Config, ModelSettings, load_config
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.errors import ConfigurationError
@@ -84,7 +84,7 @@ def test_a_swap_gains_a_workers_own_memory_and_not_its_mapped_files(tmp_path):
 def test_the_empty_part_of_a_configured_cache_is_set_aside(caplog):
     def context(cache_memory, cached_bytes=0):
         config = Config(cache_memory=cache_memory)
-        return lay_out(config, config.default_entry, [MODEL], 6 * GIB, cached_bytes).context
+        return lay_out(config, config.default_model, [MODEL], 6 * GIB, cached_bytes).context
 
     assert context(GIB) < context("auto") == context(GIB, cached_bytes=GIB) == 8192
     assert "Lower cache_memory" not in caplog.text
@@ -131,7 +131,7 @@ def test_a_wrong_setting_suggests_another_only_if_it_is_near(load, key, suggeste
 def test_a_hybrid_gives_up_snapshots_before_it_is_refused():
     hybrid = replace(MODEL, kv_bytes_per_token=32 << 10, state_bytes=50 * MIB)
     roomy, tight = (
-        lay_out(Config(), ModelEntry(model="m", context=4096), [hybrid], free * GIB)
+        lay_out(Config(), ModelSettings(model="m", context=4096), [hybrid], free * GIB)
         for free in (16, 5)
     )
     assert (roomy.sessions, roomy.target.num_snapshots, tight.target.num_snapshots) == (4, 4, 0)
@@ -157,7 +157,7 @@ GEMMA = replace(
     ],
 )
 def test_only_windows_are_kept_where_that_is_smaller(context, sessions, window_only, kv_mib):
-    entry = ModelEntry(model="m", context=context)
+    entry = ModelSettings(model="m", context=context)
     target = lay_out(Config(sessions=sessions), entry, [GEMMA], 64 * GIB).target
     assert (target.window_only, target.kv_bytes(context, sessions)) == (window_only, kv_mib * MIB)
 
@@ -165,7 +165,7 @@ def test_only_windows_are_kept_where_that_is_smaller(context, sessions, window_o
 def test_windows_are_not_kept_for_more_sequences_than_llama_cpp_allows():
     short = replace(GEMMA, window=16, window_bytes_per_token=1000)
     layouts = (
-        lay_out(Config(sessions=count), ModelEntry(model="m"), [short], 64 * GIB)
+        lay_out(Config(sessions=count), ModelSettings(model="m"), [short], 64 * GIB)
         for count in (42, 43)
     )
     assert [layout.target.window_only for layout in layouts] == [True, False]

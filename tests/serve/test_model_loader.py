@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from sdcpd.api_errors import ApiError
-from sdcpd.config.settings import ModelEntry
+from sdcpd.config.settings import ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.router.service import MAX_QUEUED
 from sdcpd.serve.hosting.deployment import FaultCounts
@@ -19,7 +19,7 @@ from sdcpd.serve.hosting.spare_preparer import IDLE_PERIOD_S, SparePreparer
 from tests.support.virtual_time import run_virtually, virtually
 
 NAMES = ("a", "b", "c", "large", "broken")
-A, B, C, LARGE, BROKEN = (ModelEntry(model=name, name=name) for name in NAMES)
+A, B, C, LARGE, BROKEN = (ModelSettings(model=name, name=name) for name in NAMES)
 MODEL_BYTES = 100
 # Memory for so many small models, with the share that is left to the machine.
 ONE, TWO = 150, 250
@@ -173,7 +173,7 @@ async def test_an_idle_model_makes_room_before_a_busy_one_which_is_served_meanwh
 
 @virtually
 async def test_two_models_never_share_a_gpu_whose_memory_is_not_counted():
-    first, second = (ModelEntry(model=name, gpu_layers="all") for name in ("first", "second"))
+    first, second = (ModelSettings(model=name, gpu_layers="all") for name in ("first", "second"))
     async with running_loader(math.inf, 10 * TWO) as (loader, deployer):
         for entry in (A, first, second):
             await answer(loader, entry, 1)

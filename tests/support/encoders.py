@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFReader, GGUFValueType, GGUFWriter
 
-from sdcpd.config.settings import Config, ModelEntry
+from sdcpd.config.settings import Config, ModelSettings
 from sdcpd.models.held_file import HeldFile
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
@@ -73,7 +73,9 @@ def finish(writer, path):
 @contextlib.asynccontextmanager
 async def running(file):
     """Yields the model's EncoderDeployment, with its worker ready."""
-    plan = await asyncio.to_thread(plan_encoder, ModelEntry(model="m", name="mini"), file, 1 << 40)
+    plan = await asyncio.to_thread(
+        plan_encoder, ModelSettings(model="m", name="mini"), file, 1 << 40
+    )
     with contextlib.closing(HeldFile(file)) as held:
         deployment = EncoderDeployment(plan, plan.for_worker(Config(threads=1), None), held.current)
         is_ready = asyncio.Event()

@@ -17,7 +17,7 @@ from sdcpd.api.answers.answer import Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.config.model_defaults import defaults_of
-from sdcpd.config.settings import ModelEntry
+from sdcpd.config.settings import ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import advice_to_pull, stored_drafters
 from sdcpd.models.held_file import HeldFile
@@ -69,7 +69,10 @@ class Deployer:
         self._pulling: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def plan(
-        self, entry: ModelEntry, memory_bytes: Callable[[], int], held_gpu_bytes: Callable[[], int]
+        self,
+        entry: ModelSettings,
+        memory_bytes: Callable[[], int],
+        held_gpu_bytes: Callable[[], int],
     ) -> AnyPlan:
         """Pulls what is missing, and then asks how much memory the model may have."""
         target = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
@@ -99,7 +102,7 @@ class Deployer:
         return found[:1]
 
     @contextlib.asynccontextmanager
-    async def open_preparer(self, entry: ModelEntry) -> AsyncIterator[PreparerClient]:
+    async def open_preparer(self, entry: ModelSettings) -> AsyncIterator[PreparerClient]:
         """Loads a model's vocabulary and template, and none of its weights. Raises UserError."""
         file = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
         defaults = await asyncio.to_thread(defaults_of, entry, Path(file.path))

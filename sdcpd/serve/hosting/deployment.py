@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from sdcpd.api.answers.served_model import ServedModel
-from sdcpd.config.settings import ModelEntry
+from sdcpd.config.settings import ModelSettings
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.hardware import private_bytes
 from sdcpd.planning.layout import Layout
@@ -22,7 +22,7 @@ from sdcpd.tasks import first_of
 class DeploymentPlan:
     """All that is settled about a model before any other is unloaded for it."""
 
-    entry: ModelEntry
+    entry: ModelSettings
     layout: Layout
     defaults: ModelDefaults
 

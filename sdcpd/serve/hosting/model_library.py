@@ -9,7 +9,7 @@ from pathlib import Path
 from sdcpd.api.backend import ModelCard, ModelListing, RunningModel
 from sdcpd.api_errors import ApiError
 from sdcpd.config.catalogue import Catalogue, Listed
-from sdcpd.config.settings import Config, ModelEntry
+from sdcpd.config.settings import Config, ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.models.details import read_details
 from sdcpd.models.gguf_header import read_trained_context
@@ -51,7 +51,7 @@ class ModelLibrary:
 
         return await asyncio.to_thread(lambda: list(map(describe, self._catalogue.listed())))
 
-    def _context_of(self, entry: ModelEntry, trained: int | None) -> int | None:
+    def _context_of(self, entry: ModelSettings, trained: int | None) -> int | None:
         if resident := self._loader.residents.get(entry):
             return resident.deployment.plan.context
         return wanted_context(entry, trained) if trained else entry.context or None
@@ -81,12 +81,12 @@ class ModelLibrary:
                     cards.append(await self._card(model.entry, model.path))
         return cards
 
-    async def _card(self, entry: ModelEntry, path: Path) -> ModelCard:
+    async def _card(self, entry: ModelSettings, path: Path) -> ModelCard:
         async with self._reading:
             file = await asyncio.to_thread(self._identify, path)
             details = await asyncio.to_thread(read_details, path)
         context = self._context_of(entry, file.trained_context) or 0
-        return ModelCard(entry.name, file, details, context, entry.system or "")
+        return ModelCard(entry.name, file, details, context, entry.system)
 
     def _identify(self, path: Path) -> ModelFile:
         try:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 from sdcpd.api_errors import ApiError
-from sdcpd.config.settings import ModelEntry
+from sdcpd.config.settings import ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.router.service import MAX_QUEUED
 from sdcpd.serve.hosting.deployer import AnyDeployment, AnyPlan, Deployer
@@ -42,7 +42,7 @@ class ModelLoader:
     ) -> None:
         """`idle_s` may be infinite. `announce` is told of each step."""
         # In the order of their loading.
-        self.residents: dict[ModelEntry, Resident] = {}
+        self.residents: dict[ModelSettings, Resident] = {}
         # The model whose workers are being started.
         self.loading: AnyPlan | None = None
         self._past_faults = FaultCounts()
@@ -55,7 +55,7 @@ class ModelLoader:
         self._turn = asyncio.Lock()
         self._num_waiting = 0
         # The tasks in which deployments are built, run and are torn down.
-        self._hostings: dict[ModelEntry, asyncio.Task[None]] = {}
+        self._hostings: dict[ModelSettings, asyncio.Task[None]] = {}
         # Loads and idle timers, which end with `run`.
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -86,7 +86,7 @@ class ModelLoader:
 
     @contextlib.asynccontextmanager
     async def use(
-        self, entry: ModelEntry, keep_s: float | None = None
+        self, entry: ModelSettings, keep_s: float | None = None
     ) -> AsyncIterator[AnyDeployment]:
         """Loads the model if need be, and holds it for the block. `keep_s` replaces its idle time.
 
@@ -100,18 +100,18 @@ class ModelLoader:
         finally:
             self._let_go(resident)
 
-    def is_available(self, entry: ModelEntry) -> bool:
+    def is_available(self, entry: ModelSettings) -> bool:
         """Whether `use` would hold the model at once, without waiting for its turn or loading."""
         return entry in self.residents and self.residents[entry].is_available
 
-    async def unload(self, entry: ModelEntry) -> None:
+    async def unload(self, entry: ModelSettings) -> None:
         """Waits for that if the model is idle. A busy one goes as soon as it is idle."""
         if resident := self.residents.get(entry):
             resident.keep_for(0)
             if not resident.is_busy:
                 await asyncio.shield(self._spawn(self._unload_if_expired(resident)))
 
-    def _hold(self, entry: ModelEntry) -> Resident | None:
+    def _hold(self, entry: ModelSettings) -> Resident | None:
         if not self.is_available(entry):
             return None
         self.residents[entry].hold()
@@ -131,7 +131,7 @@ class ModelLoader:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _wait_for_load(self, entry: ModelEntry) -> Resident:
+    async def _wait_for_load(self, entry: ModelSettings) -> Resident:
         if self._num_waiting >= MAX_QUEUED:
             raise ApiError(f"{MAX_QUEUED} requests are already waiting for a model.", status=429)
         self._num_waiting += 1
@@ -147,7 +147,7 @@ class ModelLoader:
         if not load.cancelled() and load.exception() is None:
             self._let_go(load.result())
 
-    async def _load_and_hold(self, entry: ModelEntry) -> Resident:
+    async def _load_and_hold(self, entry: ModelSettings) -> Resident:
         try:
             # Planning comes before the turn, because a pull may take an hour.
             plan = None if entry in self.residents else await self._plan(entry)
@@ -158,7 +158,7 @@ class ModelLoader:
         finally:
             self._num_waiting -= 1
 
-    async def _plan(self, entry: ModelEntry) -> AnyPlan:
+    async def _plan(self, entry: ModelSettings) -> AnyPlan:
         residents = self.residents.values()
         return await self._deployer.plan(
             entry, lambda: self._account.total_bytes(residents), lambda: held_gpu_bytes(residents)
@@ -228,7 +228,7 @@ class ModelLoader:
         await resident.deployment.stop()
         await self._tear_down(resident.deployment.entry)
 
-    async def _tear_down(self, entry: ModelEntry) -> None:
+    async def _tear_down(self, entry: ModelSettings) -> None:
         """Kills the workers and waits for their end. It may be cancelled, and called again."""
         if hosting := self._hostings.get(entry):
             if not hosting.cancelling():

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api_errors import ApiError
-from sdcpd.config.settings import ModelEntry
+from sdcpd.config.settings import ModelSettings
 from sdcpd.router.service import MAX_QUEUED
 
 # A vocabulary takes up to some hundred megabytes, so one that goes unused for a whole period of
@@ -19,17 +19,17 @@ class SparePreparer:
     """Keeps the preparer of at most one unloaded model open. Requests use it one at a time."""
 
     def __init__(
-        self, open_preparer: Callable[[ModelEntry], AbstractAsyncContextManager[PreparerClient]]
+        self, open_preparer: Callable[[ModelSettings], AbstractAsyncContextManager[PreparerClient]]
     ) -> None:
         self._open_preparer = open_preparer
-        self._open: dict[ModelEntry, PreparerClient] = {}
+        self._open: dict[ModelSettings, PreparerClient] = {}
         self._exit_stack = contextlib.AsyncExitStack()
         self._turn = asyncio.Lock()
         self._num_users = 0
         self._was_used = asyncio.Event()
 
     @contextlib.asynccontextmanager
-    async def use(self, entry: ModelEntry) -> AsyncIterator[PreparerClient]:
+    async def use(self, entry: ModelSettings) -> AsyncIterator[PreparerClient]:
         """Raises UserError if the model's vocabulary cannot be loaded."""
         if self._num_users >= MAX_QUEUED:
             raise ApiError(f"{MAX_QUEUED} requests are waiting for a vocabulary.", status=429)
