@@ -9,7 +9,7 @@ from typing import Any
 
 from sdcpd.api_errors import ApiError
 from sdcpd.preparer.template import ChatTemplate
-from sdcpd.prompting.formats import Call, OutputFormat
+from sdcpd.prompting.formats import DecodedCall, OutputFormat
 from sdcpd.prompting.formats.detection import format_by_signs, format_of_calls
 from sdcpd.prompting.formats.json_calls import GENERIC
 from sdcpd.prompting.formats.reasoning import find_marks
@@ -44,10 +44,10 @@ _TOOL = Tool(
 )
 # Under other names than the tool's, or the list of tools could pass for a call.
 _CALLS = (
-    Call("probe_one", {"key_a": "text", "key_b": True, "key_c": [1, "a"]}, "probeid01"),
-    Call("probe_two", {}, "probeid02"),
+    DecodedCall("probe_one", {"key_a": "text", "key_b": True, "key_c": [1, "a"]}, "probeid01"),
+    DecodedCall("probe_two", {}, "probeid02"),
 )
-_CALL_WITH_ESCAPES = Call("probe_one", {"key_a": "a'b\"c\\d\ne\N{SNOWMAN}"}, "probeid01")
+_CALL_WITH_ESCAPES = DecodedCall("probe_one", {"key_a": "a'b\"c\\d\ne\N{SNOWMAN}"}, "probeid01")
 
 
 def tool_definition(tool: Tool) -> Json:
@@ -55,7 +55,7 @@ def tool_definition(tool: Tool) -> Json:
     return {"type": "function", "function": function}
 
 
-def template_call(call: Call) -> Json:
+def template_call(call: DecodedCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 
@@ -124,7 +124,10 @@ class TemplateTraits:
         return "" if is_shown else "The model's chat template leaves out the user's message."
 
     def _render_calls(
-        self, calls: Sequence[Call], reasoning_field: str | None = None, before: Sequence[Json] = ()
+        self,
+        calls: Sequence[DecodedCall],
+        reasoning_field: str | None = None,
+        before: Sequence[Json] = (),
     ) -> str:
         turn = {"role": "assistant", "content": "", "tool_calls": list(map(template_call, calls))}
         if reasoning_field:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from sdcpd.preparer.template_traits import TemplateTraits, template_call, with_reasoning
-from sdcpd.prompting.formats import Call, OutputFormat
+from sdcpd.prompting.formats import DecodedCall, OutputFormat
 from sdcpd.prompting.request import ChatMessage, Json, ToolCall
 
 # Makes a copy of a JSON value in which no string can become a marker.
@@ -15,7 +15,7 @@ Guard = Callable[[Any], Any]
 
 RESULT_OPENER = "<tool_response>"
 RESULT_CLOSER = "</tool_response>"
-_EXAMPLE_CALL = Call("the tool's name", {"a parameter": "its value"}, "a1b2c3d4e")
+_EXAMPLE_CALL = DecodedCall("the tool's name", {"a parameter": "its value"}, "a1b2c3d4e")
 
 
 class TurnWriter:
@@ -79,7 +79,7 @@ class TurnWriter:
             turn = with_reasoning(turn, reasoning, self._traits.reasoning_field)
         return self._format.adjusted_turn(turn)
 
-    def _call(self, call: ToolCall) -> Call:
+    def _call(self, call: ToolCall) -> DecodedCall:
         try:
             arguments = json.loads(call.arguments or "{}")
         except (ValueError, RecursionError):
@@ -88,7 +88,7 @@ class TurnWriter:
             # A call that was cut short stays in the history, and templates take only objects.
             arguments = {"raw_arguments": call.arguments}
         call_id = self._format.template_call_id(call.id)
-        return Call(self._guard(call.name), self._guard(arguments), self._guard(call_id))
+        return DecodedCall(self._guard(call.name), self._guard(arguments), self._guard(call_id))
 
     def _describe(self, definitions: Sequence[Json]) -> str:
         listing = "\n".join(

@@ -16,7 +16,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from sdcpd.api.answers.answer import new_call_id
-from sdcpd.prompting.formats import Call, Start
+from sdcpd.prompting.formats import DecodedCall, Start
 from sdcpd.prompting.request import Chat, ChatMessage, Tool, ToolCall
 from tests.support import llama_cpp_files
 from tests.support.chat_models import ChatModel, Vocabulary, vocabulary_for
@@ -234,7 +234,7 @@ def test_a_tools_name_may_hold_all_that_a_request_allows(models, name):
     tools = tuple(replace(TOOLS[1], name=each) for each in names)
     asked = models(name).ask(Chat(QUESTION, tools, thinking=False))
     for each in names:
-        written = asked.spec.format.write_calls([Call(each, {}, "abcdefgh1")])
+        written = asked.spec.format.write_calls([DecodedCall(each, {}, "abcdefgh1")])
         assert asked.allows(written) and asked.parse(written)[2][0].name == each
 
 

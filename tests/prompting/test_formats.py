@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.formats import Call, OutputParser
+from sdcpd.prompting.formats import DecodedCall, OutputParser
 from sdcpd.prompting.formats.gemma import GEMMA_4
 from sdcpd.prompting.formats.python_calls import LFM
 from sdcpd.prompting.formats.xml_calls import QWEN_XML
@@ -27,7 +27,7 @@ TOOLS = (
     Tool("note", "Writes a note.", NOTE),
     Tool("note_2", "", {"type": "object", "properties": {}}),
 )
-CALLS = (Call("note", {"text": '}"{ 猫 \\'}), Call("note_2", {}))
+CALLS = (DecodedCall("note", {"text": '}"{ 猫 \\'}), DecodedCall("note_2", {}))
 HELLO = (ChatMessage("user", "Hello"),)
 FORMATS = {
     "hermes": "hermes",
@@ -69,8 +69,8 @@ def test_the_grammar_holds_calls_to_the_tools_and_the_choice(families, name):
     write = asked.spec.format.write_calls
     assert asked.allows(write(CALLS[:1])) and asked.allows("Only text, with < and [ in it.")
     assert asked.allows('{"JSON": "is text too"}')
-    assert not asked.allows(write([Call("other", {})]))
-    assert not asked.allows(write([Call("note", {"text": 5})]))
+    assert not asked.allows(write([DecodedCall("other", {})]))
+    assert not asked.allows(write([DecodedCall("note", {"text": 5})]))
     if asked.spec.format.opener:
         _, text, calls = asked.parse("Let me see.\n" + write(CALLS))
         assert text == "Let me see." and [json.loads(call.arguments) for call in calls] == [
@@ -111,7 +111,7 @@ def test_a_budget_counts_tokens_exactly_and_special_ones_too(families):
 
 def test_a_tag_may_stand_in_a_string_and_its_letters_are_no_mark(families):
     asked = families["hermes"].ask(Chat(HELLO, TOOLS, thinking=False))
-    call = Call("note", {"text": "</tool_call>"})
+    call = DecodedCall("note", {"text": "</tool_call>"})
     written = asked.spec.format.write_calls([call])
     assert asked.allows(written)
     assert json.loads(asked.parse(written)[2][0].arguments) == call.arguments
@@ -124,11 +124,13 @@ class TestFormatsThatDoNotWriteJson:
     def check(self, vocabulary, output_format, schema, allowed, refused):
         asked = speaking(vocabulary, output_format, Tool("f", "", schema))
         for arguments in allowed:
-            written = output_format.write_calls([Call("f", arguments)])
+            written = output_format.write_calls([DecodedCall("f", arguments)])
             assert asked.allows(written), written
             assert json.loads(asked.parse(written)[2][0].arguments) == arguments
         for arguments in refused:
-            assert not asked.allows(output_format.write_calls([Call("f", arguments)])), arguments
+            assert not asked.allows(output_format.write_calls([DecodedCall("f", arguments)])), (
+                arguments
+            )
 
     def test_arguments_come_in_any_order_and_are_typed(self, plain, output_format):
         types = {"s": "string", "n": "integer", "b": "boolean", "o": ["string", "null"]}
@@ -179,7 +181,7 @@ class TestFormatsThatDoNotWriteJson:
 
     def test_nesting_and_length_cost_the_parser_no_stack_and_no_memory(self, plain, output_format):
         asked = speaking(plain, output_format, Tool("f", "", {"type": "object"}))
-        head = output_format.write_calls([Call("f", {"k": [7]})]).partition("7")[0]
+        head = output_format.write_calls([DecodedCall("f", {"k": [7]})]).partition("7")[0]
         parser = OutputParser(pickle.loads(pickle.dumps(asked.spec)))
         pieces = parser.feed(-1, head.encode())
         for _ in range(5000):
@@ -194,7 +196,7 @@ def test_a_pattern_means_in_a_raw_string_what_it_means_in_json(plain, output_for
     schema = {"type": "object", "properties": {"p": {"type": "string", "pattern": pattern}}}
     asked = speaking(plain, output_format, Tool("f", "", schema, is_strict=True))
     for text in ("", "a", "ax", "xb", "xax", "a$x", "b\\", "b\\x", "|x", "x$"):
-        written = output_format.write_calls([Call("f", {"p": text})])
+        written = output_format.write_calls([DecodedCall("f", {"p": text})])
         assert asked.allows(written) == bool(re.search(pattern, text)), text
 
 
@@ -203,8 +205,8 @@ def test_a_key_that_the_format_cannot_write_loosens_only_its_own_tool(plain, key
     odd = Tool("odd", "", {"type": "object", "properties": {key: {"type": "string"}}})
     asked = ChatModel(plain).ask(Chat(HELLO, (odd, *TOOLS), must_call=True))
     asked.spec = replace(asked.spec, format=replace(GEMMA_4, reasoning=None))
-    assert asked.allows(GEMMA_4.write_calls([Call("odd", {"any": 1})]))
-    assert not asked.allows(GEMMA_4.write_calls([Call("note", {"any": 1})]))
+    assert asked.allows(GEMMA_4.write_calls([DecodedCall("odd", {"any": 1})]))
+    assert not asked.allows(GEMMA_4.write_calls([DecodedCall("note", {"any": 1})]))
 
 
 def test_an_unlisted_tool_can_be_called_but_is_not_shown(families):

@@ -5,13 +5,13 @@ model to it, and how to parse it as it arrives. Nothing here loads native code, 
 the parsers.
 """
 
-from sdcpd.prompting.formats.base import AnswerForm, Call, OutputFormat, Start
+from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat, Start
 from sdcpd.prompting.formats.parser import OutputParser, OutputSpec
 from sdcpd.prompting.formats.stream import Kind, Piece
 
 __all__ = [
     "AnswerForm",
-    "Call",
+    "DecodedCall",
     "Kind",
     "OutputFormat",
     "OutputParser",

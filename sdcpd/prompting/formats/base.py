@@ -20,8 +20,8 @@ OTHER_ARGUMENTS = ""
 
 
 @dataclass(frozen=True)
-class Call:
-    """A call with its arguments decoded, as a format or a template takes it."""
+class DecodedCall:
+    """A `ToolCall` with its arguments decoded from JSON, as a format or a template takes it."""
 
     name: str
     arguments: Json
@@ -76,7 +76,7 @@ class OutputFormat(ABC):
     signs: tuple[str, ...] = ()
 
     @abstractmethod
-    def write_call(self, call: Call) -> str:
+    def write_call(self, call: DecodedCall) -> str:
         """One call, from its name on."""
 
     @abstractmethod
@@ -107,11 +107,11 @@ class OutputFormat(ABC):
         """Lets a format mend an ending that its templates are known to get wrong."""
         return prompt
 
-    def write_calls(self, calls: Sequence[Call]) -> str:
+    def write_calls(self, calls: Sequence[DecodedCall]) -> str:
         written = (self.between_calls or "").join(map(self.write_call, calls))
         return self.opener + self.before_name + written + self.closer
 
-    def fitted_to(self, rendered: str, calls: Sequence[Call]) -> Self | None:
+    def fitted_to(self, rendered: str, calls: Sequence[DecodedCall]) -> Self | None:
         """This format with the white space of a template that has `rendered` the `calls`.
 
         None if the template writes them in any other way.

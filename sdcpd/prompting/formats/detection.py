@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sdcpd.prompting.formats import deepseek, json_calls, mistral, python_calls, xml_calls
-from sdcpd.prompting.formats.base import Call, OutputFormat
+from sdcpd.prompting.formats.base import DecodedCall, OutputFormat
 from sdcpd.prompting.formats.gemma import GEMMA_4
 from sdcpd.prompting.formats.harmony import HARMONY
 
@@ -37,7 +37,7 @@ FORMATS_BY_SIGNS: tuple[OutputFormat, ...] = (
 )
 
 
-def format_of_calls(rendered: str, calls: Sequence[Call]) -> OutputFormat | None:
+def format_of_calls(rendered: str, calls: Sequence[DecodedCall]) -> OutputFormat | None:
     """The format that writes `calls` just as a template has `rendered` them."""
     for candidate in FORMATS:
         if len(calls) == 1:

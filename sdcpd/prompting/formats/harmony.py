@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from sdcpd.prompting.formats.base import AnswerForm, Call, OutputFormat, Start
+from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat, Start
 from sdcpd.prompting.formats.json_calls import arguments_rule, copy_object, write_json
 from sdcpd.prompting.formats.lark import LarkWriter, literal, one_of
 from sdcpd.prompting.formats.reasoning import ReasoningMarks
@@ -43,10 +43,10 @@ class Harmony(OutputFormat):
         # The token that ends a model's output is not meant to be in its input.
         return re.sub(r"<\|return\|>$", _END, prompt)
 
-    def write_call(self, call: Call) -> str:
+    def write_call(self, call: DecodedCall) -> str:
         return f"{call.name}{_CHANNEL}commentary json{_MESSAGE}{write_json(call.arguments)}"
 
-    def fitted_to(self, rendered: str, calls: Sequence[Call]) -> Self | None:
+    def fitted_to(self, rendered: str, calls: Sequence[DecodedCall]) -> Self | None:
         header = f"<|start|>assistant{_RECIPIENT}{calls[0].name}{_CHANNEL}commentary"
         body = _MESSAGE + write_json(calls[0].arguments)
         return self if any(header + each + body in rendered for each in _CONTENT_TYPES) else None

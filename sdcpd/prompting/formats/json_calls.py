@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from sdcpd.prompting.formats.base import AnswerForm, Call, OutputFormat
+from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat
 from sdcpd.prompting.formats.lark import LarkWriter, literal
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.schemas import Arguments
@@ -49,7 +49,7 @@ class JsonCalls(OutputFormat):
     before_arguments: str = BEFORE_ARGUMENTS
     after_arguments: str = "}"
 
-    def write_call(self, call: Call) -> str:
+    def write_call(self, call: DecodedCall) -> str:
         return call.name + self.before_arguments + write_json(call.arguments) + self.after_arguments
 
     def call_rule(self, lark: LarkWriter, name: str, arguments: Arguments) -> str:

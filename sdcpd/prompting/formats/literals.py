@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sdcpd.prompting.formats.base import AnswerForm, Call, OutputFormat
+from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat
 from sdcpd.prompting.formats.json_calls import write_json
 from sdcpd.prompting.formats.lark import LarkWriter, literal, one_of, times
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
@@ -71,7 +71,7 @@ class LiteralCalls(OutputFormat):
         )
         return syntax.opener + self.comma.join(written) + syntax.closer
 
-    def write_call(self, call: Call) -> str:
+    def write_call(self, call: DecodedCall) -> str:
         arguments = self.write_object(call.arguments, self.arguments_syntax)
         return call.name + arguments + self.after_arguments
 

@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from sdcpd.prompting.formats.base import AnswerForm, Call
+from sdcpd.prompting.formats.base import AnswerForm, DecodedCall
 from sdcpd.prompting.formats.json_calls import (
     BEFORE_NAME,
     JsonCalls,
@@ -44,7 +44,7 @@ class MistralCallsWithIds(MistralCalls):
 
     before_id: str = "[CALL_ID]"
 
-    def write_call(self, call: Call) -> str:
+    def write_call(self, call: DecodedCall) -> str:
         head = call.name + self.before_id + call.id
         return head + self.before_arguments + write_json(call.arguments)
 
@@ -66,7 +66,7 @@ class MistralListWithIds(MistralCalls):
     before_id: str = ', "id": "'
     after_id: str = '"}'
 
-    def write_call(self, call: Call) -> str:
+    def write_call(self, call: DecodedCall) -> str:
         return super().write_call(call) + self.before_id + call.id + self.after_id
 
     def call_rule(self, lark: LarkWriter, name: str, arguments: Arguments) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
-from sdcpd.prompting.formats.base import OTHER_ARGUMENTS, AnswerForm, Call, OutputFormat
+from sdcpd.prompting.formats.base import OTHER_ARGUMENTS, AnswerForm, DecodedCall, OutputFormat
 from sdcpd.prompting.formats.json_calls import copy_rest_of_string, write_json
 from sdcpd.prompting.formats.lark import ANY_TEXT, LarkWriter, literal, one_of
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
@@ -50,7 +50,7 @@ class XmlCalls(OutputFormat):
             return str(value)
         return write_json(value)
 
-    def write_call(self, call: Call) -> str:
+    def write_call(self, call: DecodedCall) -> str:
         if not call.arguments:
             return call.name + self.no_arguments
         written = []
