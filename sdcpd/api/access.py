@@ -35,6 +35,8 @@ def _host_of(url: str) -> str:
 
 @dataclass(frozen=True)
 class Access:
+    """The front end's rules for keys, hosts and origins."""
+
     api_keys: Sequence[str]
     # Known only to those who can read the state folder.
     administrator_key: str
@@ -79,7 +81,7 @@ class Access:
             )
 
     def scope_of(self, request: web.Request) -> bytes:
-        """Raises ApiError unless the request has a configured key, or none is configured."""
+        """Returns the request's cache scope. Raises ApiError if it needs a key and lacks one."""
         matches = [key for key in self.api_keys if _has_key(request, key)]
         if self.api_keys and not matches and not _has_key(request, self.administrator_key):
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")

@@ -48,7 +48,10 @@ log = logging.getLogger(__name__)
 
 
 class FrontEnd:
-    """Every request gets an answer or an error in its API's shape, and a refusal is logged once."""
+    """The HTTP application that clients talk to.
+
+    Every request gets an answer or an error in its API's shape, and a refusal is logged once.
+    """
 
     def __init__(self, backend: Backend, library: Library, access: Access) -> None:
         self._backend = backend
@@ -195,7 +198,7 @@ class FrontEnd:
         return web.json_response({"object": "list", "data": list(models.values())} | page)
 
     def _describe(self, model: ModelListing) -> Json:
-        """In OpenAI's terms and Anthropic's at once, since both ask the same route."""
+        """Describes a model in OpenAI's terms and Anthropic's, since both ask the same route."""
         return {
             "id": model.name,
             "object": "model",
@@ -210,7 +213,7 @@ class FrontEnd:
         }
 
     async def _properties(self, request: web.Request) -> web.Response:
-        """What llama-server's clients read of its /props."""
+        """Answers /props with as much of it as llama-server's clients read."""
         card = await self._library.card(request.query.get("model") or None)
         status = self._backend.status()
         return web.json_response(
@@ -252,7 +255,7 @@ def _json(body: bytes) -> web.Response:
 
 
 def _error_body(path: str, error: ApiError) -> Json:
-    """Goes by the path, because a request may be refused for having no route."""
+    """Shapes an error for the API that `path` belongs to, since the request may have no route."""
     if path.startswith(ollama.PREFIX):
         return OllamaCall.error_body(error)
     for route, adapter in ADAPTERS.items():

@@ -41,7 +41,7 @@ async def _write(response: web.StreamResponse, piece: bytes) -> None:
 
 
 def _pieces(fields: Json, name: str, items: Iterable[object]) -> Iterator[bytes]:
-    """Only the last can be shorter than PIECE_BYTES."""
+    """Yields the object's JSON in pieces. Only the last can be shorter than PIECE_BYTES."""
     encoder = msgspec.json.Encoder()
     others = {key: value for key, value in fields.items() if key != name}
     piece = bytearray(encoder.encode(others | {name: []}).removesuffix(b"]}"))

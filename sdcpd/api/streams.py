@@ -50,7 +50,10 @@ class Stream:
         keep_alive: Callable[[], Awaitable[None]],
         report: Callable[[ApiError], Awaitable[None]],
     ) -> AsyncIterator[None]:
-        """`report` sends a failure, since a stream that merely ended would pass for finished."""
+        """Keeps the response open for the block, calling `keep_alive` whenever it falls silent.
+
+        `report` sends a failure, since a stream that merely ended would pass for finished.
+        """
         if early := request.get(EARLY_STREAM):
             self.response = early.response
         await self.response.prepare(request)
@@ -119,6 +122,8 @@ class EarlyStream(Stream):
 
     @contextlib.contextmanager
     def waiting(self, request: web.Request) -> Iterator[None]:
+        """Writes filler whenever the block takes long, which is what begins the response."""
+
         async def keep_alive() -> None:
             request[EARLY_STREAM] = self
             await self.response.prepare(request)

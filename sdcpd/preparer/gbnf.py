@@ -9,7 +9,7 @@ from sdcpd.prompting.request import GenerationRequest
 
 
 def converted(request: GenerationRequest) -> GenerationRequest:
-    """The request with its GBNF, if it has any, turned into Lark. This can be slow."""
+    """Returns the request with its GBNF, if it has any, turned into Lark. This can be slow."""
     if request.gbnf is None:
         return request
     try:

@@ -32,6 +32,7 @@ class Flag:
 
     @classmethod
     def absent_from(cls, request: object) -> "Flag":
+        """Returns the first flag that `request` lacks, even as a JSON escape."""
         text = json.dumps(request, default=vars).lower()
         taken = {pair.replace("\\", "") for pair in _ESCAPED_PAIR.findall(text)}
         for code in _FLAGS:
@@ -43,7 +44,7 @@ class Flag:
 
     @property
     def escaped(self) -> str:
-        """As a template leaves it if it writes JSON in ASCII."""
+        """The character as a template leaves it if it writes JSON in ASCII."""
         return json.dumps(self.character)[1:-1]
 
     def removed_from(self, text: str) -> str:
@@ -58,7 +59,7 @@ class MarkerGuard:
     """
 
     def __init__(self, tokenizer: Tokenizer, structure: str) -> None:
-        """`structure` is text that holds every mark that prompts and answers are made of."""
+        """Finds the markers to guard. `structure` holds every mark of the prompts and answers."""
         self._tokenizer = tokenizer
         tags = {
             spelling: tag
@@ -74,7 +75,7 @@ class MarkerGuard:
         self._tag_names = {each[1:-1].removeprefix("/") for each in self._markers if each[0] == "<"}
 
     def flagged(self, value: Any, flag: Flag) -> Any:
-        """A copy of a JSON value in which no string can become a marker."""
+        """Returns a copy of a JSON value in which no string can become a marker."""
         if isinstance(value, dict):
             return {
                 self.flagged(key, flag): self.flagged(item, flag) for key, item in value.items()
@@ -94,7 +95,7 @@ class MarkerGuard:
         return text
 
     def tokenise(self, rendered: str, flag: Flag) -> list[int]:
-        """Markers that the template wrote become their tokens, and all else stays text."""
+        """Tokenises a prompt. Only the markers that the template wrote become their tokens."""
         plain = flag.removed_from(rendered)
         own = list(self._own_markers(rendered, flag))
         if [match[0] for match in own] == self._any_marker.findall(plain):
@@ -120,7 +121,7 @@ class MarkerGuard:
                 yield match
 
     def _as_text(self, text: str) -> list[int]:
-        """llama.cpp finds a tag in any text, so a text is cut just inside each one."""
+        """Tokenises plain text, cut just inside each tag, since llama.cpp finds tags anywhere."""
         tokens: list[int] = []
         start = 0
         while start < len(text):
@@ -133,7 +134,10 @@ class MarkerGuard:
 
     @cached_property
     def _continuation_lead(self) -> tuple[str, int]:
-        """Some vocabularies begin each text with a space, which a throwaway line break can take."""
+        """What to put before a text that continues another, and how many tokens that makes.
+
+        Some vocabularies begin each text with a space, which a throwaway line break can take.
+        """
         if self._tokenizer.decode(self._tokenizer.encode("a", False)) == "a":
             return "", 0
         return "\n", len(self._tokenizer.encode("\n", False))

@@ -1,4 +1,4 @@
-"""From a request's prompt to tokens, and to the form that its answer must take."""
+"""Turns a request's prompt into tokens, and finds the form that its answer must take."""
 
 import re
 from dataclasses import dataclass, replace
@@ -54,7 +54,7 @@ class PromptEncoder:
     """
 
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None = None) -> None:
-        """`chat_template` is the source of a template to use in place of the file's."""
+        """Chooses the templates. `chat_template` is the source of one that replaces the file's."""
         self._tokenizer = tokenizer
         own = tokenizer.chat_template if tokenizer.chat_template != "chatml" else None
         self._source = chat_template or own or tokenizer.tool_use_template or CHATML
@@ -96,7 +96,7 @@ class PromptEncoder:
         return self._plain_traits.fault()
 
     def render(self, request: GenerationRequest) -> str:
-        """The prompt as text. Like llama-server's, it lacks the BOS that tokenising adds."""
+        """Returns the prompt as text. Like llama-server's, it lacks the BOS that encoding adds."""
         tokenizer, prompt = self._tokenizer, request.prompt
         if isinstance(prompt, Chat):
             chat = self._render_chat(prompt, request)
@@ -106,6 +106,7 @@ class PromptEncoder:
         return text.removeprefix(tokenizer.spelling(tokenizer.bos)) if tokenizer.adds_bos else text
 
     def encode(self, request: GenerationRequest) -> tuple[tuple[int, ...], OutputSpec]:
+        """Returns the prompt's tokens, and the way to parse its answers. Raises ApiError."""
         tokenizer, prompt = self._tokenizer, request.prompt
         spec = OutputSpec(GENERIC, AnswerForm(is_structured=_is_structured(request)))
         if isinstance(prompt, tuple):
@@ -129,12 +130,16 @@ class PromptEncoder:
     def write_grammar(
         self, request: GenerationRequest, spec: OutputSpec, compile_grammar: CompileGrammar
     ) -> str | None:
-        """In llguidance's Lark syntax. Raises ApiError for a schema that cannot be enforced."""
+        """Returns the answer's grammar in Lark, or None if the answer is free.
+
+        Raises ApiError for a schema that cannot be enforced.
+        """
         controls = [marker.token for marker in self._tokenizer.markers.values()]
         writer = GrammarWriter(controls, self._tokenizer.end_tokens, compile_grammar)
         return writer.write(request, spec)
 
     def checked(self, tokens: tuple[int, ...], param: str) -> list[int]:
+        """Returns `tokens` if all are in the vocabulary, and otherwise raises ApiError."""
         if not all(0 <= token < self._tokenizer.size for token in tokens):
             raise ApiError(
                 f"Token ids in `{param}` must be 0 to {self._tokenizer.size - 1}.", param
@@ -151,7 +156,7 @@ class PromptEncoder:
         return [*self._encode_excerpts(infill), prefix, *before, suffix, *after, middle]
 
     def _encode_excerpts(self, infill: Infill) -> list[int]:
-        """As files of one repository, for the models that were trained on whole repositories."""
+        """Tokenises the excerpts, as files of one repository if the model was trained on those."""
         tokenizer = self._tokenizer
         if not infill.excerpts:
             return []
@@ -233,7 +238,7 @@ def _render_turns(
 
 
 def _today() -> Json:
-    """Without these, Llama 3.1's template tells the model that it is July 2024."""
+    """Returns today's date as arguments. Without them Llama 3.1's template says it is July 2024."""
     today = date.today()
     return {"date_string": f"{today:%d %b %Y}", "datetime": f"{today:%b %d %Y}"}
 
@@ -243,7 +248,7 @@ def _is_structured(request: GenerationRequest) -> bool:
 
 
 def _wants_thinking(chat: Chat, marks: ReasoningMarks | None) -> bool | None:
-    """None leaves it to the template."""
+    """Says whether the model is to reason. None leaves that to the template."""
     explicit = chat.template_arguments.get("enable_thinking")
     if isinstance(explicit, bool):
         return explicit
@@ -266,7 +271,10 @@ def _begin_answer(prompt: str, marks: ReasoningMarks, thinking: bool | None) -> 
 def _continue_answer(
     prompt: str, marks: ReasoningMarks | None, start: Start, begun: str, guard: Guard
 ) -> tuple[str, Start]:
-    """The begun text is the answer's own, unless it begins with a thought between its marks."""
+    """Adds the begun answer to the prompt, and says where that leaves the model.
+
+    The begun text is the answer's own, unless it begins with a thought between its marks.
+    """
     if marks is None or start is Start.IN_TEXT:
         return prompt + guard(begun), Start.IN_TEXT
     if begun.lstrip().startswith(marks.opener) and start is not Start.AFTER_THOUGHT:

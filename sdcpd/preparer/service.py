@@ -59,9 +59,9 @@ class _SupervisedTokenizer(LinearTokenizer):
 
 
 class Preparer:
-    """A fork server builds this, and its children answer a `PreparerClient`'s calls with it.
+    """The service that prepares one model's requests, and answers a `PreparerClient`'s calls.
 
-    Building it runs none of the template.
+    A fork server builds it, which runs none of the template, and its children do the work.
     """
 
     def __init__(self, path: str, context: int, chat_template: str | None) -> None:
@@ -77,6 +77,7 @@ class Preparer:
         self._format_name: str | None = None
 
     def warm_up(self, wanted: int) -> None:
+        """Does in the fork server the slow work that a child asked for, so that all inherit it."""
         if wanted & _WarmUp.TEMPLATE:
             self._format_name = self._encoder.format_name
         if wanted & _WarmUp.GRAMMARS and self._grammars is None:
@@ -88,7 +89,10 @@ class Preparer:
         return grammars
 
     def _ask_for_grammars(self) -> NoReturn:
-        """Tries here first, since a failure in the fork server would end plain chats too."""
+        """Asks the fork server to index the vocabulary, once this child has shown that it can.
+
+        A failure in the fork server would end plain chats too.
+        """
         try:
             with extra_time(INDEXING_S):
                 self._indexed_grammars()

@@ -23,7 +23,7 @@ MAX_CHARACTERS = 32 << 20
 
 
 class ChatTemplate:
-    """It is compiled when it is first rendered, so a broken one fails chat requests only."""
+    """A Jinja template that is compiled when first rendered, so a broken one fails only chats."""
 
     def __init__(self, source: str, bos: str, eos: str) -> None:
         self.source = source
@@ -40,7 +40,7 @@ class ChatTemplate:
         return sandbox.from_string(self.source)
 
     def render(self, turns: Sequence[Json], /, **arguments: Any) -> str:
-        """The template gets copies, so whatever it changes, the caller's values stay the same."""
+        """Renders a conversation. The template gets copies, so it cannot change the caller's."""
         variables = json.loads(json.dumps({**self._defaults, **arguments, "messages": turns}))
         with doing(Activity.RENDERING):
             try:

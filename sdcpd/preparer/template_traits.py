@@ -108,14 +108,14 @@ class TemplateTraits:
         self.structure = "\n".join([*self._renderings, *self.format.marks()])
 
     def _render(self, turns: Sequence[Json], **arguments: Any) -> str:
-        """Empty if the template refuses."""
+        """Renders a probe and remembers the text, which is empty if the template refuses."""
         with contextlib.suppress(ApiError):
             self._renderings.append(self.template.render(turns, **arguments))
             return self._renderings[-1]
         return ""
 
     def fault(self) -> str:
-        """Why the template is of no use for even the simplest chat. Empty if it is of use."""
+        """Returns why the template cannot render even the simplest chat, or "" if it can."""
         try:
             text = self.template.render([_USER])
         except ApiError as error:
@@ -141,7 +141,7 @@ class TemplateTraits:
         )
 
     def _find_format(self) -> tuple[OutputFormat, bool]:
-        """The format, and whether the template writes past calls in it correctly."""
+        """Returns the format, and whether the template writes past calls in it correctly."""
         for calls in (_CALLS, _CALLS[:1]):
             if found := format_of_calls(self._render_calls(calls), calls):
                 rendered = self._render_calls([_CALL_WITH_ESCAPES])
@@ -168,7 +168,7 @@ class TemplateTraits:
         return argument is not None and bool(self._render([_USER], **{argument: effort}))
 
     def _find_switch(self) -> tuple[Json, Json]:
-        """The arguments that turn thinking on, and those that turn it off."""
+        """Returns the arguments that turn thinking on, and those that turn it off."""
         usual = ({"enable_thinking": True}, {"enable_thinking": False})
         for on, off in (usual, *_OTHER_SWITCHES):
             with_on, with_off = self._render([_USER], **on), self._render([_USER], **off)
@@ -183,7 +183,7 @@ class TemplateTraits:
         return usual[0] | on, usual[1] | off
 
     def _names_effort(self, effort: str) -> bool:
-        """A template that prints whatever it is given takes any effort, but knows only some."""
+        """Says whether the template knows `effort`. One that merely prints it takes any."""
         is_named = any(quote + effort + quote in self.template.source for quote in "\"'")
         return is_named and self._takes_effort(effort)
 
@@ -194,7 +194,7 @@ class TemplateTraits:
         return min(reversed(self._efforts), key=lambda each: abs(_EFFORTS.index(each) - wanted))
 
     def with_generic_format(self) -> "TemplateTraits":
-        """These traits, as if the template knew nothing of tools."""
+        """Returns these traits as they would be if the template knew nothing of tools."""
         traits = copy.copy(self)
         traits.format = replace(GENERIC, reasoning=self.format.reasoning)
         traits.lists_tools = False
@@ -203,7 +203,7 @@ class TemplateTraits:
         return traits
 
     def thinking_arguments(self, thinking: bool | None, effort: str | None) -> Json:
-        """What a request's wishes are called in this template."""
+        """Returns the arguments that tell this template whether and how hard to think."""
         on, off = self._switch
         if thinking is False:
             return dict(off)

@@ -1,4 +1,4 @@
-"""From a chat's messages to the turns that its template is given."""
+"""Turns a chat's messages into the turns that its template is given."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ class TurnWriter:
         self._guard = guard
 
     def write(self, messages: Sequence[ChatMessage], definitions: Sequence[Json]) -> list[Json]:
-        """`definitions` are the tools, already guarded, for a template that cannot list them."""
+        """Returns the turns. `definitions` are guarded tools that the template cannot list."""
         if self._format.between_calls is None:
             messages = list(_one_call_a_turn(messages))
         names = {call.id: call.name for message in messages for call in message.tool_calls}
@@ -55,7 +55,7 @@ class TurnWriter:
         }
 
     def _with_reasoning_apart(self, message: ChatMessage) -> ChatMessage:
-        """Some clients send a past thought back inside the text, between its marks."""
+        """Moves into `reasoning` a past thought that a client has sent back inside the text."""
         marks = self._format.reasoning
         text = message.content.lstrip()
         if marks is None or not text.startswith(marks.opener):
@@ -102,7 +102,10 @@ class TurnWriter:
         )
 
     def _with_system_as_shown(self, turns: list[Json]) -> list[Json]:
-        """Many templates refuse or drop a second system message, and some have no such role."""
+        """Joins system messages, or makes them the user's, where the template would lose them.
+
+        Many templates refuse or drop a second system message, and some have no such role.
+        """
         if self._traits.shows_late_system:
             return turns
         leading = list(takewhile(lambda turn: turn["role"] == "system", turns))
@@ -153,7 +156,7 @@ def _one_call_a_turn(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
 
 
 def alternating(turns: Sequence[Json]) -> list[Json]:
-    """For templates that insist that the user and the assistant take turns.
+    """Joins turns, for templates that insist that the user and the assistant alternate.
 
     Neighbouring turns of one speaker are joined, and a user's text joins a result just before it.
     """

@@ -8,7 +8,7 @@ MAX_STOP_MARKERS = 1024
 
 
 def split_at_mark(text: str, marks: Sequence[str]) -> tuple[str, str | None, str]:
-    """What comes before the first mark, that mark, and what follows it.
+    """Returns what comes before the first mark, that mark, and what follows it.
 
     If there is none, the last part is the end of `text` that may yet grow into one.
     """
@@ -23,13 +23,13 @@ def split_at_mark(text: str, marks: Sequence[str]) -> tuple[str, str | None, str
 
 
 def split_at_tokens(mark: str, spellings: Iterable[str]) -> list[str]:
-    """The text of `mark` at the even places, and its special tokens at the odd ones."""
+    """Splits `mark` into its text, at the even places, and its special tokens, at the odd ones."""
     found = sorted((spelling for spelling in spellings if spelling in mark), key=len, reverse=True)
     return re.split(f"({'|'.join(map(re.escape, found))})", mark) if found else [mark]
 
 
 def stop_stand_in(index: int) -> str:
-    """Stands for a control token in text. It is a lone surrogate, which decoded text never has."""
+    """Returns a control token's stand-in: a lone surrogate, which decoded text never has."""
     return chr(0xDC00 + index)
 
 

@@ -8,6 +8,8 @@ from sdcpd.protocol.messages import LogitOptions
 
 @dataclass(frozen=True)
 class PreparedRequest:
+    """A request's tokens, its grammar and the way to parse its answers."""
+
     prompt: tuple[int, ...]
     prediction: tuple[int, ...]
     # The request's own, with the grammar and the banned tokens added. None if they change nothing.

@@ -22,7 +22,7 @@ class TokenPieces:
         self._starts = array("I", accumulate(map(len, pieces), initial=0))
 
     def piece(self, token: int, spells_markers: bool = False) -> bytes:
-        """The bytes that a token adds to the text. A control token adds none, unless spelled."""
+        """Returns the bytes that a token adds to the text: none for an unspelled control token."""
         if token in self._control_tokens and not spells_markers:
             return b""
         return self._pieces[self._starts[token] : self._starts[token + 1]]

@@ -21,12 +21,16 @@ log = logging.getLogger(__name__)
 
 
 class Observer(Protocol):
+    """A listener that is told how long an answer's tokens took to arrive."""
+
     def first_tokens(self, waited_s: float) -> None: ...
     def more_tokens(self, count: int, waited_s: float) -> None: ...
 
 
 @dataclass(frozen=True)
 class Token:
+    """One token of an answer, with where it came from."""
+
     id: int
     origin: Origin
     logprob: Logprob | None
@@ -43,7 +47,10 @@ class Step:
 
 
 class Answer:
-    """Its figures are final once `steps()` has ended."""
+    """A session's output, read as reasoning, text and calls.
+
+    Its figures are final once `steps()` has ended.
+    """
 
     def __init__(
         self,
@@ -71,6 +78,7 @@ class Answer:
         self._num_in_first_round = 0
 
     async def steps(self) -> AsyncIterator[Step]:
+        """Yields the answer as it is committed. Raises ApiError if the session fails."""
         try:
             async for output in self.generation.outputs():
                 self._note_arrival(len(output.tokens))
@@ -133,7 +141,10 @@ class Answer:
         return step
 
     def _released(self, pieces: list[Piece]) -> list[Piece]:
-        """Stop strings apply to the text alone: one must not cut a call or a thought in two."""
+        """Returns what may be sent of `pieces`, and gives each call its id.
+
+        Stop strings apply to the text alone: one must not cut a call or a thought in two.
+        """
         released = []
         for piece in pieces:
             if self.stops.matched:
@@ -151,7 +162,7 @@ class Answer:
         return [Piece("text", text)] if (text := self.stops.flush()) else []
 
     def timings(self) -> dict[str, float]:
-        """Named as llama-server names them, but for `failovers`, which is our own."""
+        """Returns the answer's figures under llama-server's names, and our own `failovers`."""
         decoding_s = self._last_token_at - self._first_token_at
         # The first round's tokens arrive as the clock starts, so they are no part of the rate.
         timed_tokens = max(0, self.num_tokens - self._num_in_first_round)
@@ -180,7 +191,7 @@ class Answer:
 
 
 def new_call_id(models_own: str) -> str:
-    """Unique, as the model's own id may not be. It ends in that one, for the next prompt."""
+    """Makes a unique id for a call. It ends in the model's own, which the next prompt needs."""
     if models_own:
         return f"call_{secrets.token_hex(8)}_{models_own}"
     return f"call_{secrets.token_hex(12)}"

@@ -31,7 +31,7 @@ class Scores:
 
 
 class Encoder(Protocol):
-    """Both methods raise ApiError, and stop working when they are cancelled.
+    """A loaded model that embeds or reranks. Its methods raise ApiError, and stop if cancelled.
 
     An input may have as many tokens as the context, or `max_tokens` if that is less. With
     `truncates` a longer one loses its end, and otherwise it is refused.

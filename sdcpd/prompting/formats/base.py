@@ -77,18 +77,18 @@ class OutputFormat(ABC):
 
     @abstractmethod
     def write_call(self, call: DecodedCall) -> str:
-        """One call, from its name on."""
+        """Writes one call, from its name on."""
 
     @abstractmethod
     def call_rule(self, lark: LarkWriter, name: str, arguments: Arguments) -> str:
-        """An expression for what `write_call` writes for one tool."""
+        """Returns an expression for what `write_call` writes for one tool."""
 
     @abstractmethod
     def parse_call(self, stream: OutputStream, form: AnswerForm) -> Parsing[None]:
         """Reads what `write_call` writes."""
 
     def marks(self) -> Iterator[str]:
-        """Every text in which the format may have a special token."""
+        """Yields every text in which the format may have a special token."""
         for each in fields(self):
             value = getattr(self, each.name)
             if isinstance(value, str) and each.name != "name":
@@ -97,6 +97,7 @@ class OutputFormat(ABC):
             yield from astuple(self.reasoning)
 
     def template_call_id(self, call_id: str) -> str:
+        """Returns a client's id for a call in the form that this format's templates take."""
         return call_id
 
     def adjusted_turn(self, turn: Json) -> Json:
@@ -112,9 +113,9 @@ class OutputFormat(ABC):
         return self.opener + self.before_name + written + self.closer
 
     def fitted_to(self, rendered: str, calls: Sequence[DecodedCall]) -> Self | None:
-        """This format with the white space of a template that has `rendered` the `calls`.
+        """Returns this format with the white space of a template that has `rendered` the `calls`.
 
-        None if the template writes them in any other way.
+        Returns None if the template writes them in any other way.
         """
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         elastic = {key: text for key, text in values.items() if "\n" in str(text)}
@@ -137,7 +138,7 @@ class OutputFormat(ABC):
     def start_rule(
         self, lark: LarkWriter, form: AnswerForm, text: str | None, call: str | None
     ) -> str:
-        """An expression for a whole answer.
+        """Returns an expression for a whole answer.
 
         `text` is the expression for structured text, and `call` that for a call to any tool.
         """
@@ -175,7 +176,7 @@ class OutputFormat(ABC):
         return f"{self._answer_opening(lark, form)} {body}"
 
     def _calls_opening(self, lark: LarkWriter, form: AnswerForm) -> str:
-        """Up to the name of the first call."""
+        """Returns an expression for an answer up to the name of its first call."""
         if form.must_call or form.is_structured:
             opening = lark.mark(self.opener + self.before_name)
         elif self.opener:
@@ -207,7 +208,7 @@ class OutputFormat(ABC):
         yield from self._parse_calls(stream, form)
 
     def _parse_up_to_text(self, stream: OutputStream, form: AnswerForm) -> Parsing[list[str]]:
-        """Returns the marks that the text is to be cleared of."""
+        """Reads any thought and the text's opener, and returns the marks to clear the text of."""
         marks = self.reasoning
         if marks is None:
             return []

@@ -1,4 +1,4 @@
-"""Which format a chat template teaches."""
+"""Finds out which format a chat template teaches."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ FORMATS_BY_SIGNS: tuple[OutputFormat, ...] = (
 
 
 def format_of_calls(rendered: str, calls: Sequence[DecodedCall]) -> OutputFormat | None:
-    """The format that writes `calls` just as a template has `rendered` them."""
+    """Returns the format that writes `calls` just as a template has `rendered` them, if any."""
     for candidate in FORMATS:
         if len(calls) == 1:
             candidate = replace(candidate, between_calls=None)
@@ -48,7 +48,7 @@ def format_of_calls(rendered: str, calls: Sequence[DecodedCall]) -> OutputFormat
 
 
 def format_by_signs(source: str, shows_calls: bool) -> OutputFormat | None:
-    """The format of a template that cannot be left to write past calls."""
+    """Finds the format of a template that cannot write past calls, by the signs in its source."""
     # One that shows calls in a way unknown to us may well use familiar words. DeepSeek R1's do show
     # them in R1's way, but drop or repeat the text beside them.
     candidates = (deepseek.DEEPSEEK_R1,) if shows_calls else FORMATS_BY_SIGNS

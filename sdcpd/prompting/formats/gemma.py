@@ -15,7 +15,7 @@ _OBJECT = ObjectSyntax("{", ":", "}")
 
 @dataclass(frozen=True, kw_only=True)
 class GemmaCalls(LiteralCalls):
-    """The quote is a token of its own, so strings have no escapes."""
+    """Calls in Gemma 4's literals. The quote is a token of its own, so strings have no escapes."""
 
     quote: str = '<|"|>'
 

@@ -18,6 +18,7 @@ _ANY_ARGUMENTS = schemas.Arguments({"type": "object"}, (ANY_OBJECT,))
 
 
 def argument_types(tool: Tool) -> ArgumentTypes:
+    """Returns the JSON types of a tool's arguments, by which a parser reads untyped values."""
     types = schemas.member_types(tool)
     others = tool.parameters.get("additionalProperties")
     if isinstance(others, dict) and others.get("type") == "string":
@@ -39,7 +40,10 @@ class GrammarWriter:
         self._compile = compile_grammar
 
     def write(self, request: GenerationRequest, spec: OutputSpec) -> str | None:
-        """None if the answer is free. Raises ApiError for what cannot be enforced."""
+        """Returns the grammar for a request's answer, or None if the answer is free.
+
+        Raises ApiError for what cannot be enforced.
+        """
         form = spec.form
         if not (form.is_structured or form.tools or form.reasoning_budget is not None):
             return None
@@ -98,7 +102,7 @@ class GrammarWriter:
     def _writable(
         self, spec: OutputSpec, tool: Tool, arguments: schemas.Arguments
     ) -> schemas.Arguments:
-        """`arguments`, or any arguments at all if the format cannot express these."""
+        """Returns `arguments`, or any arguments at all if the format cannot express these."""
         lark = self._new_lark(spec)
         try:
             self._compile(lark.grammar(spec.format.call_rule(lark, tool.name, arguments)))
@@ -109,6 +113,7 @@ class GrammarWriter:
 
 
 def _note_loosening(spec: OutputSpec, tool: Tool, what: str) -> None:
+    """Logs that a tool's schema is enforced only in part. Raises ApiError for a strict tool."""
     message = (
         f"The schema of the tool {tool.name!r} cannot be enforced whole "
         f"in this model's {spec.format.name} format: {what}"

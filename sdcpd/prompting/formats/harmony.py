@@ -30,7 +30,10 @@ _CONTENT_TYPES = (" json", f" {_CONSTRAIN}json", f" {_CONSTRAIN} json", f"{_CONS
 
 @dataclass(frozen=True, kw_only=True)
 class Harmony(OutputFormat):
-    """Models name the recipient after the channel, and templates before it. Both are allowed."""
+    """The Harmony format. Models name a recipient after the channel, and templates before it.
+
+    Both orders are allowed.
+    """
 
     def marks(self) -> Iterator[str]:
         yield from (_CHANNEL, _CONSTRAIN, _MESSAGE, _NEXT_MESSAGE)
@@ -52,7 +55,7 @@ class Harmony(OutputFormat):
         return self if any(header + each + body in rendered for each in _CONTENT_TYPES) else None
 
     def call_rule(self, lark: LarkWriter, name: str, arguments: Arguments) -> str:
-        """Unlike other formats' rules, this one holds the whole header."""
+        """Returns an expression for one call. Unlike other formats', it holds the whole header."""
         channel = lark.rule(f'{lark.mark(_CHANNEL)} ("commentary" | "analysis")')
         recipient = f"{literal(_RECIPIENT)} {literal(name)}"
         header = f"({recipient} {channel} | {channel} {recipient}) {_header_end(lark)}"
@@ -102,12 +105,15 @@ class Harmony(OutputFormat):
             has_header = True
 
     def parse_call(self, stream: OutputStream, form: AnswerForm) -> Parsing[None]:
-        """The name was in the header, so only the arguments are left."""
+        """Reads a call's arguments. Its name was in the header."""
         yield from copy_object(stream, stream.emit_json)
 
 
 def _tool_named_in(header: str, names: Collection[str]) -> str:
-    """A name may hold spaces, so only the list of tools tells it from the content type after it."""
+    """Returns the name of the tool that a header addresses.
+
+    A name may hold spaces, so only the list of tools tells it from the content type after it.
+    """
     name = header.partition(_RECIPIENT)[2].partition("<")[0]
     return name if name in names else name.removesuffix(" json").removesuffix(" ")
 

@@ -46,6 +46,8 @@ def copy_object(stream: OutputStream, receive: Callable[[str], None]) -> Parsing
 
 @dataclass(frozen=True, kw_only=True)
 class JsonCalls(OutputFormat):
+    """A format in which a call is its name, a mark and its arguments in JSON."""
+
     before_arguments: str = BEFORE_ARGUMENTS
     after_arguments: str = "}"
 

@@ -97,11 +97,11 @@ class LarkWriter:
         )
 
     def mark(self, mark: str) -> str:
-        """Exactly `mark`, with its special tokens as tokens."""
+        """Returns an expression for exactly `mark`, with its special tokens as tokens."""
         return self._spell(split_at_tokens(mark, self._mark_tokens))
 
     def text_then(self, text: str, mark: str) -> str:
-        """Text that fits the terminal expression `text`, up to and with the first `mark`."""
+        """Returns an expression for text that fits the terminal `text`, and the first `mark`."""
         lead, *rest = split_at_tokens(mark, self._mark_tokens)
         if text == ANY_TEXT and not rest and mark.rfind("\n") == 0:
             # Said line by line, this lets llguidance allow most tokens without trying each one.
@@ -120,17 +120,17 @@ class LarkWriter:
         return {self._mark_tokens[parts[1]] for parts in split if len(parts) > 1}
 
     def _silent_choices(self) -> list[str]:
-        """The control tokens that mean nothing in this format."""
+        """Returns a rule for the control tokens that mean nothing in this format, if any."""
         tokens = self._silent_tokens - set(self._mark_tokens.values())
         return [self.rule(f"<[{_id_ranges(tokens)}]>")] if tokens else []
 
     def opening(self, mark: str) -> str:
-        """What `OutputStream.skip_opening` reads."""
+        """Returns an expression for what `OutputStream.skip_opening` reads."""
         silent = [f"{choice}?" for choice in self._silent_choices()]
         return " ".join([*silent, self.text_then(SPACE, mark.lstrip())])
 
     def free_text(self, reserved: Iterable[str], then: str = "") -> str:
-        """Whatever the model likes, and then the mark `then` if there is one.
+        """Returns an expression for any text, and then the mark `then` if there is one.
 
         Of all tokens, only the control tokens that begin the `reserved` marks are left out.
         """
@@ -142,7 +142,7 @@ class LarkWriter:
         return f"{before} {self.text_then(ANY_TEXT, then) if then else text}"
 
     def thought(self, closer: str, budget: int | None) -> str:
-        """Free text of at most `budget` tokens, and then `closer`."""
+        """Returns an expression for free text of at most `budget` tokens, and then `closer`."""
         if budget is None:
             return self.free_text([], then=closer)
         if budget == 0:

@@ -23,6 +23,8 @@ MAX_VALUE_RULES = 4096
 
 @dataclass(frozen=True)
 class ObjectSyntax:
+    """The punctuation with which a format writes an object."""
+
     opener: str
     after_key: str
     closer: str
@@ -51,11 +53,11 @@ class LiteralCalls(OutputFormat):
 
     @abstractmethod
     def write_value(self, value: Any) -> str:
-        """An argument's value, as the format's templates write it."""
+        """Writes an argument's value as the format's templates do."""
 
     @abstractmethod
     def choice_rule(self, lark: LarkWriter, value: Any) -> str:
-        """An expression for the ways to write one given value."""
+        """Returns an expression for the ways to write one given value."""
 
     @abstractmethod
     def string_rule(self, lark: LarkWriter, alternative: Alternative) -> str: ...

@@ -23,7 +23,7 @@ _ID = f"[A-Za-z0-9]{{{_ID_LENGTH}}}"
 
 @dataclass(frozen=True, kw_only=True)
 class MistralCalls(JsonCalls):
-    """`[TOOL_CALLS]name[ARGS]{...}`"""
+    """Calls written as `[TOOL_CALLS]name[ARGS]{...}`."""
 
     opener: str = "[TOOL_CALLS]"
     before_arguments: str = "[ARGS]"
@@ -31,7 +31,10 @@ class MistralCalls(JsonCalls):
     between_calls: str | None = "[TOOL_CALLS]"
 
     def template_call_id(self, call_id: str) -> str:
-        """The id that the model wrote, if a client's id ends in one, so that the KV is reused."""
+        """Returns an id of nine letters and digits, the only kind that the templates take.
+
+        If the client's id ends in the one that the model wrote, it is that, so the KV is reused.
+        """
         ending = call_id.rpartition("_")[2]
         if re.fullmatch(_ID, ending):
             return ending
@@ -40,7 +43,7 @@ class MistralCalls(JsonCalls):
 
 @dataclass(frozen=True, kw_only=True)
 class MistralCallsWithIds(MistralCalls):
-    """`[TOOL_CALLS]name[CALL_ID]id[ARGS]{...}`"""
+    """Calls written as `[TOOL_CALLS]name[CALL_ID]id[ARGS]{...}`."""
 
     before_id: str = "[CALL_ID]"
 
@@ -61,7 +64,7 @@ class MistralCallsWithIds(MistralCalls):
 
 @dataclass(frozen=True, kw_only=True)
 class MistralListWithIds(MistralCalls):
-    """`[TOOL_CALLS][{"name": ..., "arguments": {...}, "id": ...}]`"""
+    """Calls written as `[TOOL_CALLS][{"name": ..., "arguments": {...}, "id": ...}]`."""
 
     before_id: str = ', "id": "'
     after_id: str = '"}'
@@ -74,7 +77,7 @@ class MistralListWithIds(MistralCalls):
         return f"{super().call_rule(lark, name, arguments)} {tail}"
 
     def parse_call(self, stream: OutputStream, form: AnswerForm) -> Parsing[None]:
-        """Clients need the id first and the model writes it last, so the call is held back."""
+        """Reads a whole call before emitting it: clients need the id first, and it comes last."""
         name, _ = yield from stream.take_until(self.before_arguments)
         parts: list[str] = []
         try:

@@ -32,13 +32,13 @@ class OutputParser:
         self._is_done = False
 
     def feed(self, token: int, data: bytes) -> list[Piece]:
-        """`data` is what the token prints, which for a control token is nothing."""
+        """Takes a token and the bytes that it prints, if any, and returns the new pieces."""
         if not self._is_done:
             self._stream.append(token, data)
         return self._resume()
 
     def finish(self) -> list[Piece]:
-        """Returns what was held back in case it became a mark."""
+        """Ends the output, and returns what was held back in case it became a mark."""
         self._stream.end()
         return self._resume()
 

@@ -21,7 +21,10 @@ _UNKNOWN_ESCAPE = r"\\[^xuU]"
 
 @dataclass(frozen=True, kw_only=True)
 class PythonCalls(LiteralCalls):
-    """The templates write a dict as JSON and a list as Python, so inside both are read anywhere."""
+    """Calls in Python's syntax.
+
+    The templates write a dict as JSON and a list as Python, so both spellings are read anywhere.
+    """
 
     quote: str = '"'
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ReasoningMarks:
+    """The marks that open and close one family's thoughts."""
+
     opener: str
     closer: str
     # Some models put marks round the answer too.
@@ -83,7 +85,7 @@ KNOWN_MARKS = (
 
 
 def find_marks(template_text: str, special_tokens: Container[str]) -> ReasoningMarks | None:
-    """By what a template says and writes, or else by the tokens that the model has."""
+    """Finds a model's marks by what its template says and writes, or else by its tokens."""
     for marks in KNOWN_MARKS:
         if (marks.sign or marks.opener) in template_text:
             return marks
@@ -94,6 +96,6 @@ def find_marks(template_text: str, special_tokens: Container[str]) -> ReasoningM
 
 
 def marks_for_prompt(prompt: str, usual: ReasoningMarks | None) -> ReasoningMarks | None:
-    """The marks of the thought that `prompt` has opened, if any, and otherwise the `usual` ones."""
+    """Returns the marks of the thought that `prompt` has opened, or else the `usual` ones."""
     candidates = (usual, *KNOWN_MARKS)
     return next((marks for marks in candidates if marks and marks.is_open_in(prompt)), usual)

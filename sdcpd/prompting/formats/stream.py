@@ -27,6 +27,8 @@ _LEAD = re.compile(f"{_SILENT_TOKEN}?[{WHITESPACE}]{{0,{MAX_LEADING_SPACE}}}")
 
 @dataclass(frozen=True)
 class Piece:
+    """A stretch of an answer that is all of one kind."""
+
     kind: Kind
     text: str  # for a call, the tool's name
     call_id: str = ""
@@ -86,7 +88,7 @@ class OutputStream:
             self._pieces.append(Piece(kind, text))
 
     def printed(self, text: str) -> str:
-        """Text from `copy_until`, with what each special token prints in place of its stand-in."""
+        """Returns `text` with what each special token prints in place of its stand-in."""
         return text.translate(self._elsewhere)
 
     def emit_call(self, name: str, call_id: str = "") -> None:
@@ -112,7 +114,7 @@ class OutputStream:
         yield
 
     def _comes_at(self, position: int, encoded: str) -> bool | None:
-        """None while it is too early to say."""
+        """Says whether a mark stands at `position`, or None while it is too early to tell."""
         text = self._unread[position : position + len(encoded)]
         if len(text) < len(encoded) and encoded.startswith(text) and not self._has_ended:
             return None
@@ -131,7 +133,7 @@ class OutputStream:
         return comes
 
     def skip_opening(self, mark: str) -> Parsing[bool]:
-        """Like `skip`, but a control token and a little white space may come first."""
+        """Reads `mark` as `skip` does, but lets a control token and a little space come first."""
         encoded = self._encoded(mark.lstrip())
         while True:
             lead = _LEAD.match(self._unread)
@@ -144,7 +146,7 @@ class OutputStream:
             yield
 
     def skip_space(self, characters: str = WHITESPACE) -> Parsing[None]:
-        """Returns once something else comes next."""
+        """Reads past `characters`, and returns once something else comes next."""
         self._unread = self._unread.lstrip(characters)
         while not self._unread:
             yield from self._wait()
@@ -170,7 +172,7 @@ class OutputStream:
             yield from self._wait()
 
     def take_until(self, *marks: str) -> Parsing[tuple[str, str]]:
-        """The text before the first of `marks`, and that mark."""
+        """Reads through the first of `marks`, and returns the text before it and that mark."""
         parts: list[str] = []
         mark = yield from self.copy_until(parts.append, *marks)
         return self.printed("".join(parts)), mark
@@ -179,7 +181,10 @@ class OutputStream:
         self._unread = self._encoded(mark) + self._unread
 
     def emit_until(self, kind: Kind, *marks: str) -> Parsing[str]:
-        """White space before a mark is only layout, so it is held back until something follows."""
+        """Emits the text before the first of `marks` as `kind`, and returns that mark.
+
+        White space before a mark is only layout, so it is held back until something follows.
+        """
         held: list[str] = []
 
         def receive(text: str) -> None:

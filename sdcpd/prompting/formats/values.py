@@ -31,12 +31,12 @@ class Alternative:
     definitions: Json
 
     def schema(self, *further: Json) -> Json:
-        """A schema that stands alone."""
+        """Returns a schema that stands alone, for the values that also fit `further`."""
         parts = [part for part in (*self.parts, *further) if part]
         return standalone({"allOf": parts} if parts else {}, self.definitions)
 
     def narrowed_to(self, kind: str) -> Json:
-        """A schema that stands alone, for the values of one type."""
+        """Returns a schema that stands alone, for the values of one type."""
         parts = [part for part in self.parts if part]
         if len(parts) > 1:
             return self.schema({"type": kind})
@@ -44,7 +44,7 @@ class Alternative:
 
     @property
     def types(self) -> frozenset[str]:
-        """Without "integer" where any number will do."""
+        """The JSON types that the value may have, without "integer" where any number will do."""
         types = types_of(self.schema())
         return types - {"integer"} if "number" in types else types
 
@@ -62,7 +62,7 @@ class Alternative:
         return [value for value in common if types_of({"const": value}) & types]
 
     def bounds(self, of: str) -> tuple[int, int | None]:
-        """The least and the most `Length` or `Items`."""
+        """Returns the least and the most `Length` or `Items`."""
         least = max(map(int, self.stated(f"min{of}")), default=0)
         return least, min(map(int, self.stated(f"max{of}")), default=None)
 
@@ -72,7 +72,7 @@ class _TooManyBranches(Exception):
 
 
 def alternatives_of(lark: LarkWriter, schema: Json) -> list[Alternative]:
-    """The ways to fit a schema that stands alone."""
+    """Returns the ways to fit a schema that stands alone."""
     body, definitions = split(schema)
     steps = iter(range(MAX_STEPS))
 
@@ -103,7 +103,7 @@ def alternatives_of(lark: LarkWriter, schema: Json) -> list[Alternative]:
 
 
 def raw_string(lark: LarkWriter, alternative: Alternative) -> str:
-    """A terminal expression for a string that is written without quotes or escapes."""
+    """Returns a terminal expression for a string that is written without quotes or escapes."""
     demands = [*_pattern_terminals(lark, alternative)]
     if (bounds := alternative.bounds("Length")) != (0, None):
         demands.append(f"/(?s:.){times(*bounds)}/")
@@ -120,7 +120,7 @@ def _pattern_terminals(lark: LarkWriter, alternative: Alternative) -> Iterator[s
 
 
 def _branches_of(pattern: str) -> list[list[str]]:
-    """The parts of each outermost alternative, since an anchor belongs to just one of those."""
+    """Splits a pattern into its outermost alternatives, since an anchor belongs to just one."""
     branches: list[list[str]] = [[]]
     depth = 0
     for part in _PATTERN_PART.findall(pattern):
@@ -133,7 +133,7 @@ def _branches_of(pattern: str) -> list[list[str]]:
 
 
 def _matching_whole_text(parts: list[str]) -> str:
-    """A schema's pattern may match anywhere, but a terminal must match the whole text."""
+    """Makes a pattern, which may match anywhere, match a whole text as a terminal must."""
     has_start, has_end = parts[:1] == ["^"], parts[-1:] == ["$"]
     inner = "".join(parts[has_start : len(parts) - has_end])
     inner = re.sub(r"\\.|[/\n]", lambda match: _LARK_ESCAPES.get(match[0], match[0]), inner)
@@ -150,7 +150,7 @@ def members_rule(
     other_key: str,
     may_be_empty: bool = True,
 ) -> str:
-    """An expression for an object's members, in any order.
+    """Returns an expression for an object's members, in any order.
 
     `member` makes the expression for one, out of that for its key and its value's schema.
     `other_key` is a terminal expression for the keys that the signature does not list.

@@ -31,6 +31,8 @@ _OTHER_KEY = r'/[^<>"\n]+/'
 
 @dataclass(frozen=True, kw_only=True)
 class XmlCalls(OutputFormat):
+    """A format in which each argument's key and value stand between marks."""
+
     # From the tool's name to the first key, or to the end of a call that has no arguments.
     before_first_key: str
     no_arguments: str
@@ -81,7 +83,7 @@ class XmlCalls(OutputFormat):
         return f"{literal(name)} {one_of(forms)}"
 
     def _value_rule(self, lark: LarkWriter, schema: Json) -> str:
-        """From the end of the key to the end of the value's closing tag."""
+        """Returns an expression from the end of a key to the end of its value's closing tag."""
         alternatives = alternatives_of(lark, schema)
         strings = [text for each in alternatives for text in self._strings(lark, each)]
         forms = []
@@ -162,7 +164,7 @@ def _refuse_constant(name: str) -> NoReturn:
 
 
 def _as_json(text: str, types: frozenset[str]) -> str:
-    """`text` itself if it is JSON of one of `types`, and otherwise the string that it spells."""
+    """Returns `text` itself if it is JSON of one of `types`, or else the string that it spells."""
     spelled = JSON_WORDS.get(text, text)
     try:
         value = json.loads(spelled, parse_constant=_refuse_constant)

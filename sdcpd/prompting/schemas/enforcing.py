@@ -30,7 +30,7 @@ class Arguments:
     signatures: tuple[Signature, ...]
 
     def json_rules(self, name: str) -> list[str]:
-        """Lark rules that define `name` as the arguments in JSON."""
+        """Returns Lark rules that define `name` as the arguments in JSON."""
         if all(signature.is_exact for signature in self.signatures):
             return ObjectRules(name, split(self.schema)[1]).write(self.signatures)
         return [f"{name}: {json_rule(self.schema)}"]
@@ -69,7 +69,7 @@ def _check_size(schema: Json, subject: str, param: str) -> None:
 
 
 def answer_rule(schema: Json, compile_grammar: CompileGrammar) -> str:
-    """A Lark expression for an answer that fits `schema`, with its members in the schema's order.
+    """Returns a Lark expression for an answer that fits `schema`, in the schema's order.
 
     Raises ApiError if any part of the schema cannot be enforced.
     """
@@ -88,7 +88,10 @@ def _object_schema(tool: Tool) -> Json:
 
 
 def arguments_of(tool: Tool, compile_grammar: CompileGrammar) -> Arguments:
-    """Raises ApiError for a strict tool whose schema cannot be enforced whole."""
+    """Returns as much of a tool's schema as can be enforced.
+
+    Raises ApiError if the schema is too large, or is strict and cannot be enforced whole.
+    """
     subject = f"The schema of the tool {tool.name!r}"
     _check_size(tool.parameters, subject, "tools")
     trials = _Trials(compile_grammar)
@@ -143,7 +146,7 @@ def _without_impossible_parts(
 
 
 def member_types(tool: Tool) -> dict[str, frozenset[str]]:
-    """The JSON types that each of a tool's listed arguments may have. It compiles nothing."""
+    """Returns the JSON types that each of a tool's listed arguments may have, without compiling."""
     types: dict[str, frozenset[str]] = {}
     for signature in _standalone_signatures(_object_schema(tool)):
         for name, schema in signature.members.items():

@@ -60,7 +60,7 @@ def _rank(keyword: str) -> int:
 
 
 def _with_keyword(kept: Json, keyword: str, value: object) -> Iterator[Json]:
-    """`kept` with the keyword itself, and then with its nearest weaker relative."""
+    """Yields `kept` with the keyword itself, and then with its nearest weaker relative."""
     if keyword == "additionalProperties" and "properties" not in kept:
         return  # alone, it would forbid the members that `properties` had listed
     yield kept | {keyword: value}

@@ -62,7 +62,7 @@ _PARTNERS = {
 
 
 def with_parts(schema: Json, change: Callable[[Schema], Schema]) -> Json:
-    """A copy of `schema` in which `change` has replaced each schema that it directly holds."""
+    """Returns a copy of `schema` in which `change` has replaced each schema directly inside."""
     changed = dict(schema)
     for keyword, value in schema.items():
         if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
@@ -75,7 +75,7 @@ def with_parts(schema: Json, change: Callable[[Schema], Schema]) -> Json:
 
 
 def all_parts(schema: Schema) -> Iterator[Json]:
-    """`schema` and every schema inside it. References are not followed."""
+    """Yields `schema` and every schema inside it. References are not followed."""
     waiting = [schema]
     while waiting:
         part = waiting.pop()
@@ -85,7 +85,7 @@ def all_parts(schema: Schema) -> Iterator[Json]:
 
 
 def definition_name(schema: Json) -> str | None:
-    """The member of `$defs` that a normalised schema refers to, if any."""
+    """Returns the name of the member of `$defs` that a normalised schema refers to, if any."""
     reference = schema.get("$ref")
     if isinstance(reference, str) and reference.startswith(DEFINITIONS):
         return reference.removeprefix(DEFINITIONS)
@@ -93,13 +93,13 @@ def definition_name(schema: Json) -> str | None:
 
 
 def split(schema: Json) -> tuple[Json, Json]:
-    """A normalised schema without its `$defs`, and those."""
+    """Splits a normalised schema into its body and its `$defs`."""
     body = dict(schema)
     return body, body.pop("$defs", {})
 
 
 def standalone(part: Schema, definitions: Json) -> Json:
-    """`part` with the definitions that it needs."""
+    """Returns `part` with the definitions that it needs."""
     if not isinstance(part, dict):
         return {} if part is True else {"allOf": [part]}
     needed: Json = {}
@@ -113,6 +113,7 @@ def standalone(part: Schema, definitions: Json) -> Json:
 
 
 def normalised(root: Json) -> Json:
+    """Returns a schema that permits what `root` does, in the one spelling described above."""
     names: dict[str, str] = {}
     targets: list[Schema] = []
 
@@ -139,7 +140,7 @@ def normalised(root: Json) -> Json:
 
 
 def _constraints_of(schema: Json) -> Json:
-    """Without annotations, and in the standard's words where OpenAPI has its own."""
+    """Returns `schema` without annotations, in the standard's words where OpenAPI has its own."""
     kept = {
         keyword: value
         for keyword, value in schema.items()
@@ -166,7 +167,7 @@ def _simplified(schema: Json) -> Json:
 
 
 def _target(root: Json, reference: object) -> Schema | None:
-    """What a JSON pointer into the same document points at. None for any other reference."""
+    """Returns what a JSON pointer into the same document points at. None for other references."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     target: Any = root

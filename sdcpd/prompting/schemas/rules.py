@@ -24,7 +24,7 @@ MAX_REORDERED_DEPTH = 12
 
 
 def json_rule(schema: Json) -> str:
-    """An expression for the JSON text of the values that fit `schema`."""
+    """Returns an expression for the JSON text of the values that fit `schema`."""
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE})
 
 
@@ -35,7 +35,7 @@ def any_order(
     repeated: str | None = None,
     may_be_empty: bool = True,
 ) -> list[str]:
-    """Rules that define `name` as members in any order, with a separator between them.
+    """Returns rules that define `name` as members in any order, with a separator between them.
 
     Each of `members` is an expression and whether it is required, and comes once at most.
     `repeated` may come any number of times. Of more than 64 members, the further required ones come
@@ -122,7 +122,7 @@ class ObjectRules:
         return f'"{{" {name} "}}"'
 
     def _value(self, schema: Json, depth: int) -> str:
-        """The name of a rule for `schema`. One that refers to itself finds its own name here."""
+        """Returns the name of a rule for `schema`. One that refers to itself gets its own name."""
         body = {keyword: value for keyword, value in schema.items() if keyword != "$defs"}
         key = json.dumps(body)
         if key not in self._names_by_schema:
@@ -135,7 +135,7 @@ class ObjectRules:
         return self._names_by_schema[key]
 
     def _reordered(self, schema: Json, types: frozenset[str], depth: int) -> str | None:
-        """None for a schema that says more than the rules written here could."""
+        """Returns an expression with members in any order, or None if it cannot say `schema`."""
         target = self._definitions.get(definition_name(schema) or "")
         if schema.keys() == {"$ref"} and isinstance(target, dict):
             return self._value(target, depth)
@@ -161,7 +161,7 @@ class ObjectRules:
 
 
 def value_rules(name: str, schema: Json) -> list[str]:
-    """Rules that define `name` as the JSON for one member of a signature."""
+    """Returns rules that define `name` as the JSON for one member of a signature."""
     return ObjectRules(name, split(schema)[1]).write_value(schema)
 
 
@@ -170,7 +170,7 @@ def _has_choice(signature: Signature) -> bool:
 
 
 def optional_members(schema: Json) -> list[str]:
-    """The members that `schema` itself lists and does not require."""
+    """Returns the members that `schema` itself lists and does not require."""
     members, required = schema.get("properties"), schema.get("required")
     if not isinstance(members, dict):
         return []

@@ -52,7 +52,7 @@ class _Form:
         return self.members.get(name, {} if self.others is None else self.others)
 
     def combined(self, other: "_Form") -> "_Form":
-        """The form of objects that fit both."""
+        """Returns the form of the objects that fit both this and `other`."""
         names = self.members | other.members
         stated = [form.others for form in (self, other) if form.others is not None]
         return _Form(
@@ -64,7 +64,7 @@ class _Form:
         )
 
     def signature(self) -> Signature | None:
-        """None if no object has this form."""
+        """Returns the finished signature, or None if no object has this form."""
         names = [*self.members, *sorted(self.required - self.members.keys())]
         members = {name: _all_of([self.schema_of(name)]) for name in names}
         forbidden = {name for name in names if members[name] is False}
@@ -99,7 +99,7 @@ def _listed(value: object) -> list[Schema]:
 
 
 def _own_form(schema: Json) -> _Form:
-    """What `schema` says itself, apart from its references and branches."""
+    """Returns what `schema` says itself, apart from its references and branches."""
     members = schema.get("properties")
     form = _Form(
         members if isinstance(members, dict) else {},
@@ -112,7 +112,7 @@ def _own_form(schema: Json) -> _Form:
 
 
 def signatures_of(schema: Json, definitions: Json) -> list[Signature]:
-    """One for each branch of `anyOf` and `oneOf` that an object can take."""
+    """Returns a signature for each branch of `anyOf` and `oneOf` that an object can take."""
     steps = iter(range(MAX_STEPS))
 
     def forms_of(part: Schema) -> list[_Form]:
@@ -144,7 +144,7 @@ def signatures_of(schema: Json, definitions: Json) -> list[Signature]:
 
 
 def _stated_types(schema: Json) -> frozenset[str]:
-    """What `type`, `const` and `enum` allow. Where they allow numbers, they allow integers."""
+    """Returns the types that `type`, `const` and `enum` allow. Numbers include integers."""
     stated = schema.get("type")
     types = TYPES.intersection(str(name) for name in _listed(stated) or [stated]) or TYPES
     if "number" in types:
@@ -156,7 +156,7 @@ def _stated_types(schema: Json) -> frozenset[str]:
 
 
 def types_of(schema: Json) -> frozenset[str]:
-    """The names of the JSON types that a value of this normalised schema may have."""
+    """Returns the names of the JSON types that a value of a normalised schema may have."""
     body, definitions = split(schema)
     steps = iter(range(MAX_STEPS))
 

@@ -36,7 +36,7 @@ def _tags_differ(one: Signature, other: Signature) -> bool:
 
 
 def _values(schema: Schema) -> list[object] | None:
-    """A list that holds every value that fits, if the schema has one."""
+    """Returns a list that holds every value that fits, if the schema has one."""
     if not isinstance(schema, dict):
         return None
     if "const" in schema:
@@ -49,7 +49,7 @@ def _values(schema: Schema) -> list[object] | None:
 
 
 def with_plain_unions(schema: Json) -> Json:
-    """`schema` is normalised."""
+    """Returns a normalised schema with `anyOf` for each `oneOf` whose branches cannot overlap."""
     definitions = split(schema)[1]
 
     def rewritten(part: Schema) -> Schema:

@@ -43,7 +43,7 @@ class _Tool(ToolFields, kw_only=True):
     input_schema: Json | None = None
 
     def read(self) -> Tool | None:
-        """None for a tool that only Anthropic's servers or models could use."""
+        """Returns the tool, or None for one that only Anthropic's servers or models could use."""
         if self.input_schema is not None:
             return replace(self.function(), parameters=self.input_schema)
         if self.type in (None, "custom"):

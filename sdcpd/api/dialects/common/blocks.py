@@ -1,4 +1,4 @@
-"""Responses and Messages both send an answer as blocks, each opened, added to and closed."""
+"""An answer as Responses and Messages send it: blocks, each opened, added to and closed."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from sdcpd.api.answers.answer import Answer
 
 @dataclass
 class ContentBlock:
+    """One run of text or of reasoning, or one call."""
+
     index: int
     kind: Literal["text", "reasoning", "call"]
     # A call's name and id. Its content is its arguments.
@@ -22,7 +24,7 @@ Change = tuple[Literal["open", "add", "close"], ContentBlock, str]
 
 
 async def changes(answer: Answer) -> AsyncIterator[Change]:
-    """What happens to which block, with the text that is added. One block is open at a time."""
+    """Yields what happens to which block, with the text added. One block is open at a time."""
     block: ContentBlock | None = None
     async for step in answer.steps():
         # Neighbouring pieces of one kind go out together. Each call has an id of its own.

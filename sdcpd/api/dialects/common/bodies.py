@@ -1,4 +1,4 @@
-"""From the bytes of a request's body to checked fields.
+"""Turns the bytes of a request's body into checked fields.
 
 Unknown fields are ignored and null means absent. A field that would change the answer and that we
 do not implement is refused by name.
@@ -49,7 +49,7 @@ T = TypeVar("T")
 
 
 def read_json(data: bytes, kind: type[T], refused: Refusals | None = None) -> T:
-    """`refused` adds to UNSUPPORTED."""
+    """Parses a body as `kind`. Raises ApiError, also for a field in `refused` or UNSUPPORTED."""
     try:
         # Python's parser, because it takes a BOM and the half surrogates that cut-off logs hold.
         fields = _mended(json.loads(data), MAX_DEPTH)
@@ -79,6 +79,7 @@ def refuse_unsupported(fields: Mapping[str, object], refused: Refusals) -> None:
 
 
 def _mended(value: Any, depth: int) -> Any:
+    """Replaces the lone surrogates in a JSON value. Raises ValueError if it is nested too deep."""
     if depth < 0:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
@@ -94,7 +95,7 @@ def _mended(value: Any, depth: int) -> Any:
 
 
 def _with_whole_numbers(value: Any) -> Any:
-    """Clients whose language has one type of number send 40.0 for 40."""
+    """Turns 40.0 into 40, for clients whose language has only one type of number."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, dict):

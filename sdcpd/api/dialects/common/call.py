@@ -40,10 +40,11 @@ class ApiCall(ABC):
         return error.body()
 
     def early_stream(self) -> EarlyStream:
+        """Returns the stream that keeps the client waiting while its model loads."""
         return EarlyStream(EVENTS, ": loading\n\n", self.early_failure)
 
     def early_failure(self, error: ApiError) -> str:
-        """What ends a stream that fails before its answer has begun."""
+        """Returns the text that ends a stream that fails before its answer has begun."""
         body = self.error_body(error)
         return as_event(body, is_named="type" in body)
 

@@ -39,7 +39,10 @@ class ConstraintFields(ReasoningFields, kw_only=True):
     guided_grammar: Source | None = None
 
     def constrained(self, request: GenerationRequest, schema: Json | None) -> GenerationRequest:
-        """`schema` is the one from the API's own field, which outranks the other schemas."""
+        """Returns `request` with the one constraint that is stated. Raises ApiError for several.
+
+        `schema` is the one from the API's own field, which outranks the other schemas.
+        """
         given = self.structured_outputs or _StructuredOutputs()
         if given.structural_tag:
             raise unsupported("`structured_outputs.structural_tag`", "structured_outputs")
@@ -77,7 +80,7 @@ def _parsed(schema: Json | str | None, param: str) -> Json | None:
 
 
 def _lark_regex(regex: str) -> str:
-    """Lark ends a regular expression at a slash or at the end of the line."""
+    """Writes a regular expression for Lark, which would end it at a slash or a line break."""
     escapes = {"/": r"\/", "\n": r"\n", "\r": r"\r"}
     escaped = re.sub(r"\\.|[/\n\r]", lambda match: escapes.get(match[0], match[0]), regex)
     return f"/{escaped}/"

@@ -48,7 +48,10 @@ class ReasoningFields(SamplingFields, kw_only=True):
     thinking_token_budget: Budget | None = None
 
     def with_reasoning(self, chat: Chat) -> Chat:
-        """Also adds the template's arguments. What `chat` says about reasoning is the default."""
+        """Returns `chat` with what these fields say of reasoning, and the template's arguments.
+
+        Where they say nothing, `chat` stays as it is.
+        """
         arguments = dict(self.chat_template_kwargs or {})
         if taken := {"messages", "tools", "self"} & arguments.keys():
             message = f"`chat_template_kwargs` may not set {min(taken)}."
@@ -79,7 +82,7 @@ class ReasoningFields(SamplingFields, kw_only=True):
         return [each for each in given if isinstance(each, ReasoningObject)]
 
     def _words(self, template_arguments: Json) -> list[str]:
-        """All that the request says, the word that decides first. A switch outranks an effort."""
+        """Returns all that is said of reasoning, the deciding word first. Switches beat efforts."""
         objects = self._objects()
         said = [
             template_arguments.get("enable_thinking"),

@@ -32,7 +32,7 @@ class ToolFields(Struct, kw_only=True, omit_defaults=True):
         return Tool(self.name or "", self.description or "", parameters, bool(self.strict))
 
     def custom(self, dropped: list[str]) -> Tool:
-        """The text becomes a function's one argument."""
+        """Returns a custom tool as a function, whose one argument is the text."""
         text: Json = {"type": "string"}
         nested = (self.format or {}).get("grammar")
         grammar = nested if isinstance(nested, dict) else self.format or {}
@@ -55,7 +55,7 @@ def custom_input(arguments: str) -> str:
 
 
 def parsed_arguments(arguments: str) -> Json:
-    """Empty for a call that has not got that far, or that the token limit cut short."""
+    """Decodes a call's arguments. They are empty if it is unfinished or was cut short."""
     try:
         parsed = json.loads(arguments)
     except (ValueError, RecursionError):
@@ -65,7 +65,7 @@ def parsed_arguments(arguments: str) -> Json:
 
 @dataclass(frozen=True)
 class ClientName:
-    """How the client knows a tool."""
+    """The name, kind and namespace by which the client knows a tool."""
 
     name: str
     kind: str = "function"
@@ -80,6 +80,8 @@ class ClientName:
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """The tools that an answer may call, and whether it must call one."""
+
     # The tools that may be called; None for all.
     names: tuple[str, ...] | None = None
     is_required: bool = False
@@ -116,6 +118,7 @@ class Toolbox:
         return f"You can now call this tool:\n{json.dumps(definition, ensure_ascii=False)}"
 
     def offered_in(self, chat: Chat, choice: ToolChoice, may_call_several: bool) -> Chat:
+        """Returns `chat` with the tools and the choice. Raises ApiError if they do not agree."""
         for name in choice.names or ():
             if name in self._deferred:
                 self._offered[name] = self._deferred.pop(name)
@@ -139,7 +142,7 @@ def left_out_tool(kind: str | None) -> str:
 
 
 def openai_tool_choice(given: str | Json | None) -> ToolChoice:
-    """Chat Completions nests a tool's name under its type, and Responses does not."""
+    """Reads `tool_choice`. Chat Completions nests a name under its type; Responses does not."""
 
     def name_in(choice: Any) -> str:
         kind = choice.get("type", "function")

@@ -1,4 +1,4 @@
-"""From the messages of any API, whose content comes in typed parts, to messages of plain text."""
+"""Turns the messages of any API, whose content comes in typed parts, into plain text."""
 
 import json
 import re
@@ -67,7 +67,7 @@ class Transcript:
         self._unread_in_newest_turn: str | None = None
 
     def text_of(self, content: Content) -> str:
-        """Reasoning is no part of it."""
+        """Returns the text of a message's content, without its reasoning."""
         if content is None or isinstance(content, str):
             return content or ""
         if isinstance(content, dict):
@@ -98,7 +98,7 @@ class Transcript:
         return "\n".join(filter(None, lines))
 
     def add(self, message: ChatMessage) -> None:
-        """`message` must be made of the text that was read since the last call."""
+        """Appends `message`, which must be made of the text that was read since the last call."""
         if message.role in ("assistant", "tool"):
             # Some clients pass on the images in a tool's result as a message from the user.
             self._follows_result = message.role == "tool"
@@ -115,6 +115,7 @@ class Transcript:
         self._messages.append(message)
 
     def messages(self) -> list[ChatMessage]:
+        """Returns the conversation. Raises ApiError if its newest turn holds more than text."""
         if self._unread_in_newest_turn:
             raise unsupported(f"Content of type {self._unread_in_newest_turn!r}", self._param)
         return self._messages

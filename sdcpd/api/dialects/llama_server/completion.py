@@ -79,6 +79,8 @@ class LineLimits:
 
 
 class NativeCompletion(ApiCall):
+    """A request to /completion, and its reply."""
+
     body_type: type[_Body] = _Body
 
     def __init__(self, data: bytes) -> None:
@@ -160,6 +162,6 @@ def _piece(answer: Answer, text: str, tokens: list[int]) -> Json:
 
 
 def _chosen(reply: Json, paths: list[str]) -> Json:
-    """A path such as `timings/prompt_n` becomes the name of a member."""
+    """Picks the members of `reply` that `paths` name, each under a path like `timings/prompt_n`."""
     flat = reply | {f"timings/{name}": value for name, value in reply["timings"].items()}
     return {path: flat[path] for path in paths if path in flat}

@@ -19,6 +19,8 @@ class _TokenizeBody(Struct):
 
 
 class Tokenize:
+    """A request to /tokenize, for a text or for a chat."""
+
     def __init__(self, data: bytes) -> None:
         body = read_json(data, _TokenizeBody)
         self.model = body.model

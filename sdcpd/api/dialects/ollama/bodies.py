@@ -35,6 +35,8 @@ LONGEST_KEEP_S = 1e9
 
 
 class Named(Struct, kw_only=True):
+    """The fields of every request that names a model."""
+
     model: str | None = None
     # Older clients use this spelling.
     name: str | None = None
@@ -47,6 +49,7 @@ class Named(Struct, kw_only=True):
         raise ApiError("model is required", "model")
 
     def keep_s(self) -> float | None:
+        """Returns `keep_alive` in seconds, which are infinite if it is negative or huge."""
         given = self.keep_alive
         if isinstance(given, str):
             if not _DURATION.fullmatch(given):
@@ -58,13 +61,15 @@ class Named(Struct, kw_only=True):
 
 
 class _Options(CommonFields, kw_only=True):
-    """Those that only say how to load a model, such as `num_ctx`, are left to the configuration."""
+    """A request's `options`. Those for loading, like `num_ctx`, are left to the configuration."""
 
     num_predict: int | None = None
     stop: StopStrings | None = None
 
 
 class GeneratingBody(Named, kw_only=True):
+    """The fields that /api/chat and /api/generate share."""
+
     format: Literal["json", ""] | Json | None = None
     think: bool | Word | None = None
     options: Json | None = None
@@ -72,7 +77,7 @@ class GeneratingBody(Named, kw_only=True):
     top_logprobs: Alternatives | None = None
 
     def read_prompt(self, dropped: list[str]) -> Prompt | None:
-        """None for a request that only loads or unloads its model."""
+        """Returns the prompt, or None for a request that only loads or unloads its model."""
         raise NotImplementedError
 
     def request(self, prompt: Prompt) -> GenerationRequest:

@@ -22,7 +22,7 @@ class _Body(Named, kw_only=True):
 
 
 class OllamaEmbed:
-    """Raises ApiError for a bad body. One without a text only loads its model."""
+    """A request to /api/embed, and its reply. One without a text only loads its model."""
 
     def __init__(self, data: bytes) -> None:
         body = read_json(data, _Body)
@@ -50,6 +50,8 @@ class OllamaEmbed:
 
 
 class OllamaEmbedOne(OllamaEmbed):
+    """A request to /api/embeddings, whose reply is a single vector."""
+
     async def reply(self, request: web.Request, encoder: Encoder) -> web.StreamResponse:
         result = await encoder.embed(self._texts[:1], self._truncates)
         return web.json_response({"embedding": result.vectors.ravel().tolist()})

@@ -21,7 +21,7 @@ NANOSECONDS_PER_MS = 1_000_000
 
 
 class OllamaCall(ApiCall):
-    """It has no requests if it only loads or unloads its model."""
+    """A call to /api/chat or /api/generate. One that only loads or unloads has no `requests`."""
 
     model: str
     body_type: type[GeneratingBody]
@@ -122,7 +122,7 @@ class OllamaGenerate(OllamaCall):
 
 
 def _whole_calls(pieces: list[Piece], answer: Answer) -> list[Json]:
-    """A call that the token limit cut short is left out, or the client would run it unfinished."""
+    """Returns the calls, but for one that was cut short, which the client would run unfinished."""
     calls = calls_in(pieces)
     if calls and answer.finish_reason == "length" and not parsed_arguments(calls[-1].arguments):
         calls.pop()

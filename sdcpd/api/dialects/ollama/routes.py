@@ -77,7 +77,7 @@ class OllamaRoutes:
         return web.json_response({"models": list(map(as_running, await self._library.loaded()))})
 
     async def _pull(self, request: web.Request) -> web.StreamResponse:
-        """The pull ends if its client leaves, and the next one goes on from there."""
+        """Pulls a model. If the client leaves the pull ends, and the next goes on from there."""
         body = await self._read_named(request)
         name = body.model_name()
         if body.stream is False:

@@ -124,6 +124,8 @@ class _Progress:
 
 
 class ChatCompletion(Choices):
+    """A request to /v1/chat/completions, and its reply."""
+
     id_prefix = "chatcmpl-"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"

@@ -44,6 +44,8 @@ class _Prediction(Struct):
 
 
 class ChoiceFields(CommonFields, kw_only=True):
+    """The fields that Chat Completions and Completions share."""
+
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     n_predict: Limit | None = None
@@ -56,7 +58,7 @@ class ChoiceFields(CommonFields, kw_only=True):
     token_origins: bool | None = None
 
     def choices(self, prompt: Prompt, top_logprobs: int | None) -> list[GenerationRequest]:
-        """They differ in their seeds alone, and the first has the request's own."""
+        """Returns a request for each choice. Only seeds differ, and the first has the client's."""
         if self.best_of not in (None, self.n or 1):
             raise ApiError("`best_of` is not supported unless it equals `n`.", "best_of")
         limits = ("max_completion_tokens", "max_tokens", "n_predict")
@@ -80,7 +82,10 @@ def _with_seed_of_choice(request: GenerationRequest, index: int) -> GenerationRe
 
 
 class Choices(ApiCall):
-    """Reads all its answers at once, so that each ends its session as soon as it is finished."""
+    """A call whose reply is a list of choices.
+
+    It reads all its answers at once, so that each ends its session as soon as it is finished.
+    """
 
     id_prefix: str
     whole_kind: str
@@ -99,11 +104,11 @@ class Choices(ApiCall):
 
     @abstractmethod
     def whole(self, index: int, answer: Answer, step: Step) -> Json:
-        """The members of a choice that hold its content."""
+        """Returns the members of a finished choice that hold its content."""
 
     @abstractmethod
     def chunk(self, index: int, answer: Answer, step: Step) -> Json:
-        """The same in a stream. The last chunk of a choice has an empty step."""
+        """Returns those members for one chunk of a stream. A choice's last has an empty step."""
 
     async def reply(
         self, request: web.Request, answers: list[Answer], model_name: str
@@ -173,7 +178,7 @@ class Choices(ApiCall):
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure cancels the rest, and is raised as it is, not in a group."""
+    """Runs `work` at once. The first failure cancels the rest, and is raised outside any group."""
     tasks = [asyncio.create_task(each) for each in work]
     try:
         return await asyncio.gather(*tasks)

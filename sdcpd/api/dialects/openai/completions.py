@@ -32,6 +32,8 @@ class _Body(ChoiceFields, kw_only=True):
 
 
 class TextCompletion(Choices):
+    """A request to /v1/completions, and its reply."""
+
     id_prefix = "cmpl-"
     whole_kind = "text_completion"
     chunk_kind = "text_completion"

@@ -36,7 +36,7 @@ class _CommonFields(Struct, kw_only=True):
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=MAX_INTEGER)] | None = None
 
     def cutting(self) -> tuple[bool, int | None]:
-        """Whether to cut, and to how many tokens if not to the context."""
+        """Returns whether to cut long inputs, and to how many tokens if not to the context."""
         count = self.truncate_prompt_tokens
         if count == 0:
             name = "truncate_prompt_tokens"
@@ -62,7 +62,7 @@ class _RerankBody(_CommonFields, kw_only=True):
 
 
 class EmbeddingsCall:
-    """Raises ApiError for a bad body. It holds only plain data, so it can be pickled."""
+    """A request to /v1/embeddings, and its reply. Like an `ApiCall`, it must be picklable."""
 
     def __init__(self, data: bytes) -> None:
         body = read_json(data, _EmbeddingsBody, _REFUSED)
@@ -87,7 +87,7 @@ class EmbeddingsCall:
 
 
 class RerankCall:
-    """Raises ApiError for a bad body. It holds only plain data, so it can be pickled."""
+    """A request to /v1/rerank, and its reply. Like an `ApiCall`, it must be picklable."""
 
     def __init__(self, data: bytes) -> None:
         body = read_json(data, _RerankBody, _REFUSED)
@@ -113,7 +113,7 @@ class RerankCall:
 
 
 def shortened(vectors: NDArray[np.float32], dimensions: int | None) -> NDArray[np.float32]:
-    """The first `dimensions` of each vector, normalised again. Raises ApiError."""
+    """Returns the first `dimensions` of each vector, normalised. Raises ApiError for too many."""
     width = vectors.shape[1]
     if dimensions is None or dimensions == width:
         return vectors

@@ -28,6 +28,8 @@ _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "custom_tool_call": "ctc"}
 
 
 class ResponsesCall(ApiCall):
+    """A request to /v1/responses, and its reply."""
+
     def __init__(self, data: bytes) -> None:
         body = read_json(data, ResponsesBody, _REFUSED)
         toolbox = Toolbox()
@@ -124,7 +126,7 @@ class ResponsesCall(ApiCall):
             yield "output_item.done", {"item": item}
 
     def _item(self, answer: Answer, block: ContentBlock, status: str) -> Json:
-        """An item that is in progress has no content yet."""
+        """Returns a block as an output item, which has no content while it is in progress."""
         is_whole = status != "in_progress"
         parts = [_part(block)] if is_whole else []
         members: Json
@@ -177,7 +179,7 @@ def _text_events(change: Change, where: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _echoed_settings(body: ResponsesBody) -> Json:
-    """A response repeats its request's settings, and must have a member for each."""
+    """Returns the request's settings as a response repeats them, with a member for each."""
     reasoning = body.reasoning if isinstance(body.reasoning, ReasoningObject) else ReasoningObject()
     format = {"type": "text"} | (body.format or {})
     if format["type"] == "json_schema":
@@ -204,7 +206,7 @@ def _echoed_settings(body: ResponsesBody) -> Json:
 
 
 def _sampling_used(answer: Answer) -> Json:
-    """These may have come from the operator's defaults."""
+    """Returns the sampling that an answer really has, which may be the operator's default."""
     sampling = answer.job.sampling
     options = answer.job.logit_options or LogitOptions()
     thousandths = {"temperature": sampling.temperature_milli, "top_p": sampling.top_p_milli}

@@ -25,6 +25,8 @@ _HOSTED_ITEMS = (
 
 
 class ResponsesTool(ToolFields, kw_only=True):
+    """A tool of any type in the Responses API, or a namespace of them."""
+
     type: str
     tools: "list[ResponsesTool] | None" = None
     execution: str | None = None
@@ -38,7 +40,7 @@ class ResponsesTool(ToolFields, kw_only=True):
         return self.type in ("function", "custom", "namespace", *client_tools.OPENAI)
 
     def flattened(self, dropped: list[str]) -> Iterator[tuple[Tool, ClientName, bool]]:
-        """Each tool that this stands for, with the client's name for it and if it is deferred."""
+        """Yields each tool in this one, the client's name for it, and whether it is deferred."""
         if not self.is_run_by_client():
             dropped.append(tools.left_out_tool(self.type))
         elif self.type == "namespace":
