@@ -155,7 +155,7 @@ def after_calls(calls, text="", reasoning=""):
 
 
 def longest_answer(asked, text):
-    """The longest start of `text` that the grammar takes for a whole answer."""
+    """Returns the longest start of `text` that the grammar takes for a whole answer."""
     tokens, grammar, length = asked.tokens_of(text), asked.grammar(), 0
     for count, token in enumerate(tokens, 1):
         if token in asked.tokenizer.end_tokens or not grammar.allows(token):
@@ -238,9 +238,16 @@ def test_a_tools_name_may_hold_all_that_a_request_allows(models, name):
         assert asked.allows(written) and asked.parse(written)[2][0].name == each
 
 
+def commentary_in(tokenizer, output):
+    """Returns what gpt-oss tells the user before a call, which it may even if it must call."""
+    header = r"(?:^|<\|start\|>assistant)<\|channel\|>commentary<\|message\|>"
+    found = re.search(header + r"(?s:(.*?))\s*<\|end\|>", tokenizer.decode(output))
+    return re.sub("|".join(map(re.escape, tokenizer.markers)), "", found[1]) if found else ""
+
+
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "GLM-4.7-Flash", "google-gemma-2-2b-it"])
 def test_whatever_the_grammar_allows_is_parsed_as_calls_that_fit_their_schemas(models, name):
-    """On a random walk that leans to what ends a value, so that it gets to the end of the calls."""
+    """Walks the grammar at random, leaning to what ends a value so that the calls get finished."""
     model = models(name, "user-defined")
     tool = Tool("edit", "", AWKWARD)
     asked = model.ask(Chat(QUESTION, (tool, TOOLS[1]), must_call=True, thinking=False))
@@ -266,7 +273,8 @@ def test_whatever_the_grammar_allows_is_parsed_as_calls_that_fit_their_schemas(m
         if output[-1] != tokenizer.eos:
             continue
         _, text, calls = asked.parse(output[:-1])
-        assert calls and (not text or name == GPT_OSS), tokenizer.decode(output)
+        expected = commentary_in(tokenizer, output) if name == GPT_OSS else ""
+        assert calls and text == expected, tokenizer.decode(output)
         for call in calls:
             arguments = json.loads(call.arguments)
             jsonschema.validate(arguments, AWKWARD if call.name == "edit" else {"maxProperties": 0})
@@ -332,7 +340,7 @@ def test_output_that_no_grammar_held_never_breaks_the_parser(models, name):
 
 
 def structure(model, text):
-    """The special tokens of a prompt that has `text` in every place that a request can fill."""
+    """Returns the special tokens of a prompt with `text` in every place that a request fills."""
     schema = {"type": "object", "properties": {text: {"type": "string", "description": text}}}
     call = ToolCall(text, text, json.dumps({text: text}))
     messages = (
@@ -461,13 +469,30 @@ def test_reasoning_is_set_apart_bounded_and_turned_off(models, name):
         assert asked.lark() is None and asked.parse("Hello!") == ("", "Hello!", [])
 
 
+# By `thinking`, the templates that put a thought before a begun answer. The others have none there.
+ALWAYS_OPEN_A_THOUGHT = {
+    *(QWEN35, "StepFun3.5-Flash", "deepseek-ai-DeepSeek-V3.1", "Cohere2MoE", "tencent-Hy3"),
+    *("IFM-K2-Horizon", "Apriel-1.6-15b-Thinker-fixed"),
+}
+OPEN_A_THOUGHT = {
+    None: {
+        *ALWAYS_OPEN_A_THOUGHT,
+        *(QWEN3, SMOLLM3, "GLM-4.6", GEMMA, "ByteDance-Seed-OSS", "upstage-Solar-Open-100B"),
+    },
+    True: {*ALWAYS_OPEN_A_THOUGHT, "Kimi-K3", "MiniMax-M3"},
+}
+
+
 @pytest.mark.parametrize("name", THOUGHTS)
-@pytest.mark.parametrize("thinking", [None, True])
+@pytest.mark.parametrize("thinking", OPEN_A_THOUGHT)
 def test_a_begun_answer_is_continued_as_an_answer(models, name, thinking):
     asked = models(name).ask(Chat(QUESTION, answer_start='{"a":', thinking=thinking))
     marks, turn = asked.spec.format.reasoning, asked.text.partition("Mend it.")[2]
     assert turn.endswith(marks.answer_opener + '{"a":')
-    assert marks.closer in turn.partition(marks.opener)[2] or marks.opener not in turn
+    if name in OPEN_A_THOUGHT[thinking]:
+        assert marks.closer in turn.partition(marks.opener)[2]
+    else:
+        assert marks.opener not in turn
     assert asked.parse(" 1}") == ("", " 1}", [])
 
 

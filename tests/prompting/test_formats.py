@@ -55,7 +55,7 @@ def plain(tmp_path_factory):
 
 
 def speaking(vocabulary, output_format, tool):
-    """A request that must call `tool`, as if the template had taught `output_format`."""
+    """Returns a request that must call `tool`, as if the template had taught `output_format`."""
     asked = ChatModel(vocabulary).ask(Chat(HELLO, (tool,), must_call=True))
     asked.spec = replace(asked.spec, format=replace(output_format, reasoning=None))
     return asked
@@ -71,8 +71,11 @@ def test_the_grammar_holds_calls_to_the_tools_and_the_choice(families, name):
     assert asked.allows('{"JSON": "is text too"}')
     assert not asked.allows(write([DecodedCall("other", {})]))
     assert not asked.allows(write([DecodedCall("note", {"text": 5})]))
-    if asked.spec.format.opener:
-        _, text, calls = asked.parse("Let me see.\n" + write(CALLS))
+    output = "Let me see.\n" + write(CALLS)
+    _, text, calls = asked.parse(output)
+    if name == "llama3":  # it has no opener, so a call can only be the whole answer
+        assert (text, calls) == (output, [])
+    else:
         assert text == "Let me see." and [json.loads(call.arguments) for call in calls] == [
             call.arguments for call in CALLS
         ]
@@ -128,9 +131,8 @@ class TestFormatsThatDoNotWriteJson:
             assert asked.allows(written), written
             assert json.loads(asked.parse(written)[2][0].arguments) == arguments
         for arguments in refused:
-            assert not asked.allows(output_format.write_calls([DecodedCall("f", arguments)])), (
-                arguments
-            )
+            written = output_format.write_calls([DecodedCall("f", arguments)])
+            assert not asked.allows(written), written
 
     def test_arguments_come_in_any_order_and_are_typed(self, plain, output_format):
         types = {"s": "string", "n": "integer", "b": "boolean", "o": ["string", "null"]}

@@ -50,7 +50,7 @@ class Judge:
         return bool(matcher.allowed()[self.tokenizer.eos])
 
     def sample(self, grammar, randomness):
-        """A random text of the grammar, or None if it grew long. A dead end raises."""
+        """Returns a random text of the grammar, or None if it grew long. A dead end raises."""
         matcher, tokens = self.compile(grammar), []
         closers = self.tokenizer.encode('"]},', False)
         for _ in range(150):

@@ -30,7 +30,7 @@ UNSPELLED = {
 
 
 def write_vocabulary(path, controls=(), tags=(), chat_template=None, suppressed=()):
-    """A file with the 256 bytes, a few merges and the given special tokens, and no weights."""
+    """Writes a file with the 256 bytes, a few merges and these special tokens, and no weights."""
     model = tokenizer_definition()["model"]
     kinds = dict.fromkeys(model["vocab"], TokenType.NORMAL)
     kinds |= dict.fromkeys(tags, TokenType.USER_DEFINED)
@@ -125,7 +125,7 @@ class Prompted:
         return pieces + parser.finish()
 
     def parse(self, output):
-        """The reasoning, the text and the calls, which must not depend on how the output is cut."""
+        """Returns the reasoning, text and calls, which must not depend on how `output` is cut."""
         results = [
             (joined(pieces, "reasoning"), joined(pieces, "text"), calls_in(pieces))
             for pieces in (self.pieces(output), self.pieces(output, byte_by_byte=True))
