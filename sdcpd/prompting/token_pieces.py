@@ -15,7 +15,6 @@ class TokenPieces:
     def __init__(
         self, pieces: Sequence[bytes], control_tokens: Iterable[int], end_tokens: Iterable[int]
     ) -> None:
-        self.size = len(pieces)
         self.end_tokens = tuple(end_tokens)
         self._control_tokens = frozenset(control_tokens)
         self._pieces = b"".join(pieces)
