@@ -11,7 +11,7 @@ from sdcpd.api.dialects.common.constraints import schema_in
 from sdcpd.api.dialects.common.fields import CommonFields, Limit, StopStrings
 from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolChoice, ToolFields
-from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, Part, Transcript
+from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
 
@@ -20,7 +20,7 @@ class _Message(Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[Part]
 
-    def add_to(self, transcript: Transcript) -> None:
+    def add_to(self, transcript: ChatTranscript) -> None:
         blocks = [Part("text", self.content)] if isinstance(self.content, str) else self.content
         for result in (block for block in blocks if block.type == "tool_result"):
             text = transcript.text_of(result.content)
@@ -79,7 +79,7 @@ class MessagesBody(CommonFields, kw_only=True):
 
     def read(self, dropped: list[str]) -> GenerationRequest:
         toolbox = self._toolbox(dropped)
-        messages = self._messages(Transcript("messages", toolbox, dropped))
+        messages = self._messages(ChatTranscript("messages", toolbox, dropped))
         # In this API, a last turn of the assistant is the start of the answer.
         is_begun = messages[-1].role == "assistant" and not messages[-1].tool_calls
         answer_start = messages.pop().content if is_begun else ""
@@ -111,7 +111,7 @@ class MessagesBody(CommonFields, kw_only=True):
                 dropped.append(tools.left_out_tool(fields.type))
         return toolbox
 
-    def _messages(self, transcript: Transcript) -> list[ChatMessage]:
+    def _messages(self, transcript: ChatTranscript) -> list[ChatMessage]:
         if system := transcript.text_of(self.system):
             transcript.add(ChatMessage("system", system))
         for message in self.messages:

@@ -48,7 +48,7 @@ class Part(Struct):
 Content = str | Sequence[Part] | Json | None
 
 
-class Transcript:
+class ChatTranscript:
     """Collects a conversation, and notes in `dropped` whatever it leaves out.
 
     The model reads only text. Anything else in the user's newest message is refused, since the

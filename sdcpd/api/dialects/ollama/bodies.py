@@ -12,7 +12,7 @@ from sdcpd.api.dialects.common.bodies import checked, refuse_unsupported
 from sdcpd.api.dialects.common.fields import CommonFields, StopStrings
 from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import Toolbox, ToolChoice
-from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, Part, Transcript
+from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api.dialects.openai.chat import ChatTool
 from sdcpd.api.dialects.openai.choices import Alternatives
 from sdcpd.api_errors import ApiError, unsupported
@@ -138,7 +138,7 @@ class _Message(Struct):
     tool_name: str | None = None
     tool_call_id: str | None = None
 
-    def text(self, transcript: Transcript) -> str:
+    def text(self, transcript: ChatTranscript) -> str:
         images = [Part("image") for _ in self.images or ()]
         return transcript.text_of([Part("text", self.content or ""), *images])
 
@@ -180,7 +180,7 @@ class ChatBody(GeneratingBody, kw_only=True):
         toolbox = Toolbox()
         for tool in self.tools or ():
             tool.add_to(toolbox, dropped)
-        transcript = Transcript("messages", toolbox, dropped)
+        transcript = ChatTranscript("messages", toolbox, dropped)
         calls = _Calls()
         for message in self.messages:
             transcript.add(_read(message, message.text(transcript), calls))

@@ -11,7 +11,7 @@ from sdcpd.api.answers.answer import Answer, Step, calls_in, joined
 from sdcpd.api.dialects.common import tools
 from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
-from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, Part, Transcript
+from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api.dialects.openai.choices import Alternatives, ChoiceFields, Choices
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Chat, ChatMessage, Json, ToolCall
@@ -48,7 +48,7 @@ class _Message(Struct):
     reasoning_content: str | None = None
     reasoning: str | Json | None = None
 
-    def read(self, transcript: Transcript) -> ChatMessage:
+    def read(self, transcript: ChatTranscript) -> ChatMessage:
         role = "tool" if self.role == "function" else self.role
         reasoning = self.reasoning if isinstance(self.reasoning, str) else None
         return ChatMessage(
@@ -91,7 +91,7 @@ class _Body(ChoiceFields, kw_only=True):
     def chat(self, toolbox: Toolbox, dropped: list[str]) -> Chat:
         for tool in self.tools or ():
             tool.add_to(toolbox, dropped)
-        transcript = Transcript("messages", toolbox, dropped)
+        transcript = ChatTranscript("messages", toolbox, dropped)
         for message in self.messages:
             transcript.add(message.read(transcript))
         chat = Chat(tuple(transcript.messages()))

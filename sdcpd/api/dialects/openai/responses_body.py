@@ -12,7 +12,7 @@ from sdcpd.api.dialects.common import client_tools, tools
 from sdcpd.api.dialects.common.constraints import schema_in
 from sdcpd.api.dialects.common.fields import CommonFields, Limit
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
-from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, Part, Transcript
+from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api_errors import ApiError, unsupported
 from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
 
@@ -123,7 +123,7 @@ class _Reader:
     def __init__(self, toolbox: Toolbox, dropped: list[str]) -> None:
         self._toolbox = toolbox
         self._dropped = dropped
-        self._transcript = Transcript("input", toolbox, dropped)
+        self._transcript = ChatTranscript("input", toolbox, dropped)
 
     def messages(self, items: list[_Item]) -> tuple[ChatMessage, ...]:
         for item in items:
