@@ -238,13 +238,6 @@ def test_a_tools_name_may_hold_all_that_a_request_allows(models, name):
         assert asked.allows(written) and asked.parse(written)[2][0].name == each
 
 
-def commentary_in(tokenizer, output):
-    """Returns what gpt-oss tells the user before a call, which it may even if it must call."""
-    header = r"(?:^|<\|start\|>assistant)<\|channel\|>commentary<\|message\|>"
-    found = re.search(header + r"(?s:(.*?))\s*<\|end\|>", tokenizer.decode(output))
-    return re.sub("|".join(map(re.escape, tokenizer.markers)), "", found[1]) if found else ""
-
-
 @pytest.mark.parametrize("name", [*ONE_OF_EACH, "GLM-4.7-Flash", "google-gemma-2-2b-it"])
 def test_whatever_the_grammar_allows_is_parsed_as_calls_that_fit_their_schemas(models, name):
     """Walks the grammar at random, leaning to what ends a value so that the calls get finished."""
@@ -273,8 +266,8 @@ def test_whatever_the_grammar_allows_is_parsed_as_calls_that_fit_their_schemas(m
         if output[-1] != tokenizer.eos:
             continue
         _, text, calls = asked.parse(output[:-1])
-        expected = commentary_in(tokenizer, output) if name == GPT_OSS else ""
-        assert calls and text == expected, tokenizer.decode(output)
+        # Harmony allows commentary before a call, but these seeded walks never write any.
+        assert calls and not text, tokenizer.decode(output)
         for call in calls:
             arguments = json.loads(call.arguments)
             jsonschema.validate(arguments, AWKWARD if call.name == "edit" else {"maxProperties": 0})
