@@ -50,6 +50,8 @@ class ProposalLoop:
     ) -> None:
         self.is_drafting = False
         self._assignment = assignment
+        # Whether the verifier can decode alone, and takes rows within a proposal.
+        self._has_extensions = assignment.x_boot is not None
         self._builder = builder
         self._controller = controller
         self._verifier = verifier
@@ -64,13 +66,12 @@ class ProposalLoop:
 
     async def run(self) -> None:
         """Returns when the verifier needs no more drafts; raises Problem if it refuses ours."""
-        may_skip = self._assignment.verifier_can_decode_alone
         goes_on = True
         self.is_drafting = True
         await self._builder.restore()
         while goes_on:
             self.is_drafting = True
-            draft = await self._builder.draft(self._m_cap, may_be_empty=may_skip)
+            draft = await self._builder.draft(self._m_cap, may_be_empty=self._has_extensions)
             self.is_drafting = False
             try:
                 if draft.steps:
@@ -108,7 +109,7 @@ class ProposalLoop:
     async def _send(self, draft: Draft) -> tuple[Proposal, Verdict]:
         assignment = self._assignment
         rows = inline_rows = None
-        if draft.rows and assignment.x_takes_rows:
+        if draft.rows and self._has_extensions:
             inline_rows = draft_rows.write_sparse(draft.rows)
         elif draft.rows:
             suffix = f"{assignment.epoch}.{self._round + 1}.{self._random.randbytes(8).hex()}"

@@ -14,6 +14,7 @@ from sdcpd.drafter.cohort import Cohort
 from sdcpd.drafter.controller import Controller
 from sdcpd.drafter.draft_builder import DraftBuilder
 from sdcpd.drafter.draft_model import DraftModel, SiblingModel
+from sdcpd.drafter.fixed_controller import FixedController
 from sdcpd.drafter.general_model import GeneralModel
 from sdcpd.drafter.lookup import EarlierOutputs, as_passage
 from sdcpd.drafter.mtp_head import MtpHead
@@ -180,7 +181,7 @@ class Drafter:
         elif len(self._work) >= 2 * self._max_sessions:
             raise Problem(Code.UNAVAILABLE, "the drafter has no room for another session")
 
-        controller = Controller(self._stats, contract.rule, PassCosts(assignment.x_pass_us))
+        controller = self._controller_for(assignment)
         predicted = [token for token in assignment.x_prediction or () if token < width]
         passages = self._earlier.of(contract.scope) + as_passage(prompt, predicted)
         builder = DraftBuilder(
@@ -216,6 +217,11 @@ class Drafter:
             raise Problem(Code.UNUSABLE, "the assignment is for another drafter")
         if contract.drafters and self._base_status.x_model not in contract.drafters:
             raise Problem(Code.BAD_CONTRACT, "the contract does not permit this drafter's model")
+
+    def _controller_for(self, assignment: Assignment) -> Controller:
+        parts = (self._stats, assignment.contract.rule, PassCosts(assignment.x_pass_us))
+        fixed = assignment.x_fixed_draft
+        return FixedController(*parts, fixed) if fixed else Controller(*parts)
 
     def _translates_for(self, contract: Contract) -> bool:
         return self._base_status.x_tokenizer not in (None, contract.tokenizer)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from sdcpd.protocol.messages import LogitOptions, Sampling
+from sdcpd.protocol.messages import FixedDraft, LogitOptions, Sampling
 
 Json = dict[str, Any]
 
@@ -96,6 +96,7 @@ class GenerationRequest:
     ignores_end: bool = False
     prediction: str = ""
     speculative: bool = True
+    fixed_draft: FixedDraft | None = None
     uses_cache: bool = True
     is_from_ollama: bool = False
 

@@ -1,7 +1,7 @@
 """The messages of section 5.2. Members that start with `x_` are our extensions."""
 
 from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -48,7 +48,7 @@ class Phase(IntEnum):
 
 
 class Origin(IntEnum):
-    """Of a committed token."""
+    """Where a committed token came from."""
 
     VERIFIER = 0
     DRAFT = 1
@@ -61,7 +61,7 @@ class StatusRole(IntEnum):
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """An absent member is None, never its default value, so a contract re-encodes as it came."""
+    """The base of all messages. An absent member is None, so a contract re-encodes as it came."""
 
 
 class Sampling(Message, frozen=True, kw_only=True):
@@ -85,6 +85,13 @@ class LogitOptions(Message, frozen=True, kw_only=True):
     grammar: str | None = None
     # Asks for each token's log-probability, with this many alternatives.
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+
+
+class FixedDraft(Message, frozen=True, kw_only=True):
+    """Our extension: has a drafter draft this many tokens from one source, whatever they cost."""
+
+    source: Literal["model", "lookup"]
+    length: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
 
 
 class Logprob(Message, frozen=True, kw_only=True):
@@ -157,7 +164,7 @@ class SessionState(Message, frozen=True, kw_only=True):
     # In the answer to a SelfDecode: the output from its round onwards.
     x_tokens: Tokens | None = None
     x_load: Percent | None = None
-    # In the answer to a SessionOpen. It also says that the verifier takes polls with `quiet`.
+    # In the answer to a SessionOpen.
     x_counts: Counts | None = None
 
 
@@ -184,13 +191,9 @@ class Assignment(Message, frozen=True, kw_only=True):
     # What the client expects the output to be, for lookup.
     x_prediction: Tokens | None = None
     x_shaping: LogitOptions | None = None
-    # Whether the verifier takes `x_rows` in place of `q_rows`.
-    x_takes_rows: bool | None = None
-
-    @property
-    def verifier_can_decode_alone(self) -> bool:
-        """Whether it has the self-decode route. On the wire, `x_pass_us` is the sign of that."""
-        return self.x_pass_us is not None
+    x_fixed_draft: FixedDraft | None = None
+    # A copy of the verifier's, so that the drafter has the same sign of its extensions.
+    x_boot: Id | None = None
 
 
 class Totals(Message, frozen=True, kw_only=True):
@@ -210,7 +213,8 @@ class Status(Message, frozen=True, kw_only=True):
     accept_milli: Milli | None = None
     cache_mbps: Uint | None = None
     ttl_ms: Uint
-    # New with every start, which reveals a restart that was quicker than `ttl_ms`.
+    # The one sign that a peer has sdcpd's extensions: the extra routes, rule 192, quiet polls and
+    # `x_rows`. It is new with every start, which reveals a restart quicker than `ttl_ms`.
     x_boot: Id | None = None
     x_pid: Uint32 | None = None
     x_name: Uri | None = None
@@ -230,8 +234,6 @@ class Status(Message, frozen=True, kw_only=True):
     x_pass_us: PassTimes | None = None
     x_sessions: Positive | None = None
     x_takes_drafts: bool | None = None
-    # Verifiers: whether a proposal may hold `x_rows` in place of `q_rows`.
-    x_takes_rows: bool | None = None
     # Verifiers: passes so far that served more than one session.
     x_shared_passes: Uint | None = None
     x_totals: Totals | None = None
@@ -245,12 +247,6 @@ class Status(Message, frozen=True, kw_only=True):
     # How long the current forward pass has been running, and all passes so far.
     x_pass_ms: Uint | None = None
     x_model_ms: Uint | None = None
-
-    @property
-    def knows_only_the_spec(self) -> bool:
-        """A peer that sends none of our members cannot be expected to know rule 192."""
-        extensions = (name for name in self.__struct_fields__ if name.startswith("x_"))
-        return all(getattr(self, name) is None for name in extensions)
 
 
 class Proposal(Message, frozen=True, kw_only=True):

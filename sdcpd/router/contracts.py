@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from sdcpd.protocol.ladder import M_MAX
-from sdcpd.protocol.messages import Action, Contract, LogitOptions, Rule, Sampling
+from sdcpd.protocol.messages import Action, Contract, FixedDraft, LogitOptions, Rule, Sampling
 from sdcpd.protocol.sampling import is_greedy
 
 # The length of a draft is really decided by the drafter's Controller. The ladder is a safety net
@@ -34,6 +34,7 @@ class Job:
     # None to share nothing with other sessions, and leave nothing for them.
     scope: bytes | None
     speculative: bool = True
+    fixed_draft: FixedDraft | None = None
     prediction: tuple[int, ...] = ()
     logit_options: LogitOptions | None = None
 

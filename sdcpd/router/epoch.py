@@ -10,12 +10,14 @@ from sdcpd.clock import now
 from sdcpd.protocol.messages import (
     Action,
     Assignment,
+    Counts,
     Event,
     Output,
     Phase,
     Resume,
     SessionOpen,
     SessionState,
+    StatusRole,
 )
 from sdcpd.protocol.problems import Code, Problem, to_base64url
 from sdcpd.router.contracts import SELF_DECODE_TOKENS
@@ -117,7 +119,7 @@ class EpochRunner:
         )
         state = await self.verifier.open(request)
         generation.note_opened(self.verifier)
-        if state.x_counts is None:
+        if not self.verifier.instance.has_extensions:
             await first_of(self._poll_for_output(), self._assign_drafters(state))
             return
         # The log is in this process, so taking rounds from it spares each of them an exchange.
@@ -125,7 +127,7 @@ class EpochRunner:
         while len(generation.delivered) < state.committed and generation.stage not in ENDS:
             self._deliver(await self.verifier.poll(len(generation.delivered)))
         self._num_confirmed = state.committed
-        with generation.following_log(state.x_counts, self._on_progress):
+        with generation.following_log(state.x_counts or Counts(), self._on_progress):
             await first_of(self._poll_for_end(), self._assign_drafters(state))
 
     async def _poll_for_output(self) -> None:
@@ -176,6 +178,9 @@ class EpochRunner:
             if not (generation.job.speculative and status.x_takes_drafts):
                 return None
             excluded |= {uri for uri, count in generation.strikes.items() if count >= MAX_STRIKES}
+        if (fixed := generation.job.fixed_draft) and fixed.source == "model":
+            drafters = self._registry.of_role(StatusRole.DRAFTER)
+            excluded |= {each.uri for each in drafters if each.status.x_step_us is None}
         return self._registry.choose_drafter(generation.contract, excluded, status.x_pass_us)
 
     async def _draft_with(self, drafter: Instance, state: SessionState) -> SessionState:
@@ -236,7 +241,8 @@ class EpochRunner:
             x_vocab=self._vocabulary_size,
             x_pass_us=verifier.status.x_pass_us,
             x_sessions=verifier.status.x_sessions,
-            x_takes_rows=verifier.status.x_takes_rows,
+            x_boot=verifier.status.x_boot,
+            x_fixed_draft=generation.job.fixed_draft,
             x_shaping=generation.job.logit_options,
             x_prediction=generation.job.prediction or None,
         )

@@ -63,11 +63,11 @@ class Instance:
 
     @property
     def has_extensions(self) -> bool:
-        """Whether it has sdcpd's extra routes. On the wire, `x_boot` is the sign of that."""
+        """Whether it has all of sdcpd's extensions. Any other peer gets the spec's alone."""
         return self.status.x_boot is not None
 
     def knows_rule(self, rule: int) -> bool:
-        return rule != Rule.KEYED or not self.status.knows_only_the_spec
+        return rule != Rule.KEYED or self.has_extensions
 
 
 def speed_up_of(drafter: Status, pass_us: Sequence[int] | None) -> float:

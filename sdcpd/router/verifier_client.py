@@ -85,7 +85,7 @@ class VerifierClient(ABC):
         return output
 
     async def poll_quietly(self, start: int) -> Output:
-        """Waits a while for the session's end. Only for a verifier that has said that it can."""
+        """Waits a while for the session's end. Only a verifier with our extensions can."""
         return await self._ask(Output, "GET", f"{self._path}/output?from={start}&quiet=1")
 
     async def set_profile(self, profile: Sampling, num_delivered: int) -> None:

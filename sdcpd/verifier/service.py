@@ -119,7 +119,6 @@ class Verifier:
             x_live_tokens=sum(len(slot.tokens) for slot in scheduler.pool.slots),
             x_live_hits=scheduler.pool.num_hits,
             x_sessions=self._max_sessions,
-            x_takes_rows=True,
             x_shared_passes=scheduler.num_shared_passes,
             x_totals=self._context.tally.totals(),
         )

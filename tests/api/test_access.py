@@ -8,7 +8,7 @@ import pytest
 
 from sdcpd.transport.certificates import Authority
 from sdcpd.transport.identity import Identity, Role
-from tests.support.daemon import Daemon, sdcpd, user_says, wait_for
+from tests.support.daemon import BY_LOOKUP, Daemon, sdcpd, user_says, wait_for
 
 PAGE = "https://chat.example"
 
@@ -71,6 +71,7 @@ def test_no_kv_or_drafted_text_passes_between_keys(keyed):
             "messages": user_says("a shared start " * 20),
             "temperature": 0,
             "max_tokens": 40,
+            **BY_LOOKUP,
         }
         reply = keyed.send("/v1/chat/completions", request, {"Authorization": f"Bearer {key}"})
         return json.load(reply)["timings"]

@@ -3,7 +3,7 @@
 import json
 import re
 
-from tests.support.daemon import wait_for
+from tests.support.daemon import BY_LOOKUP, wait_for
 
 LIMIT = 300
 
@@ -25,7 +25,7 @@ def num_tokens_made(daemon, text):
     """Counts reach the metrics late, so this waits for a short drafted answer to show up there."""
     accepted = metric(daemon, "accepted_tokens_total")
     prediction = {"type": "content", "content": text}
-    complete(daemon, "a", max_tokens=40, speculative=True, prediction=prediction)
+    complete(daemon, "a", max_tokens=40, speculative=True, prediction=prediction, **BY_LOOKUP)
     wait_for(lambda: metric(daemon, "accepted_tokens_total") > accepted)
     return metric(daemon, "self_decoded_tokens_total")
 

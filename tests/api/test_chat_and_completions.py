@@ -9,7 +9,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.daemon import user_says, wait_for
+from tests.support.daemon import BY_LOOKUP, BY_MODEL, user_says, wait_for
 from tests.support.texts import AWKWARD, STORY
 
 QUESTION = "Explain how a kettle works."
@@ -33,11 +33,7 @@ def test_drafts_are_accepted_and_rejected_and_the_text_is_the_same_without(daemo
     prompt = f"Copy this text, but call the woman Ida:\n\n{STORY[:200]}"
     options = {"max_tokens": 60, **sampling}
     plain = daemon.chat(prompt, extra=PLAINLY | {"cache_prompt": False}, **options)
-    # The draft model is used only if it was timed as quick enough. A prediction that goes wrong
-    # halfway gives drafts of both kinds on any machine, and leaves the rest to the model.
-    text = plain.choices[0].message.content
-    prediction = {"type": "content", "content": text[: len(text) // 2] + " zebra zebra"}
-    drafted = daemon.chat(prompt, prediction=prediction, **options)
+    drafted = daemon.chat(prompt, extra=BY_MODEL, **options)
     assert 0 < drafted.timings["draft_n_accepted"] < drafted.timings["draft_n"]
     assert plain.timings["draft_n"] == plain.timings["cache_n"] == 0
     assert drafted.choices[0].message.content == plain.choices[0].message.content
@@ -46,7 +42,9 @@ def test_drafts_are_accepted_and_rejected_and_the_text_is_the_same_without(daemo
 def test_unseeded_sampling_is_speculated_and_varies(daemon):
     prompt = "one two three four five " * 6
     replies = [
-        daemon.client.completions.create(model="any", prompt=text, temperature=t, max_tokens=24)
+        daemon.client.completions.create(
+            model="any", prompt=text, temperature=t, max_tokens=24, extra_body=BY_MODEL
+        )
         for text, t in ((prompt, 0.5), ("Once", 1.5), ("Once", 1.5))
     ]
     assert replies[0].timings["draft_n_accepted"] > 0
@@ -184,7 +182,9 @@ def test_metrics_follow_the_work(tiny_daemon):
 
     before = scrape()
     text = tiny_daemon.say(QUESTION, max_tokens=40, extra=PLAINLY)
-    tiny_daemon.say(QUESTION, max_tokens=40, prediction={"type": "content", "content": text})
+    tiny_daemon.say(
+        QUESTION, max_tokens=40, prediction={"type": "content", "content": text}, extra=BY_LOOKUP
+    )
     for name in ("accepted_tokens_total", "self_decoded_tokens_total", "draft_length_count"):
         wait_for(lambda name=f"sdcpd_{name}": scrape()[name] > before[name])
     after = scrape()

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.daemon import user_says
+from tests.support.daemon import BY_LOOKUP, user_says
 from tests.support.texts import STORY
 
 QUESTION = "Explain how a kettle works."
@@ -48,7 +48,9 @@ def test_structured_output_follows_references_and_its_forced_text_is_drafted(dae
         "response_format": Trip,
         "temperature": 0,
     }
-    reply = daemon.client.chat.completions.parse(**request, extra_body={"cache_prompt": False})
+    reply = daemon.client.chat.completions.parse(
+        **request, extra_body={"cache_prompt": False} | BY_LOOKUP
+    )
     assert isinstance(reply.choices[0].message.parsed.end, Place)
     assert reply.timings["draft_n_accepted"] > reply.usage.completion_tokens / 3
     plain = daemon.client.chat.completions.parse(**request, extra_body=PLAINLY)
@@ -97,7 +99,7 @@ def test_several_choices_differ_are_repeatable_and_share_their_prompt(tiny_daemo
     ids=lambda logit_options: next(iter(logit_options)),
 )
 def test_shaping_changes_the_text_alike_with_and_without_speculation(tiny_daemon, logit_options):
-    options = {"max_tokens": 40, "extra": logit_options}
+    options = {"max_tokens": 40, "extra": logit_options | BY_LOOKUP}
     plain = tiny_daemon.say(QUESTION, max_tokens=40, extra=logit_options | PLAINLY)
     drafted = tiny_daemon.chat(
         QUESTION, **options, prediction={"type": "content", "content": plain}
@@ -123,7 +125,10 @@ def test_logprobs_are_the_targets_own_whatever_the_sampling(daemon):
 
 
 def test_a_prediction_is_drafted_from_and_changes_nothing(tiny_daemon):
-    options = {"max_tokens": 60, "extra": {"cache_prompt": False, "token_origins": True}}
+    options = {
+        "max_tokens": 60,
+        "extra": {"cache_prompt": False, "token_origins": True} | BY_LOOKUP,
+    }
     text = tiny_daemon.say(QUESTION, **options)
     chunks = tiny_daemon.chat(
         QUESTION, **options, prediction={"type": "content", "content": text}, stream=True

@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from sdcpd.api.page_files import PAGE_PATHS
-from tests.support.daemon import Daemon, user_says, wait_for
+from tests.support.daemon import BY_LOOKUP, Daemon, user_says, wait_for
 from tests.support.tiny_checkpoint import TEMPLATE
 from tests.support.tiny_gguf import write_gguf
 
@@ -268,7 +268,7 @@ def test_markdown_is_rendered_and_can_be_copied(tab):
 
 def test_tokens_are_coloured_by_origin_until_that_is_switched_off(tab):
     text = "- **Alpha** beta gamma delta\n- epsilon zeta eta theta iota kappa lambda\n" * 4
-    tab.ask("Hi", text, prediction={"type": "content", "content": text})
+    tab.ask("Hi", text, prediction={"type": "content", "content": text}, **BY_LOOKUP)
     coloured = tab(".answer li .lookup").first
     expect(coloured).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
     assert float(tab("#speed").text_content()) >= 0

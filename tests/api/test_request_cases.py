@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.cases import Cases
+from tests.support.daemon import BY_LOOKUP
 
 CASES = Cases("requests.jsonl")
 checks, send = CASES.checks, CASES.send
@@ -171,8 +172,7 @@ def speculation_and_the_cache_change_nothing(daemon, name):
     """That drafts which do not pay are given up is for tests/drafter/test_controller.py to show."""
     plain = send(daemon, name, **PLAINLY)
     first = send(daemon, name)
-    # With the answer as its prediction, drafts pay however busy the machine is.
-    again = send(daemon, name, prediction={"content": content(plain)})
+    again = send(daemon, name, prediction={"content": content(plain)}, **BY_LOOKUP)
     assert plain["choices"] == first["choices"] == again["choices"]
     assert again["timings"]["draft_n_accepted"] > 0 == plain["timings"]["draft_n"]
     if "logprobs" in name:
@@ -196,6 +196,12 @@ def a_draft_at_the_end_of_the_context_stops_there(daemon, name):
     """The prompt is as far from the end of the tiny model's context, and the draft runs past it."""
     prompt = "Z" * (2048 - 9)
     plain = send(daemon, name, prompt=prompt, **PLAINLY)
-    reply = send(daemon, name, prompt=prompt, prediction={"content": content(plain) + "MORE" * 4})
+    reply = send(
+        daemon,
+        name,
+        prompt=prompt,
+        prediction={"content": content(plain) + "MORE" * 4},
+        **BY_LOOKUP,
+    )
     assert outcome(reply) == (content(plain), 8, "length")
     assert reply["usage"]["total_tokens"] == 2048 and reply["timings"]["draft_n_accepted"] > 0

@@ -6,7 +6,7 @@ from sdcpd.bench.measure import Sample
 from sdcpd.bench.prompts import OWN_PROMPTS, read_prompts
 from sdcpd.bench.report import summarise
 from sdcpd.errors import UserError
-from tests.support.daemon import free_port, sdcpd
+from tests.support.daemon import BY_LOOKUP, free_port, sdcpd
 from tests.support.texts import STORY
 
 
@@ -23,7 +23,7 @@ def prompts(tmp_path):
 
 def test_two_servers_are_compared_task_by_task(tiny_daemon, prompts):
     answer = tiny_daemon.say(read_prompts(prompts)[0].text, max_tokens=30)
-    predicted = json.dumps({"prediction": {"type": "content", "content": answer}})
+    predicted = json.dumps({"prediction": {"type": "content", "content": answer}} | BY_LOOKUP)
     servers = (f"plain={tiny_daemon.url}", f"drafted={tiny_daemon.url}/v1")
     flags = ("--prompts", prompts, "--max-tokens", 30, "--extra", 'plain={"speculative": false}')
     flags += ("--extra", f"drafted={predicted}")

@@ -123,7 +123,8 @@ async def test_a_foreign_standby_never_kills_a_stream_that_ours_could_finish(
         ours.kill()
         await asyncio.sleep(20)
         assert answer.done() == (finishes_at is not None)
-        assert cluster.router.num_failovers == finishes_at or not answer.done()
+        if answer.done():
+            assert cluster.router.num_failovers == finishes_at
         cluster.start_verifier(node=cluster.world.add_node(Role.VERIFIER, ours.uri))
         assert await asyncio.wait_for(answer, 20) == decode_plainly(PROMPT, 60, profile)
 

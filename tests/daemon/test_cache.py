@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.support.daemon import Daemon, sdcpd, wait_for
+from tests.support.daemon import BY_LOOKUP, Daemon, sdcpd, wait_for
 from tests.support.texts import STORY
 from tests.support.tiny_gguf import write_gguf
 
@@ -47,7 +47,7 @@ def test_other_families_give_the_same_text_drafted_cached_and_restarted(tmp_path
         (verifier,) = daemon.instances("verifier")
         assert verifier["speculates"] and verifier["caches"]
         assert complete(daemon, STORY)[0] == expected[0]
-        text, timings = complete(daemon, STORY)  # drafted from the answer before
+        text, timings = complete(daemon, STORY, **BY_LOOKUP)  # drafted from the answer before
         assert text == expected[0] and timings["draft_n_accepted"] > 0
         wait_until_saved(daemon, timings["cache_n"])
         daemon.process.kill()

@@ -11,7 +11,7 @@ from sdcpd.models.gguf_header import without_weights
 from sdcpd.models.identity import ModelFile, identify
 from sdcpd.models.store import ModelStore
 from sdcpd.planning.layout import lay_out
-from tests.support.daemon import Daemon, free_port, joined, wait_for
+from tests.support.daemon import BY_MODEL, Daemon, free_port, joined
 from tests.support.tiny_gguf import write_gguf
 
 GIB = 1 << 30
@@ -77,14 +77,22 @@ def test_the_vocabulary_of_a_split_model_stands_alone(tmp_path):
     )
 
 
+def text_and_origins(daemon):
+    """Has the draft model draft an answer. Returns its text, and where its tokens came from."""
+    chunks = daemon.chat(
+        "Hello", max_tokens=60, stream=True, extra=BY_MODEL | {"token_origins": True}
+    )
+    tokens = [token for chunk in chunks for token in chunk.choices[0].token_origins["tokens"]]
+    return "".join(token["text"] for token in tokens), {token["origin"] for token in tokens}
+
+
 def test_the_general_drafter_is_found_in_the_store(tmp_path):
     store_with(tmp_path, **{GENERAL: {"runs": ".", "num_layers": 1, "alphabet": "x"}})
     target = write_gguf(tmp_path / "target.gguf", num_layers=DEEP, alphabet="x")
     with Daemon(tmp_path, target, models_dir=tmp_path / "store") as daemon:
         (own,) = daemon.instances("drafter")
         assert (own["model"], own["kind"]) == (GENERAL, "general")
-        assert daemon.say("Hello", max_tokens=30) == "x" * 30
-        wait_for(lambda: daemon.instances("drafter")[0]["acceptance"] > 0)
+        assert text_and_origins(daemon) == ("x" * 60, {"draft", "verifier"})
 
 
 def test_a_stored_drafter_that_does_not_load_gives_way_to_lookup(tmp_path):
@@ -100,17 +108,15 @@ def test_a_stored_drafter_that_does_not_load_gives_way_to_lookup(tmp_path):
     assert "Drafts come from lookup alone" in daemon.log.read_text()
 
 
-def test_a_drafter_of_another_vocabulary_joins_without_the_targets_file(tmp_path, capitals_model):
-    model = write_gguf(tmp_path / "other.gguf", runs=".", num_layers=1)
+def test_a_drafter_of_another_vocabulary_joins_without_the_targets_file(tmp_path):
+    target = write_gguf(tmp_path / "target.gguf", alphabet="xy")
+    model = write_gguf(tmp_path / "other.gguf", runs=".", num_layers=1, alphabet="xy")
     uri = f"https://127.0.0.1:{free_port()}/"
     with (
-        Daemon(tmp_path, capitals_model, own_drafters=False) as daemon,
+        Daemon(tmp_path, target, own_drafters=False) as daemon,
         joined(daemon, "drafter", model, tmp_path, uri),
     ):
         expected = daemon.say("Hello", max_tokens=60, extra={"speculative": False})
-        prediction = {"type": "content", "content": expected}
-        reply = daemon.chat("Hello", max_tokens=60, prediction=prediction)
-        assert reply.choices[0].message.content == expected
         # It would have refused the session, had it not got the vocabulary.
-        assert reply.timings["draft_n_accepted"] > 0
+        assert text_and_origins(daemon) == (expected, {"draft", "verifier"})
         assert daemon.instances("drafter")[0]["kind"] == "general"

@@ -1,8 +1,6 @@
 """Hybrids, mixtures of experts and windowed models in the real daemon."""
 
 import json
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +8,8 @@ import pytest
 from sdcpd.engine.kernels.native import supported_variants
 from sdcpd.models.identity import identify
 from sdcpd.models.memory_needs import WINDOW_PERIODS
-from tests.support.daemon import Daemon, sdcpd, user_says, wait_for
+from tests.support.daemon import BY_LOOKUP, BY_MODEL, Daemon, sdcpd, user_says
+from tests.support.held_stream import HeldStream
 from tests.support.texts import STORY
 from tests.support.tiny_gguf import write_gguf
 
@@ -51,33 +50,22 @@ def test_the_text_is_the_same_drafted_together_cached_and_across_a_failover(tmp_
 
         def drafted(number):
             prediction = with_mistakes(expected[number], 7 + 2 * number)
-            return ask(daemon, chats[number], 60, prediction=prediction)
+            return ask(daemon, chats[number], 60, prediction=prediction, **BY_LOOKUP)
 
         with ThreadPoolExecutor(4) as pool:
             texts, timings = zip(*pool.map(drafted, range(4)), strict=True)
         assert list(texts) == expected
         accepted, proposed = (sum(t[n] for t in timings) for n in ("draft_n_accepted", "draft_n"))
-        # Mamba has no snapshots, so each draft risks a second pass, and the drafter may rightly
-        # make none. tests/engine/test_families.py takes its drafts back whatever they cost.
-        assert 0 < accepted < proposed or family == "mamba"
+        assert 0 < accepted < proposed
 
         text, timings = ask(daemon, chats[0], 400, speculative=False)
         # The shorter answer may have ended inside a character.
         assert text.startswith(expected[0].rstrip("\N{REPLACEMENT CHARACTER}"))
         assert timings["cache_n"] > 300
-        # On a busy machine the answer may be whole before the client has read its start.
-        for _ in range(5):
-            ask(daemon, chats[0], 1)  # waits for a verifier that was killed too late
-            pid = daemon.instances("verifier")[0]["pid"]
-            pieces = []
-            for chunk in daemon.chat(chats[0], max_tokens=400, stream=True):
-                pieces.append(chunk.choices[0].delta.content or "")
-                if len(pieces) == 2:
-                    os.kill(pid, signal.SIGKILL)
-            assert "".join(pieces) == text
-            if daemon.status()["sessions"]["failovers"]:
-                break
-        assert daemon.status()["sessions"]["failovers"]
+        stream = HeldStream(daemon, chats[0], text, max_tokens=400)
+        stream.verifier.kill()
+        stream.assert_ends_unchanged()
+        assert daemon.status()["sessions"]["failovers"] == 1
 
 
 @pytest.mark.parametrize("family", ["qwen35", "gemma3"])
@@ -106,16 +94,13 @@ def test_a_next_turn_edit_retry_and_restart_start_from_checkpoints(tmp_path, fam
 
 
 def test_a_hybrid_drafts(tmp_path):
-    target = write_gguf(tmp_path / "target.gguf", "qwen35", num_layers=80, alphabet="ab")
+    target = write_gguf(tmp_path / "target.gguf", "qwen35", num_layers=8, alphabet="ab")
     drafter = write_gguf(tmp_path / "drafter.gguf", "qwen35", num_layers=4, alphabet="ab")
     with Daemon(tmp_path, target, drafter) as daemon:
-        before = daemon.instances("drafter")[0]
-        assert before["model"] == "drafter"
-        text, timings = ask(daemon, "Hello", 100)
+        assert daemon.instances("drafter")[0]["model"] == "drafter"
+        text, timings = ask(daemon, "Hello", 100, **BY_MODEL)
         assert text == ask(daemon, "Hello", 100, **PLAINLY)[0]
         assert 0 < timings["draft_n_accepted"] < timings["draft_n"]
-        # Lookup alone would pass the line above, but takes no time in the model.
-        wait_for(lambda: daemon.instances("drafter")[0]["model_seconds"] > before["model_seconds"])
 
 
 def test_the_doctor_and_the_status_say_what_a_model_gets_and_why_not(tmp_path):

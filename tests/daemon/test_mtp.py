@@ -1,42 +1,35 @@
 """A file's own MTP head as the daemon's drafter."""
 
-import itertools
 import os
 import signal
 
-from tests.support.commit_logs import NextLog
-from tests.support.daemon import Daemon, sdcpd, wait_for
+from tests.support.commit_logs import NextLog, num_accepted_from_model
+from tests.support.daemon import BY_MODEL, Daemon, sdcpd, wait_for
 from tests.support.tiny_gguf import write_gguf
-
-
-def has_model_token(record):
-    verdict = record.get("x_verdict", {})
-    return verdict.get("accepted", 0) > verdict.get("looked_up", 0).bit_count()
 
 
 def test_the_head_drafts_unasked_and_goes_on_after_either_worker_is_killed(tmp_path):
     # With few letters and a high temperature, the noise that both share decides most tokens. So
-    # even a random head is worth asking, while lookup is not.
-    model = write_gguf(tmp_path / "model.gguf", "qwen35 mtp", num_layers=40, alphabet="abcd")
+    # even a random head is often right.
+    model = write_gguf(tmp_path / "model.gguf", "qwen35 mtp", alphabet="abcd")
     with Daemon(tmp_path, model, context=512) as daemon:
         daemon.wait_until_whole()
         assert [each["kind"] for each in daemon.instances("drafter")] == ["mtp"]
-        seeds = itertools.count()
+        options = {"max_tokens": 40, "temperature": 2, "seed": 0}
+        expected = daemon.say("Hello", extra={"speculative": False}, **options)
 
-        def head_has_drafted():
-            options = {"max_tokens": 40, "temperature": 2, "seed": next(seeds)}
+        def assert_head_drafts():
             log = NextLog(daemon)
-            text = daemon.say("Hello", **options)
-            assert text == daemon.say("Hello", extra={"speculative": False}, **options)
-            return any(map(has_model_token, log.records()))
+            assert daemon.say("Hello", extra=BY_MODEL, **options) == expected
+            assert num_accepted_from_model(log.records()) > 5
 
         for role in ("drafter", "verifier"):
-            wait_for(head_has_drafted)
+            assert_head_drafts()
             pid = daemon.instances(role)[0]["pid"]
             os.kill(pid, signal.SIGKILL)
             wait_for(lambda role=role, pid=pid: daemon.instances(role)[0]["pid"] != pid)
             daemon.wait_until_whole()
-        wait_for(head_has_drafted)
+        assert_head_drafts()
 
 
 def test_the_doctor_names_the_head(tmp_path):

@@ -12,8 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sdcpd.transport.certificates import Authority
 from sdcpd.transport.identity import Identity, Role
-from tests.support.commit_logs import NextLog, num_accepted_drafts, num_committed
-from tests.support.daemon import Daemon, free_port, is_gone, joined, sdcpd, wait_for
+from tests.support.commit_logs import num_committed
+from tests.support.daemon import BY_MODEL, Daemon, free_port, is_gone, joined, sdcpd, wait_for
+from tests.support.held_stream import HeldStream, processes
 
 PROMPT = "Write a long story about a lighthouse."
 SEEDED = {"temperature": 0.8, "seed": 11}
@@ -27,10 +28,6 @@ def daemon(tmp_path_factory, capitals_model):
         yield running
 
 
-def processes(daemon, role):
-    return [psutil.Process(each["pid"]) for each in daemon.instances(role)]
-
-
 @functools.cache
 def undisturbed(daemon, **sampling):
     reply = daemon.chat(PROMPT, max_tokens=LENGTH, extra={"speculative": False}, **sampling)
@@ -38,55 +35,9 @@ def undisturbed(daemon, **sampling):
     return reply.choices[0].message.content
 
 
-class HeldStream:
-    """A stream that is being drafted, held near its start by freezing the verifier.
-
-    A tiny model would otherwise finish before a fault could reach it. The request's prediction is
-    right but for a letter here and there, so any drafter has drafts that pay, and some that fail.
-    """
-
-    def __init__(self, daemon, **sampling):
-        daemon.wait_until_whole()
-        self._expected = undisturbed(daemon, **sampling)
-        predicted = "".join("?" if i % 25 == 24 else c for i, c in enumerate(self._expected))
-        self.verifier = processes(daemon, "verifier")[0]
-        # On a busy machine the answer may be nearly whole before this process gets to freeze it.
-        for _ in range(5):
-            self._start_and_hold(daemon, predicted, sampling)
-            before = self.log.records()
-            if num_committed(before) < LENGTH * 3 / 4:
-                break
-            self.verifier.resume()
-            self.assert_ends_unchanged()
-        else:
-            pytest.fail("the stream was held too late")
-        self._num_records_before = len(before)
-
-    def _start_and_hold(self, daemon, predicted, sampling):
-        self.log = NextLog(daemon)
-        self.verifier.suspend()
-        self._chunks = daemon.chat(
-            PROMPT,
-            max_tokens=LENGTH,
-            stream=True,
-            prediction={"type": "content", "content": predicted},
-            extra={"cache_prompt": False},
-            **sampling,
-        )
-        self.verifier.resume()
-        wait_for(lambda: num_accepted_drafts(self.log.records()), pause_s=0.001)
-        self.verifier.suspend()
-
-    def assert_ends_unchanged(self):
-        text = "".join(chunk.choices[0].delta.content or "" for chunk in self._chunks)
-        assert text == self._expected
-
-    def records_since_held(self):
-        return self.log.records()[self._num_records_before :]
-
-    def assert_drafting_went_on(self):
-        # One commit and one proposal may have been on their way when the stream was held.
-        assert num_accepted_drafts(self.records_since_held()) > 2
+def held(daemon, **sampling):
+    options = {"max_tokens": LENGTH, "extra": {"cache_prompt": False}, **sampling}
+    return HeldStream(daemon, PROMPT, undisturbed(daemon, **sampling), **options)
 
 
 def num_failovers(daemon):
@@ -100,7 +51,7 @@ def num_failovers(daemon):
 )
 def test_a_stream_outlives_its_verifier(daemon, number, sampling):
     failovers = num_failovers(daemon)
-    stream = HeldStream(daemon, **sampling)
+    stream = held(daemon, **sampling)
     stream.verifier.send_signal(number)
     stream.assert_ends_unchanged()
     stream.assert_drafting_went_on()
@@ -119,7 +70,7 @@ def test_another_drafter_takes_over_a_stream(daemon, number, sampling):
 
     wait_for(lambda: not busy_drafters())
     failovers = num_failovers(daemon)
-    stream = HeldStream(daemon, **sampling)
+    stream = held(daemon, **sampling)
     (busy,) = wait_for(busy_drafters)
     victim = psutil.Process(busy["pid"])
     victim.send_signal(number)
@@ -132,21 +83,21 @@ def test_another_drafter_takes_over_a_stream(daemon, number, sampling):
 
 def test_a_stream_outlives_every_drafter_and_their_replacements_draft(daemon):
     failovers = num_failovers(daemon)
-    stream, victims = HeldStream(daemon), processes(daemon, "drafter")
+    stream, victims = held(daemon), processes(daemon, "drafter")
     for victim in victims:
         victim.kill()
     stream.verifier.resume()
     stream.assert_ends_unchanged()
     assert num_failovers(daemon) == failovers
     wait_for(lambda: all(map(is_gone, victims)))
-    stream = HeldStream(daemon)
+    stream = held(daemon)
     stream.verifier.resume()
     stream.assert_ends_unchanged()
     stream.assert_drafting_went_on()
 
 
 def test_a_machine_that_sleeps_goes_on_where_it_was(daemon):
-    stream = HeldStream(daemon)
+    stream = held(daemon)
     before, everyone = daemon.status(), daemon.processes()
     for process in everyone:
         process.suspend()
@@ -162,7 +113,7 @@ def test_a_machine_that_sleeps_goes_on_where_it_was(daemon):
 def test_certificates_found_expired_are_renewed_while_serving(daemon):
     folders = [daemon.state / "instances" / name for name in ("router", "verifier")]
     authority = Authority(daemon.state / "authority")
-    stream = HeldStream(daemon)
+    stream = held(daemon)
     for folder in folders:
         identity = Identity(Role(folder.name), daemon.instances(folder.name)[0]["uri"])
         authority.issue(identity, folder, now=datetime.now(UTC) - timedelta(400))
@@ -190,7 +141,7 @@ def test_a_spare_verifier_takes_over_and_the_deposed_one_commits_nothing(
 
     uri = f"https://127.0.0.1:{free_port()}/"
     with joined(daemon, "verifier", capitals_model, tmp_path, uri):
-        stream = HeldStream(daemon, **SEEDED)
+        stream = held(daemon, **SEEDED)
         first_epoch = stream.log.records()[0]["epoch"]
         # The fence is not enough: a verifier that woke right after it would be chosen again.
         wait_for(lambda: num_committed(r for r in stream.log.records() if r["epoch"] > first_epoch))
@@ -208,11 +159,15 @@ def test_a_spare_verifier_takes_over_and_the_deposed_one_commits_nothing(
 def test_a_drafter_from_elsewhere_drafts_with_its_rows_sent_over_tls(model_135m, tmp_path):
     uri = f"https://127.0.0.1:{free_port()}/"
     with (
-        Daemon(tmp_path, model_135m, trusted_drafters=uri, context=1024) as daemon,
+        Daemon(tmp_path, model_135m, "none", trusted_drafters=uri, context=1024) as daemon,
         joined(daemon, "drafter", model_135m, tmp_path, uri),
     ):
         reply = daemon.client.completions.create(
-            model="any", prompt="one two three four five " * 8, temperature=0.5, max_tokens=40
+            model="any",
+            prompt="one two three four five " * 8,
+            temperature=0.5,
+            max_tokens=40,
+            extra_body=BY_MODEL,
         )
         assert reply.timings["draft_n_accepted"] > 0
         wait_for(lambda: daemon.instances("drafter")[1]["acceptance"] > 0)

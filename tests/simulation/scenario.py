@@ -16,7 +16,7 @@ from sdcpd.router.generation import GenerationFailed
 from sdcpd.transport.identity import Role
 from sdcpd.verifier.service import Verifier
 from tests.support import plain_sampling
-from tests.support.cluster import GREEDY, Cluster, EarlierVerifier, job
+from tests.support.cluster import GREEDY, Cluster, job
 from tests.support.toy_model import STOP, WIDTH, ToyModel, decode_plainly, logits_after
 from tests.support.virtual_time import run_virtually
 
@@ -81,7 +81,7 @@ class Scenario:
         pass_s = choose((0.04, 0.1))
 
         def verifier(node):
-            kind = choose((Verifier, Verifier, EarlierVerifier))
+            kind = Verifier
             cluster.start_verifier(ToyModel(capacity=capacity), pass_s, node=node, kind=kind)
 
         def drafter(noise, trusted):

@@ -70,14 +70,18 @@ async def until(condition, limit_s=20):
     return result
 
 
-class EarlierVerifier(Verifier):
-    """As in the first release, it has to be polled for each round, and needs `q_rows`."""
+class UnmarkedVerifier(Verifier):
+    """It sends every extension member but `x_boot`, and so counts as knowing only the spec."""
 
     def status(self):
-        return replace(super().status(), x_takes_rows=None)
+        return replace(super().status(), x_boot=None)
 
-    async def _open(self, call, request):
-        return replace(await super()._open(call, request), x_counts=None)
+
+class SpecOnlyDrafter(Drafter):
+    """It takes every verifier to know only the spec, so it always proposes, and with `q_rows`."""
+
+    async def _assign(self, call, assignment):
+        await super()._assign(call, replace(assignment, x_boot=None))
 
 
 class Cluster:
@@ -233,6 +237,7 @@ class Cluster:
         row_s=None,
         tokenizer=TOKENIZER,
         vocabularies=None,
+        kind=Drafter,
     ):
         """`model` is a ToyModel, or "lookup"."""
         node = node or self.world.add_node(Role.DRAFTER)
@@ -249,7 +254,7 @@ class Cluster:
         randomness = randomness or random.Random(self.random.random())
         return self._run(
             node,
-            Drafter(
+            kind(
                 base_status,
                 scheduler,
                 DrafterStats(first_step_s or step_s, row_s or step_s / 50),

@@ -34,3 +34,9 @@ def num_committed(records):
 def num_accepted_drafts(records):
     """Counts the proposals of which at least one token was accepted."""
     return sum(1 for record in records if record.get("x_verdict", {}).get("accepted"))
+
+
+def num_accepted_from_model(records):
+    """Counts the accepted tokens that a draft model gave, and not lookup or a grammar."""
+    verdicts = [record["x_verdict"] for record in records if "x_verdict" in record]
+    return sum(v.get("accepted", 0) - v.get("looked_up", 0).bit_count() for v in verdicts)

@@ -14,6 +14,10 @@ import openai
 import psutil
 
 COMMAND = (sys.executable, "-P", "-m", "sdcpd")
+# Members of a request whose drafts are the same on any machine. Without one of them, a drafter
+# drafts only what it has timed as worth the cost.
+BY_MODEL = {"fixed_draft": {"source": "model", "length": 4}}
+BY_LOOKUP = {"fixed_draft": {"source": "lookup", "length": 4}}
 
 
 def environment(settings):

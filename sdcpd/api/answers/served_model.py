@@ -76,6 +76,7 @@ class ServedModel:
             sampling=request.sampling,
             scope=scope if request.uses_cache else None,
             speculative=request.speculative,
+            fixed_draft=request.fixed_draft,
             prediction=prepared.prediction,
             logit_options=prepared.logit_options,
         )

@@ -260,7 +260,7 @@ def _with_status(
         )
     verifier = next(iter(registry.of_role(StatusRole.VERIFIER)), None)
     pass_us = verifier.status.x_pass_us if verifier else None
-    kind = UNSET if status.knows_only_the_spec else kind_of(status.x_tokenizer, target)
+    kind = kind_of(status.x_tokenizer, target) if status.x_boot else UNSET
     return replace(
         report,
         # An optional model that could not be loaded has given way to lookup.

@@ -9,7 +9,7 @@ from sdcpd.api.dialects.common.constraints import ConstraintFields
 from sdcpd.api.dialects.common.sampling import Share
 from sdcpd.api_errors import ApiError, unsupported
 from sdcpd.prompting.request import Chat, GenerationRequest, Json, Prompt
-from sdcpd.protocol.messages import BAN, LogitOptions, Penalty
+from sdcpd.protocol.messages import BAN, FixedDraft, LogitOptions, Penalty
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -36,6 +36,7 @@ class CommonFields(ConstraintFields, kw_only=True):
     logit_bias: dict[str, float] | list[tuple[int, float | bool]] | None = None
     ignore_eos: bool | None = None
     speculative: bool | None = None
+    fixed_draft: FixedDraft | None = None
     cache_prompt: bool | None = None
 
     def request(
@@ -51,6 +52,7 @@ class CommonFields(ConstraintFields, kw_only=True):
             stop_strings=tuple(filter(None, stops)),
             ignores_end=bool(self.ignore_eos),
             speculative=self.speculative is not False,
+            fixed_draft=self.fixed_draft,
             uses_cache=self.cache_prompt is not False,
         )
         request = self.constrained(request, schema)

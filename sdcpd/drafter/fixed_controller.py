@@ -1,0 +1,34 @@
+"""Drafts a fixed length from one source, so that tests and benchmarks depend on no timing."""
+
+import sys
+from collections.abc import Sequence
+
+from sdcpd.drafter.controller import Controller, DraftToken, Source
+from sdcpd.drafter.lookup import Match
+from sdcpd.drafter.stats import DrafterStats
+from sdcpd.protocol.messages import FixedDraft
+from sdcpd.protocol.speed import PassCosts
+
+
+class FixedController(Controller):
+    """A Controller that measures as usual, but whose decisions ignore what it has measured.
+
+    A draft is shorter only where its source has nothing to offer or the verifier allows no more.
+    """
+
+    def __init__(self, stats: DrafterStats, rule: int, costs: PassCosts, fixed: FixedDraft) -> None:
+        super().__init__(stats, rule, costs)
+        self._source = Source(fixed.source)
+        self._length = fixed.length
+
+    def affordable_reading(self, committed: int, room: int) -> int:
+        return sys.maxsize if self._source is Source.MODEL else 0
+
+    def next_source(
+        self, drafted: Sequence[DraftToken], limit: int, match: Match | None, has_model: bool
+    ) -> Source | None:
+        is_at_hand = has_model if self._source is Source.MODEL else match is not None
+        return self._source if is_at_hand and len(drafted) < min(limit, self._length) else None
+
+    def length_worth_verifying(self, drafted: Sequence[DraftToken]) -> int:
+        return len(drafted)
