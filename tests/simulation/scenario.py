@@ -4,20 +4,30 @@ import asyncio
 import random
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import cbor2
 
+from sdcpd.drafter.service import Drafter
+from sdcpd.engine.rollback.recurrent import RecurrentModel
 from sdcpd.prefix_cache.memory_tier import PAGE_BYTES, MemoryTier
 from sdcpd.prefix_cache.server.disk_tier import DiskTier
 from sdcpd.prefix_cache.server.index import PrefixIndex
 from sdcpd.prefix_cache.server.routes import PrefixCacheServer
-from sdcpd.protocol.messages import Sampling
+from sdcpd.protocol.messages import FixedDraft, LogitOptions, Sampling
 from sdcpd.router.generation import GenerationFailed
 from sdcpd.transport.identity import Role
-from sdcpd.verifier.service import Verifier
 from tests.support import plain_sampling
-from tests.support.cluster import GREEDY, Cluster, job
-from tests.support.toy_model import STOP, WIDTH, ToyModel, decode_plainly, logits_after
+from tests.support.cluster import GREEDY, Cluster, SpecOnlyDrafter, job
+from tests.support.toy_model import (
+    STOP,
+    WIDTH,
+    ToyGrammar,
+    ToyHybrid,
+    ToyModel,
+    decode_plainly,
+    logits_after,
+)
 from tests.support.virtual_time import run_virtually
 
 RECOVERY_LIMIT_S = 180
@@ -33,6 +43,34 @@ class NoDisk(DiskTier):
         return []
 
 
+class CountedRecurrentModel(RecurrentModel):
+    """Notes in `seen` each way in which it has used a checkpoint."""
+
+    def __init__(self, model, max_checkpoints, seen):
+        super().__init__(model, max_checkpoints)
+        self._seen = seen
+
+    def share_prefix(self, source, empty, length):
+        length = super().share_prefix(source, empty, length)
+        self._seen["checkpoint shared"] += length > 0
+        return length
+
+    def truncate(self, sequence, length):
+        reached = super().truncate(sequence, length)
+        self._seen["back to a checkpoint"] += 0 < reached < length
+        return reached
+
+    def load_checkpoint(self, sequence, end, data):
+        is_loaded = super().load_checkpoint(sequence, end, data)
+        self._seen["checkpoint loaded"] += is_loaded
+        return is_loaded
+
+
+class ToyVocabularies:
+    async def of(self, digest):
+        return SimpleNamespace(grammars=SimpleNamespace(compile=ToyGrammar))
+
+
 class Scenario:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -43,6 +81,9 @@ class Scenario:
         self.cluster = Cluster(seed=seed, max_sessions=self.random.choice((2, 8)), kv=self.kv)
         self.world = self.cluster.world
         self.workers = {}  # URI -> how to start it again
+        # A long one ends a turn far enough in for a checkpoint, which the requests then share.
+        self.system_prompt = self.random.choice(([], [], [*[3, 5, 7] * 23, STOP]))
+        self.failing = {Role.VERIFIER: set(), Role.DRAFTER: set()}
         self.requests = []
         self.seen = Counter()
 
@@ -68,6 +109,8 @@ class Scenario:
             await asyncio.sleep(1)
             self._check_logs()
             self.seen["KV loaded"] += self.kv.index.stats()["memory"]["hits"]
+            for role, toys in self.failing.items():
+                self.seen[f"failed pass {role}"] += sum(toy.num_failed_passes for toy in toys)
             for client in clients:
                 client.result()
             for node in self.world.nodes.values():
@@ -76,17 +119,32 @@ class Scenario:
 
     def _start_workers(self):
         cluster, choose = self.cluster, self.random.choice
-        capacity = choose((80, 4096))
-
+        capacity = choose((80, 4096)) + len(self.system_prompt)
         pass_s = choose((0.04, 0.1))
+        # Workers of one role share saved KV, so all of them have checkpoints, or none has.
+        snapshots = {
+            role: choose((None, None, None, 0, 3)) for role in (Role.VERIFIER, Role.DRAFTER)
+        }
+
+        def model(node, noise=0.0):
+            if snapshots[node.role] is None:
+                node.toy = ToyModel(noise, capacity)
+                return node.toy
+            node.toy = ToyHybrid(snapshots[node.role], noise=noise, capacity=capacity)
+            return CountedRecurrentModel(node.toy, choose((2, 20)), self.seen)
 
         def verifier(node):
-            kind = Verifier
-            cluster.start_verifier(ToyModel(capacity=capacity), pass_s, node=node, kind=kind)
+            cluster.start_verifier(model(node), pass_s, node=node, compile_grammar=ToyGrammar)
 
         def drafter(noise, trusted):
             return lambda node: cluster.start_drafter(
-                "lookup" if noise is None else ToyModel(noise, capacity), 0.004, trusted, node
+                "lookup" if noise is None else model(node, noise),
+                0.004,
+                trusted,
+                node,
+                # A drafter that cannot get the vocabulary drafts as if there were no grammar.
+                vocabularies=choose((ToyVocabularies(), ToyVocabularies(), None)),
+                kind=choose((Drafter, Drafter, SpecOnlyDrafter)),
             )
 
         plans = [(Role.VERIFIER, verifier)] * choose((1, 2)) + [
@@ -101,12 +159,18 @@ class Scenario:
     def _random_job(self):
         choose = self.random.choice
         seeded = Sampling(temperature_milli=900, seed=self.random.getrandbits(64))
+        sampling = choose((GREEDY, seeded, Sampling(top_k=3)))
+        has_grammar = sampling.top_k is None and self.random.random() < 0.4
+        question = [self.random.randrange(WIDTH) for _ in range(choose((0, 3, 20)))]
+        fixed_draft = FixedDraft(source=choose(("model", "lookup")), length=choose((2, 6)))
         return job(
             max_new=self.random.randint(1, 50),
-            sampling=choose((GREEDY, seeded, Sampling(top_k=3))),
-            prompt=[1, 2, *(self.random.randrange(WIDTH) for _ in range(choose((0, 3, 20))))],
+            sampling=sampling,
+            prompt=[*self.system_prompt, 1, 2, *question],
             stop=choose(((), (STOP,))),
             speculative=self.random.random() < 0.9,
+            fixed_draft=choose((None, None, None, fixed_draft)),
+            logit_options=LogitOptions(grammar=choose("abc")) if has_grammar else None,
         )
 
     async def _client(self, request):
@@ -121,9 +185,14 @@ class Scenario:
             self.seen["client left"] += 1
             _check_is_targets(request, received)
         except GenerationFailed as failure:
-            raise AssertionError(f"a healthy request failed: {failure}") from None
+            # A pass that fails at the verifier ends the sessions in it. Nothing else may end one.
+            assert "the model failed" in str(failure), f"a healthy request failed: {failure}"
+            assert any(toy.num_failed_passes for toy in self.failing[Role.VERIFIER])
+            self.seen["ended by a failed pass"] += 1
+            _check_is_targets(request, received)
         else:
             _check_is_targets(request, received)
+            self.seen["finished under a grammar"] += request.logit_options is not None
             assert len(received) == request.max_new or received[-1] in request.stop
 
     async def _fault(self):
@@ -132,6 +201,8 @@ class Scenario:
         node = self.world.nodes[self.random.choice(list(self.workers))]
         if not node.is_alive or node.is_frozen:
             return self._revive(node)
+        if hasattr(node, "toy") and self.random.random() < 0.15:
+            return self._fail_a_pass(node)
         if node.role == Role.VERIFIER:
             self.seen["verifier faults"] += 1
             if self.seen["verifier faults"] > MAX_VERIFIER_FAULTS:
@@ -144,6 +215,11 @@ class Scenario:
         if fault in ("restart", "long freeze"):
             self._revive(node)
         return None
+
+    def _fail_a_pass(self, node):
+        """The pass fails part of the way through, and so leaves its sequences half written."""
+        node.toy.rows_until_failure = self.random.randrange(12)
+        self.failing[node.role].add(node.toy)
 
     async def _sleep_whole_machine(self):
         self.seen["sleep"] += 1
@@ -179,7 +255,11 @@ class Scenario:
             self.seen["tokens decoded alone in one round"] += any(
                 len(c["emitted"]) > 1 and "x_verdict" not in c for c in commits
             )
-            self.seen["failovers with output"] += len({c["epoch"] for c in commits}) > 1
+            has_failed_over = len({c["epoch"] for c in commits}) > 1
+            self.seen["failovers with output"] += has_failed_over
+            self.seen["failovers under a grammar"] += has_failed_over and any(
+                record.get("x_open", {}).get("shaping") for record in records
+            )
         for request, received in self.requests:
             assert not received or any(
                 prompts == [list(request.prompt)] and tokens[: len(received)] == received
@@ -198,8 +278,12 @@ class Scenario:
 
 def _check_is_targets(request, received):
     if request.sampling.top_k is None:
-        expected = decode_plainly(request.prompt, request.max_new, request.sampling, request.stop)
+        grammar = request.logit_options and request.logit_options.grammar
+        expected = decode_plainly(
+            request.prompt, request.max_new, request.sampling, request.stop, grammar
+        )
         assert received == expected[: len(received)], "the output is not the target's"
+        return
     for index, token in enumerate(received):
         logits = logits_after([*request.prompt, *received[:index]])
         assert plain_sampling.distribution(logits, request.sampling)[token] > 0

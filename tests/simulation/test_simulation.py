@@ -5,6 +5,7 @@ import pytest
 
 from sdcpd.commit_log import rules
 from sdcpd.commit_log.rules import Tail
+from sdcpd.protocol.logit_processor import LogitProcessor
 from tests.simulation.scenario import simulate
 
 NUM_SEEDS = int(os.environ.get("SIMULATION_SEEDS", "300"))
@@ -21,15 +22,24 @@ def test_answers_survive_any_mix_of_faults():
         "kill drafter",
         "long freeze verifier",
         "sleep",
+        "poll",
         "quiet poll",
+        "q_rows",
         "x_rows",
         "tokens decoded alone in one round",
         "KV loaded",
+        "checkpoint loaded",
+        "checkpoint shared",
+        "back to a checkpoint",
+        "finished under a grammar",
+        "failovers under a grammar",
+        "failed pass drafter",
+        "failed pass verifier",
         "client left",
         "sdcp-stale-epoch",
         "sdcp-not-assigned",
     }
-    assert hard_paths <= seen.keys()
+    assert hard_paths - seen.keys() == set()
 
 
 def test_a_seed_replays_exactly():
@@ -51,5 +61,18 @@ def test_the_simulation_catches_a_log_that_ignores_its_fence(monkeypatch):
 
     monkeypatch.setattr(rules, "append", append)
     with pytest.raises(AssertionError, match="a fenced epoch committed"):
+        for seed in range(400):
+            simulate(seed)
+
+
+def test_the_simulation_catches_a_grammar_that_follows_rejected_drafts(monkeypatch):
+    def fork(processor):
+        forked = honest(processor)
+        forked.grammar = processor.grammar
+        return forked
+
+    honest = LogitProcessor.fork
+    monkeypatch.setattr(LogitProcessor, "fork", fork)
+    with pytest.raises(AssertionError, match="the output is not the target's"):
         for seed in range(400):
             simulate(seed)

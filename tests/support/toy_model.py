@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from sdcpd.engine.model import Capabilities, Chunk
+from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
 from sdcpd.models.kv_sizes import MAX_PASS_ROWS
 from sdcpd.protocol.messages import Sampling
 from tests.support import plain_sampling
@@ -35,12 +35,47 @@ def logits_after(tokens, noise=0.0):
     return logit_table(noise)[state_of(tokens) % STATES]
 
 
-def decode_plainly(prompt, count, profile=None, stop=()):
+def allowed_after(grammar, output):
+    """What a toy grammar, which is any text, allows next: now one token, and now about half."""
+    state = state_of(output, state_of(grammar.encode()))
+    bits = 1 << state % WIDTH
+    if state % 3:
+        bits |= state >> 8
+    return np.array([bool(bits >> token & 1) for token in range(WIDTH)])
+
+
+class ToyGrammar:
+    """Implements Grammar. Every token changes what it allows, so a missed or extra one shows."""
+
+    def __init__(self, source, output=()):
+        self._source, self._output = source, list(output)
+
+    def allowed(self):
+        return allowed_after(self._source, self._output)
+
+    def forced(self):
+        (tokens,) = self.allowed().nonzero()
+        return int(tokens[0]) if len(tokens) == 1 else None
+
+    def allows(self, token):
+        return bool(self.allowed()[token])
+
+    def advance(self, token):
+        self._output.append(token)
+
+    def fork(self):
+        return ToyGrammar(self._source, self._output)
+
+
+def decode_plainly(prompt, count, profile=None, stop=(), grammar=None):
     """The target alone, one token at a time: greedy, or by rule 192 with a seeded profile."""
     profile = profile or Sampling(temperature_milli=0)
     output = []
     while len(output) < count and not (output and output[-1] in stop):
-        p = plain_sampling.distribution(logits_after([*prompt, *output]), profile)
+        logits = logits_after([*prompt, *output])
+        if grammar:
+            logits = np.where(allowed_after(grammar, output), logits, -np.inf)
+        p = plain_sampling.distribution(logits, profile)
         output.append(plain_sampling.gumbel_max_token(p, profile.seed or 0, len(output) + 1))
     return output
 
@@ -53,6 +88,9 @@ class ToyModel:
         self.capacity, self.num_sequences = capacity, num_sequences
         self.capabilities = Capabilities(can_cut_back, can_cut_back, can_cut_back, is_exact=True)
         self.passes, self.busy_s = [], 0.0
+        # Once set, a pass fails when the model has computed so many more rows.
+        self.rows_until_failure = None
+        self.num_failed_passes = 0
         self._table = logit_table(noise)
         self._states = [[] for _ in range(num_sequences)]
         # As in llama.cpp, a shared prefix takes its memory once.
@@ -73,12 +111,21 @@ class ToyModel:
             rows = []
             for token in chunk.tokens:
                 assert 0 <= token < self.vocabulary_size
+                self._fail_if_due()
                 states.append(state_of([token], states[-1] if states else 1))
                 rows.append(self.row(states[-1], token))
             self._allocate(chunk.sequence)
             wanted = rows[len(rows) - chunk.num_logits :]
             results.append(np.array(wanted, np.float32).reshape(-1, self.vocabulary_size))
         return results
+
+    def _fail_if_due(self):
+        if self.rows_until_failure == 0:
+            self.rows_until_failure = None
+            self.num_failed_passes += 1
+            raise ModelFailed("out of memory")
+        if self.rows_until_failure:
+            self.rows_until_failure -= 1
 
     def _allocate(self, sequence):
         cells = self._cells[sequence]
