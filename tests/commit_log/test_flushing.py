@@ -181,4 +181,4 @@ async def test_a_failed_flush_stops_commits_until_the_file_is_replaced(logs, dis
         await until(lambda: logs.failure is None)
     assert await CommitLogServer(logs).read(LOG) == []
     assert await put(logs, 0, COMMIT) == 204
-    assert (tmp_path / "damaged.mdb").exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.mdb", "lock.mdb"]

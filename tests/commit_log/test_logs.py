@@ -1,10 +1,12 @@
 import asyncio
+import errno
 import lzma
 from functools import partial
 from pathlib import Path
 
 import cbor2
 import lmdb
+import lmdb.verify
 import pytest
 
 from sdcpd.commit_log import rules
@@ -94,9 +96,10 @@ async def test_logs_that_release_0_1_0_wrote_open_whole(tmp_path, caplog):
     logs.close()
 
 
-def test_a_later_format_is_refused_and_left_as_it_is(tmp_path):
+@pytest.mark.parametrize("lib_version", [0, 1])
+def test_a_later_format_is_refused_and_left_as_it_is(tmp_path, lib_version):
     with (
-        lmdb.open(str(tmp_path), max_dbs=3, lib_version=0) as environment,
+        lmdb.open(str(tmp_path), max_dbs=3, lib_version=lib_version) as environment,
         environment.begin(environment.open_db(b"meta"), write=True) as transaction,
     ):
         transaction.put(b"format", b"2")
@@ -104,6 +107,49 @@ def test_a_later_format_is_refused_and_left_as_it_is(tmp_path):
     with pytest.raises(UserError, match="newer sdcpd"):
         LmdbLogs(tmp_path)
     assert (tmp_path / "data.mdb").read_bytes() == before
+
+
+async def test_a_damaged_file_is_deleted_with_its_prompts(tmp_path, caplog):
+    logs = LmdbLogs(tmp_path)
+    await append(logs, "log", 0, prompt="a secret")
+    logs.close()
+    path = tmp_path / "data.mdb"
+    damaged = bytes(100) + path.read_bytes()[100:]
+    assert b"a secret" in damaged
+    path.write_bytes(damaged)
+
+    logs = LmdbLogs(tmp_path)
+    assert await read(logs, "log") == []
+    logs.close()
+    assert not any(b"a secret" in each.read_bytes() for each in tmp_path.iterdir())
+    (warning,) = caplog.messages
+    assert f"{path} has been deleted" in warning
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (lmdb.verify, "verify", PermissionError(errno.EACCES, "Permission denied")),
+        (lmdb.verify, "verify", MemoryError()),
+        (lmdb, "open", lmdb.ReadonlyError("Permission denied")),
+        (lmdb, "open", lmdb.MemoryError("Cannot allocate memory")),
+        (lmdb, "open", lmdb.DiskError("No space left on device")),
+    ],
+)
+async def test_a_file_that_cannot_be_opened_now_is_kept(tmp_path, monkeypatch, owner, name, error):
+    def fail(*_, **__):
+        raise error
+
+    logs = LmdbLogs(tmp_path)
+    await append(logs, "log", 0, round=1)
+    logs.close()
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, fail)
+        with pytest.raises(UserError if name == "open" else OSError):
+            LmdbLogs(tmp_path)
+    logs = LmdbLogs(tmp_path)
+    assert await read(logs, "log") == [{"epoch": 1, "round": 1}]
+    logs.close()
 
 
 async def test_a_full_map_fails_the_append_and_keeps_the_log(tmp_path):

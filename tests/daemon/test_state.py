@@ -1,6 +1,5 @@
 """The state folder that a real daemon leaves: what it holds, and starting from it when damaged."""
 
-import asyncio
 import contextlib
 import os
 import random
@@ -15,8 +14,7 @@ import lmdb
 import pytest
 
 from sdcpd.commit_log import rules
-from sdcpd.commit_log.server.lmdb_logs import RETENTION_S, LmdbLogs
-from sdcpd.commit_log.server.log_file import DAMAGED_RETENTION_S
+from sdcpd.commit_log.server.lmdb_logs import RETENTION_S
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.lmdb_damage import find_damage
@@ -24,7 +22,7 @@ from sdcpd.prefix_cache.blocks import Block, checksum, root_name
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.serve.state import DaemonAddress
 from tests.support.commit_logs import NextLog, num_committed
-from tests.support.daemon import Daemon, sdcpd, wait_for
+from tests.support.daemon import Daemon, wait_for
 
 PROMPT = "The state folder holds this. " * 12
 PAGE = 4096
@@ -147,7 +145,7 @@ async def use_everything(resources):
     """Writes, and then deletes all there is, which reaches every page that is in use."""
     shake_hands(resources.credentials)
     await resources.logs.transact(partial(rules.fence, log="new", epoch=1))
-    await resources.logs.collect(live=(), retention_s=1e-9)
+    await resources.logs.collect(live=(), retention_s=0)
     index = resources.prefix_cache.index
     root = root_name("verifier", bytes(32), "scope")
     block = Block(parent=root, tokens=(1,), size=2, checksum=checksum("", b"kv"))
@@ -181,7 +179,6 @@ async def test_no_damage_to_any_file_stops_a_start_silently(state, caplog, monke
             versions += damaged_pages(data, randomness)
         for how, damaged in versions:
             case = f"{path.relative_to(state)}: {how}"
-            (state / "commit-logs/damaged.mdb").unlink(missing_ok=True)
             for each, content in (files | {path: damaged}).items():
                 each.unlink(missing_ok=True)  # ext4 flushes a file that is truncated and rewritten.
                 each.write_bytes(content)
@@ -196,10 +193,9 @@ async def test_no_damage_to_any_file_stops_a_start_silently(state, caplog, monke
                 # A scribble may turn the format into a later one, which is never touched.
                 advice = "Delete that folder" if "authority" in case else "newer sdcpd. Upgrade"
                 assert advice in str(refusal), case
+                assert path.read_bytes() == damaged, case
                 continue
-            if (state / "commit-logs/damaged.mdb").exists():
-                assert (state / "commit-logs/damaged.mdb").read_bytes() == damaged, case
-                assert "damaged.mdb" in caplog.text, case
+            assert sorted(os.listdir(state / "commit-logs")) == ["data.mdb", "lock.mdb"], case
             # Bytes of the right length cannot be told from good ones until they are used.
             if not is_rewritten and how in ("cut to 0", "cut to 1", "zeroed"):
                 assert caplog.records or (how == "zeroed" and path.parent.name == "blocks"), case
@@ -207,27 +203,6 @@ async def test_no_damage_to_any_file_stops_a_start_silently(state, caplog, monke
                 assert "damaged" in caplog.text, case
             assert find_damage(state / "commit-logs") is None, case
             assert find_damage(state / "cache/index") is None, case
-
-
-async def test_one_damaged_log_is_kept_aside_for_a_day_or_until_the_cache_is_cleared(
-    state, monkeypatch
-):
-    folder = state / "commit-logs"
-    for content in (b"first", b"second"):
-        (folder / "data.mdb").write_bytes(content)
-        LmdbLogs(folder).close()
-    assert sorted(path.name for path in folder.iterdir()) == ["damaged.mdb", "data.mdb", "lock.mdb"]
-    async with started(state):
-        assert (folder / "damaged.mdb").read_bytes() == b"second"
-    await asyncio.to_thread(sdcpd, "cache", "clear", "--state-dir", state)
-    assert not (folder / "damaged.mdb").exists()
-
-    (folder / "data.mdb").write_bytes(b"third")
-    LmdbLogs(folder).close()
-    tomorrow = time.time() + DAMAGED_RETENTION_S + 1
-    monkeypatch.setattr(time, "time", lambda: tomorrow)
-    async with started(state):
-        assert not (folder / "damaged.mdb").exists()
 
 
 def test_a_whole_daemon_starts_from_cut_databases(killed, state, tmp_path, capitals_model):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from sdcpd.clock import now
 from sdcpd.commit_log import rules
 from sdcpd.commit_log.rules import Transaction
-from sdcpd.commit_log.server.log_file import DAMAGED_RETENTION_S, FileTransaction, LogFile
+from sdcpd.commit_log.server.log_file import FileTransaction, LogFile
 from sdcpd.protocol import codec
 from sdcpd.protocol.messages import Action
 from sdcpd.protocol.problems import Problem
@@ -147,10 +147,7 @@ class LmdbLogs:
         await self._transact_off_loop(_close_open_logs)
 
     async def collect(self, live: Container[str], retention_s: float = RETENTION_S) -> None:
-        """Deletes the logs that are not `live` and have had no append for `retention_s`.
-
-        With no retention, a damaged file that was kept aside goes too.
-        """
+        """Deletes the logs that are not `live` and have had no append for `retention_s`."""
         time_stamps = await self._transact_off_loop(FileTransaction.time_stamps)
         # A clock that was set back must not keep a log for as long as it went back.
         expired = [
@@ -160,10 +157,6 @@ class LmdbLogs:
         ]
         while expired:
             await self._transact_off_loop(partial(_delete_some, expired))
-        damaged_retention_s = DAMAGED_RETENTION_S if retention_s else 0
-        await asyncio.get_running_loop().run_in_executor(
-            self._flusher, self._file.delete_damaged, damaged_retention_s
-        )
 
     def close(self) -> None:
         self._flusher.shutdown()

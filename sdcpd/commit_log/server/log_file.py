@@ -8,7 +8,6 @@ Format 1 has three databases:
 
 import contextlib
 import logging
-import os
 import struct
 import time
 from collections.abc import Iterator
@@ -27,9 +26,6 @@ from sdcpd.protocol.records import Ending, Record
 
 FORMAT = b"1"
 DATABASES = (b"meta", b"tails", b"records")
-DAMAGED_FILE = "damaged.mdb"
-# A damaged file holds prompts and cannot be deleted log by log, so all of it goes after this long.
-DAMAGED_RETENTION_S = 24 * 3600
 # About the first record of a long prompt, so that a disk which takes a probe can take a request.
 PROBE_BYTES = 64 << 10
 MAX_EPOCH = (1 << 32) - 1
@@ -127,7 +123,8 @@ class LogFile:
     A transaction that has ended is with the operating system, so it outlives this process. Unless
     `flushes_each_commit`, it reaches the disk at the next `flush`, and LMDB then warns that a loss
     of power may damage the whole file. No request outlives this process, so a damaged file is
-    moved aside and an empty one takes its place.
+    deleted and an empty one takes its place. A file of a later format, or one that cannot be opened
+    for any other reason than damage, is left as it is.
 
     Every method blocks. Transactions must come one at a time, but `flush` may run beside them.
     """
@@ -145,7 +142,7 @@ class LogFile:
             try:
                 self._open()
             except _Damaged as damage:
-                self._move_aside(str(damage))
+                self._delete_damaged(str(damage))
                 self._open()
         except (lmdb.Error, _Damaged) as error:
             raise UserError(
@@ -169,6 +166,8 @@ class LogFile:
                 on_failure.callback(self._environment.close)
                 self._open_databases()
             except _DAMAGE_ERRORS as error:
+                if isinstance(error, lmdb.InvalidError) and self._is_of_later_lmdb():
+                    raise self._later_format("the layout of LMDB 1.0") from None
                 raise _Damaged(str(error)) from None
             on_failure.pop_all()
         self._last_flushed = 0
@@ -181,10 +180,7 @@ class LogFile:
         if not found.isdigit():
             raise _Damaged("it names no format")
         if found != FORMAT:
-            raise UserError(
-                f"The commit logs in {self._folder} have format {found.decode()}, from a newer "
-                "sdcpd. Upgrade, move that folder away, or choose another --state-dir."
-            )
+            raise self._later_format(f"format {found.decode()}")
         self._tails = self._environment.open_db(b"tails")
         self._records = self._environment.open_db(b"records")
         has_flags = any(any(db.flags().values()) for db in (self._meta, self._tails, self._records))
@@ -193,28 +189,30 @@ class LogFile:
         with self._environment.begin() as handle:
             FileTransaction(handle, self._tails, self._records).check()
 
-    def _move_aside(self, damage: str) -> None:
-        """Takes the place of any earlier damaged file, so that at most one is kept."""
-        aside = self._folder / DAMAGED_FILE
-        with contextlib.suppress(FileNotFoundError):
-            os.replace(self._folder / DATA_FILE, aside)
-            aside.touch()
-            logger.warning(
-                "The commit logs were damaged (%s), as a loss of power can leave them. New ones "
-                "have been started. The old file holds prompts, and is kept for a day as %s.",
-                damage,
-                aside,
-            )
-
-    def delete_damaged(self, retention_s: float = DAMAGED_RETENTION_S) -> None:
-        aside = self._folder / DAMAGED_FILE
+    def _is_of_later_lmdb(self) -> bool:
+        """Returns whether the file is in LMDB 1.0's layout, which LMDB 0.9 calls invalid."""
         try:
-            if abs(time.time() - aside.stat().st_mtime) >= retention_s:
-                aside.unlink()
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            raise Problem(Code.STORAGE_FAILED, str(error)) from None
+            lmdb.open(str(self._folder), readonly=True, lock=False, lib_version=1).close()
+        except _DAMAGE_ERRORS:
+            return False
+        return True
+
+    def _later_format(self, name: str) -> UserError:
+        return UserError(
+            f"The commit logs in {self._folder} have {name}, from a newer sdcpd. "
+            "Upgrade, move that folder away, or choose another --state-dir."
+        )
+
+    def _delete_damaged(self, damage: str) -> None:
+        path = self._folder / DATA_FILE
+        with contextlib.suppress(FileNotFoundError):
+            path.unlink()
+            logger.warning(
+                "The commit logs were damaged (%s), as a loss of power can leave them. "
+                "%s has been deleted, and the logs start empty.",
+                damage,
+                path,
+            )
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[FileTransaction]:
@@ -251,7 +249,7 @@ class LogFile:
         """Swaps a damaged file for an empty one. Nothing else may be running. Raises Problem."""
         self._environment.close()
         try:
-            self._move_aside(str(self.failure))
+            self._delete_damaged(str(self.failure))
             self._open()
         except (OSError, lmdb.Error, _Damaged) as error:
             raise Problem(Code.STORAGE_FAILED, str(error)) from None
