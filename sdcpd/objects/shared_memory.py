@@ -26,11 +26,16 @@ def create_arena() -> int:
 
 
 def create_nameless_file(purpose: str, num_bytes: int) -> int:
-    """Returns a descriptor. The memory is reserved now: running out later would be a bus error."""
+    """Creates a file that has no name, in memory where the system allows. Returns its descriptor.
+
+    Its first `num_bytes` are reserved now, since running out under a mapping would be a bus error.
+    Writing past them makes it grow.
+    """
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create(f"sdcpd-{purpose}")
         try:
-            os.posix_fallocate(descriptor, 0, num_bytes)
+            if num_bytes:
+                os.posix_fallocate(descriptor, 0, num_bytes)
         except OSError:
             os.close(descriptor)
             raise

@@ -6,8 +6,9 @@ error to handle and never a bus error.
 
 import math
 import os
-import tempfile
 from collections.abc import Sequence
+
+from sdcpd.objects.shared_memory import create_nameless_file
 
 PAGE_BYTES = 128 << 10
 
@@ -33,11 +34,7 @@ class MemoryTier:
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes // PAGE_BYTES * PAGE_BYTES
         self.pages: dict[str, tuple[int, ...]] = {}
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("sdcpd-kv")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
+        self.descriptor = create_nameless_file("kv", 0)
         # The lowest go first, so that the file grows only as far as it must.
         self._free = list(reversed(range(self.budget_bytes // PAGE_BYTES)))
 

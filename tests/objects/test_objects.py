@@ -34,11 +34,18 @@ def test_an_object_is_immutable_and_its_owners_until_the_lease_ends():
     objects.put(named("b"), b"two", "owner")
 
 
-@pytest.fixture
-def arena():
+@pytest.fixture(params=["memfd", "no memfd"])
+def arena(request, monkeypatch):
+    if request.param == "no memfd":
+        monkeypatch.delattr(os, "memfd_create", raising=False)
     descriptor = create_arena()
     yield descriptor
     os.close(descriptor)
+
+
+def test_an_arena_has_its_whole_size_at_once_and_no_name(arena):
+    status = os.fstat(arena)
+    assert (status.st_size, status.st_nlink) == (ARENA_BYTES, 0)
 
 
 def test_a_reader_of_shared_memory_gets_the_named_bytes_or_nothing(arena):

@@ -102,6 +102,17 @@ def test_cold_blocks_go_down_to_disk_and_come_back_on_use(open_cache):
     assert [cache.found(text) for text in ("aaaaAAAA", "bbbbBBBB")] == ["aaaa", "bbbbBBBB"]
 
 
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_shared_memory_grows_only_as_blocks_are_written(open_cache, monkeypatch, has_memfd):
+    if not has_memfd:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    cache = open_cache(disk=0)
+    assert os.fstat(cache.memory.descriptor).st_size == 0
+    cache.save("aaaaAAAA")
+    assert os.fstat(cache.memory.descriptor).st_size == PAGE_BYTES + SIZE
+    assert cache.read(entry := cache.last("aaaaAAAA")) == content(entry.block.name)
+
+
 def test_a_leased_block_stays_until_its_lease_ends(open_cache):
     cache = open_cache(memory=2, disk=0)
     cache.save("aaaaAAAA")
