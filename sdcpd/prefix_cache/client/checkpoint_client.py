@@ -10,12 +10,11 @@ from sdcpd.prefix_cache.blocks import (
     MAX_BLOCK_BYTES,
     PIECE,
     Block,
-    Search,
     block_name,
     is_piece,
 )
-from sdcpd.prefix_cache.client.client import ATTEMPTS, PrefixCacheClient
-from sdcpd.protocol.problems import Problem, to_base64url
+from sdcpd.prefix_cache.client.client import PrefixCacheClient
+from sdcpd.protocol.problems import Problem
 from sdcpd.protocol.references import Reference
 from sdcpd.token_lists import common_length
 
@@ -24,19 +23,45 @@ class CheckpointClient(PrefixCacheClient):
     """Saves whole blocks of attention's KV as any model does, and then the checkpoints on them.
 
     A checkpoint holds the rest of the KV up to its position too, so there are no short blocks.
+    The public methods here are the hooks that PrefixCacheClient names.
     """
 
     async def restore(self, claim: Claim, tokens: list[int], reference: str | None = None) -> None:
         """The reference is of no use, since the last checkpoint may lie anywhere before it."""
         if claim.scope is not None:
             with contextlib.suppress(Problem):
-                chain = await self._search_checkpoint(claim.scope, tokens)
+                chain = await self._ask_for_chain("checkpoint", claim.scope, tokens)
                 await self._load_checkpoint(claim, claim.scope, tokens, chain)
 
-    async def _search_checkpoint(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
-        path = f"cache/kv/{to_base64url(scope)}/checkpoint"
-        search = Search(kv_fingerprint=self._kv_fingerprint, tokens=tuple(tokens))
-        return await self._store.ask(list[Block], "POST", path, search, attempts=ATTEMPTS)
+    def saveable_length(self, slot: Slot) -> int:
+        last = max(self._pool.saveable_checkpoints(slot), default=0)
+        return self._last_block_start(last)
+
+    def has_unsaved(self, slot: Slot) -> bool:
+        return bool(self._unsaved_checkpoints(slot))
+
+    async def saved_chain(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
+        """Only whole blocks count as saved, since a checkpoint hangs on the one before it."""
+        chain = await super().saved_chain(scope, tokens)
+        stored = [token for block in chain for token in block.tokens]
+        num_whole = common_length(stored, list(tokens)) // self._block_tokens
+        return list(takewhile(lambda block: not is_piece(block), chain[:num_whole]))
+
+    async def save_next(self, slot: Slot) -> None:
+        """The first unsaved checkpoint, or the next block that it needs."""
+        position = min(self._unsaved_checkpoints(slot), default=0)
+        if slot.needs_cache_search:
+            await self._find_saved(slot)
+        elif slot.num_saved < self._last_block_start(position):
+            await super().save_next(slot)
+        elif position:
+            await self._save_checkpoint(slot, position)
+
+    def _last_block_start(self, position: int) -> int:
+        return max(0, position - 1) // self._block_tokens * self._block_tokens
+
+    def _unsaved_checkpoints(self, slot: Slot) -> set[int]:
+        return self._pool.saveable_checkpoints(slot) - slot.saved_checkpoints
 
     def _position(self, scope: bytes, tokens: list[int], chain: list[Block]) -> int:
         """Where the chain's checkpoint is, or 0 unless its names show it to be one of `tokens`."""
@@ -76,36 +101,6 @@ class CheckpointClient(PrefixCacheClient):
         async with self._pool.lock:
             self._pool.append_saved(claim, start, tokens[start:position], pieces, True)
 
-    def _saveable(self, slot: Slot) -> int:
-        last = max(self._pool.saveable_checkpoints(slot), default=0)
-        return self._last_block_start(last)
-
-    def _last_block_start(self, position: int) -> int:
-        return max(0, position - 1) // self._block_tokens * self._block_tokens
-
-    def _unsaved_checkpoints(self, slot: Slot) -> set[int]:
-        return self._pool.saveable_checkpoints(slot) - slot.saved_checkpoints
-
-    def _has_unsaved(self, slot: Slot) -> bool:
-        return bool(self._unsaved_checkpoints(slot))
-
-    async def _search(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
-        """Only whole blocks count as saved, since a checkpoint hangs on the one before it."""
-        chain = await super()._search(scope, tokens)
-        stored = [token for block in chain for token in block.tokens]
-        num_whole = common_length(stored, list(tokens)) // self._block_tokens
-        return list(takewhile(lambda block: not is_piece(block), chain[:num_whole]))
-
-    async def _save_block(self, slot: Slot) -> None:
-        """The first unsaved checkpoint, or the next block that it needs."""
-        position = min(self._unsaved_checkpoints(slot), default=0)
-        if slot.needs_cache_search:
-            await self._find_saved(slot)
-        elif slot.num_saved < self._last_block_start(position):
-            await super()._save_block(slot)
-        elif position:
-            await self._save_checkpoint(slot, position)
-
     async def _save_checkpoint(self, slot: Slot, position: int) -> None:
         start = self._last_block_start(position)
         scope, tokens = slot.scope or b"", slot.tokens[:position]
@@ -114,7 +109,8 @@ class CheckpointClient(PrefixCacheClient):
         def is_unchanged() -> bool:  # the slot may be cut back or reused at any wait
             return slot.scope == scope and slot.tokens[:position] == tokens
 
-        if self._position(scope, tokens, await self._search_checkpoint(scope, tokens)) < position:
+        chain = await self._ask_for_chain("checkpoint", scope, tokens)
+        if self._position(scope, tokens, chain) < position:
             async with self._pool.lock:
                 if not is_unchanged():
                     return

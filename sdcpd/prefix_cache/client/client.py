@@ -64,6 +64,10 @@ class PrefixCacheClient:
     Block names are worked out on this side, from the tokens and from `kv_fingerprint` (a hash of
     all else that the KV depends on), so the store cannot hand over KV that does not fit. `pages`
     is the descriptor of the shared-memory tier, if this worker can read it.
+
+    Five hooks say what is saved and loaded, and a subclass overrides them for a model with another
+    kind of state: `restore`, `saved_chain`, `has_unsaved`, `saveable_length` and `save_next`. When
+    saving runs, and how blocks travel, is decided here for every model.
     """
 
     def __init__(
@@ -89,6 +93,8 @@ class PrefixCacheClient:
         self._saving = asyncio.Lock()
         self._retry_at: dict[Slot, float] = {}
 
+    # The hooks.
+
     async def restore(self, claim: Claim, tokens: list[int], reference: str | None = None) -> None:
         """Loads the start of `tokens`: up to the referenced block, or else all there is."""
         if claim.scope is None:
@@ -98,11 +104,51 @@ class PrefixCacheClient:
                 path = f"{route_of(Reference.parse(reference, claim.scope))}/chain"
                 chain = await self._store.ask(list[Block], "GET", path, attempts=ATTEMPTS)
             else:
-                chain = await self._search(claim.scope, tokens)
+                chain = await self.saved_chain(claim.scope, tokens)
             await self._load_chain(claim, claim.scope, tokens, chain)
 
-    async def _search(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
-        path = f"cache/kv/{to_base64url(scope)}/search"
+    async def saved_chain(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
+        """Returns the blocks in the store that count as the saved start of `tokens`."""
+        return await self._ask_for_chain("search", scope, tokens)
+
+    def has_unsaved(self, slot: Slot) -> bool:
+        """Returns whether `save_next` has work to do for the slot."""
+        return slot.num_saved < self.saveable_length(slot)
+
+    def saveable_length(self, slot: Slot) -> int:
+        """Returns how many of the slot's tokens may be saved in blocks.
+
+        That is all of an idle slot, but only the whole and settled blocks of a growing one.
+        """
+        if slot.owner is None:
+            return len(slot.tokens)
+        num_settled = max(0, len(slot.tokens) - UNSETTLED_TOKENS)
+        return num_settled - num_settled % self._block_tokens
+
+    async def save_next(self, slot: Slot) -> None:
+        """Saves the slot's next block, or raises Problem. The caller holds the saving lock."""
+        # One search for each session. After that, each block follows from the one before it.
+        if slot.needs_cache_search:
+            await self._find_saved(slot)
+        block = self._next_block(slot)
+        async with self._pool.lock:
+            # The slot may be cut back or reused at any wait, which makes its next block another.
+            if block is None or block != self._next_block(slot):
+                return
+            with self._allowance.spending():
+                data = self._pool.export_kv(slot, block.start, block.end)
+        if data is None:
+            return
+        with self._allowance.spending():
+            await self._offer(block.scope, block.parent, block.tokens, data)
+        if block == self._next_block(slot):
+            saved = SavedBlock(block_name(block.parent, block.tokens), block.end)
+            self._pool.mark_saved(slot, block.start // self._block_tokens, [saved])
+
+    # What is the same for every model.
+
+    async def _ask_for_chain(self, route: str, scope: bytes, tokens: Sequence[int]) -> list[Block]:
+        path = f"cache/kv/{to_base64url(scope)}/{route}"
         search = Search(kv_fingerprint=self._kv_fingerprint, tokens=tuple(tokens))
         return await self._store.ask(list[Block], "POST", path, search, attempts=ATTEMPTS)
 
@@ -199,7 +245,7 @@ class PrefixCacheClient:
         async with self._saving:
             if slot := self._next_unsaved(slots):
                 try:
-                    await self._save_block(slot)
+                    await self.save_next(slot)
                 except Problem as problem:
                     self._note_refusal(slot, problem)
             return slot is not None
@@ -217,56 +263,27 @@ class PrefixCacheClient:
             slot
             for slot in slots
             if slot.scope
-            and self._has_unsaved(slot)
+            and self.has_unsaved(slot)
             and not slot.is_unsaveable
             and self._retry_at.get(slot, 0) <= now()
         )
         # The longest idle first, since it is the first to be overwritten.
         return min(unsaved, key=lambda s: (s.owner is not None, s.idle_since), default=None)
 
-    def _has_unsaved(self, slot: Slot) -> bool:
-        return slot.num_saved < self._saveable(slot)
-
-    def _saveable(self, slot: Slot) -> int:
-        """All of an idle slot, but only whole and settled blocks of one that is still growing."""
-        if slot.owner is None:
-            return len(slot.tokens)
-        num_settled = max(0, len(slot.tokens) - UNSETTLED_TOKENS)
-        return num_settled - num_settled % self._block_tokens
-
-    async def _save_block(self, slot: Slot) -> None:
-        # One search for each session. After that, each block follows from the one before it.
-        if slot.needs_cache_search:
-            await self._find_saved(slot)
-        block = self._next_block(slot)
-        async with self._pool.lock:
-            # The slot may be cut back or reused at any wait, which makes its next block another.
-            if block is None or block != self._next_block(slot):
-                return
-            with self._allowance.spending():
-                data = self._pool.export_kv(slot, block.start, block.end)
-        if data is None:
-            return
-        with self._allowance.spending():
-            await self._offer(block.scope, block.parent, block.tokens, data)
-        if block == self._next_block(slot):
-            saved = SavedBlock(block_name(block.parent, block.tokens), block.end)
-            self._pool.mark_saved(slot, block.start // self._block_tokens, [saved])
-
     def _next_block(self, slot: Slot) -> _UnsavedBlock | None:
-        if slot.scope is None or slot.num_saved >= self._saveable(slot):
+        if slot.scope is None or slot.num_saved >= self.saveable_length(slot):
             return None
         # A short last block is saved again when there is more to put in it.
         index = slot.num_saved // self._block_tokens
         parent = slot.saved[index - 1].name if index else self._root(slot.scope)
         start = index * self._block_tokens
-        end = min(self._saveable(slot), start + self._block_tokens)
+        end = min(self.saveable_length(slot), start + self._block_tokens)
         return _UnsavedBlock(slot.scope, parent, start, tuple(slot.tokens[start:end]))
 
     async def _find_saved(self, slot: Slot) -> None:
         scope = slot.scope or b""
         with self._allowance.spending():
-            chain = await self._search(scope, slot.tokens)
+            chain = await self.saved_chain(scope, slot.tokens)
         stored = [token for block in chain for token in block.tokens]
         length = common_length(stored, slot.tokens) if slot.scope == scope else 0
         saved = []
