@@ -4,8 +4,8 @@ A row is referred to by a key that both sides work out from the text that leads 
 message has to carry anything. Nothing ever has to be taken back either: the rows of a rejected
 draft have keys that nobody asks for. The memory belongs to `serve`, and outlasts both workers.
 
-A missing or wrong row can only make a draft worse. Rows may have any width, so a head that reads
-several layers, as EAGLE-3 does, needs only a wider table.
+A missing or wrong row can only make a draft worse. The rows are those of the target's last layer,
+and are not saved with cached KV.
 """
 
 import hashlib

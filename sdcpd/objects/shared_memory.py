@@ -1,4 +1,4 @@
-"""LeasedObjects handed over on this host: draft rows, and KV on its way to the store.
+"""Objects that are handed over through shared memory: draft rows, and KV on its way to the store.
 
 Each worker writes to an arena of its own. An arena is a file without a name, passed to workers as a
 descriptor, so nothing is left behind however the daemon ends. An object's name ends in its arena

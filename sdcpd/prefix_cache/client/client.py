@@ -35,7 +35,8 @@ FIRST_LOAD_RATE = 1e9  # bytes a second, until measured
 MEASURABLE_BYTES = 1 << 20
 # The end of a running session's sequence may be a draft that is about to be rejected.
 UNSETTLED_TOKENS = M_MAX + 1
-# A prompt waits at most this share of its prefill's time for what it overwrites to be saved.
+# A prompt gives this share of its prefill's time to saving what it overwrites. The limit is checked
+# only between blocks, so a slow disk can overrun it.
 RESCUE_SHARE = 0.1
 ATTEMPTS = 2
 # After a failure that may pass, a slot is left alone for this long. It is then tried at the next

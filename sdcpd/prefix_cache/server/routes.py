@@ -23,6 +23,7 @@ class PrefixCacheServer:
 
     All that may wait for the disk runs on one thread. Searches come before a request's first
     token, so they are answered from memory, on the event loop, whatever that thread is doing.
+    Leases run on that thread, so loading a block, even from shared memory, waits for any write.
     """
 
     def __init__(self, index: PrefixIndex) -> None:
