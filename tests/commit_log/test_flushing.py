@@ -5,6 +5,7 @@ import contextlib
 import resource
 import threading
 from functools import partial
+from unittest.mock import Mock
 
 import lmdb
 import pytest
@@ -151,14 +152,16 @@ async def test_appends_go_on_in_order_while_old_logs_are_deleted(logs):
     assert len(await CommitLogServer(logs).read(LOG)) == num_appends
 
 
-async def test_a_full_disk_is_reported_until_it_has_room_again(logs, caplog):
+async def test_a_full_disk_is_reported_until_it_has_room_again(logs, caplog, monkeypatch):
+    probe = Mock(wraps=logs._file.probe)
+    monkeypatch.setattr(logs._file, "probe", probe)
     await put(logs, 0, COMMIT)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     async with running(logs):
         resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
         try:
             status = await put(logs, 1, COMMIT)
-            await asyncio.sleep(0.05)  # Many probes fail meanwhile.
+            await until(lambda: probe.call_count > 3)
             failure = logs.failure
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)

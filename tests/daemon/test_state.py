@@ -1,6 +1,7 @@
 """The state folder that a real daemon leaves: what it holds, and starting from it when damaged."""
 
 import contextlib
+import math
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ from sdcpd.commit_log.server.lmdb_logs import RETENTION_S
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.lmdb_damage import find_damage
-from sdcpd.prefix_cache.blocks import Block, checksum, root_name
+from sdcpd.prefix_cache.blocks import MAX_BLOCK_TOKENS, Block, checksum, root_name
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.serve.state import DaemonAddress
 from tests.support.commit_logs import NextLog, num_committed
@@ -32,14 +33,17 @@ PAGE = 4096
 def killed(tmp_path_factory, capitals_model):
     """A daemon that answered one request, lost one client, and was killed in a third request."""
     daemon = Daemon(tmp_path_factory.mktemp("killed"), capitals_model)
-    endless = {"stream": True, "extra": {"speculative": False}}
+    # Their KV is not saved, so that the kill cannot fall between a block's file and its entry.
+    endless = {"stream": True, "extra": {"speculative": False, "cache_prompt": False}}
     with daemon:
-        answer = daemon.say(PROMPT, max_tokens=20)
+        completion = daemon.chat(PROMPT, max_tokens=20)
+        answer = completion.choices[0].message.content
+        num_blocks = math.ceil((completion.usage.total_tokens - 1) / MAX_BLOCK_TOKENS)
         left = NextLog(daemon)
         with daemon.chat("Leave", **endless) as stream:
             next(chunk for chunk in stream if chunk.choices[0].delta.content)
         wait_for(lambda: any("x_end" in record for record in left.records()))
-        wait_for(lambda: daemon.status()["cache"]["disk"]["blocks"] >= 3)
+        wait_for(lambda: daemon.status()["cache"]["disk"]["blocks"] >= num_blocks)
         interrupted = NextLog(daemon)
         received = ""
         with daemon.chat("Go on", **endless) as stream, contextlib.suppress(Exception):
@@ -163,6 +167,8 @@ REWRITTEN = ("instances/*/*", "running.json", "serve.lock", "lock", "lock.mdb")
 
 async def test_no_damage_to_any_file_stops_a_start_silently(state, caplog, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)  # It would be most of this test's time.
+    first_time_stamp = min(time_stamps(state).values())
+    monkeypatch.setattr(time, "time", lambda: first_time_stamp)  # No log expires meanwhile.
     files = {path: path.read_bytes() for path in sorted(state.rglob("*")) if path.is_file()}
     assert {"data.mdb", "format", "ca.pem", "scope-secret.v1"} <= {path.name for path in files}
     async with started(state) as resources:
@@ -196,9 +202,10 @@ async def test_no_damage_to_any_file_stops_a_start_silently(state, caplog, monke
                 assert path.read_bytes() == damaged, case
                 continue
             assert sorted(os.listdir(state / "commit-logs")) == ["data.mdb", "lock.mdb"], case
-            # Bytes of the right length cannot be told from good ones until they are used.
             if not is_rewritten and how in ("cut to 0", "cut to 1", "zeroed"):
-                assert caplog.records or (how == "zeroed" and path.parent.name == "blocks"), case
+                # A block of the right length is not read until it is used, which is tested below.
+                is_found_now = (how, path.parent.name) != ("zeroed", "blocks")
+                assert bool(caplog.records) == is_found_now, case
             if how.startswith(("cut", "page")) and (len(logs), blocks) != (num_tails, num_blocks):
                 assert "damaged" in caplog.text, case
             assert find_damage(state / "commit-logs") is None, case

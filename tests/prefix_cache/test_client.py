@@ -42,7 +42,7 @@ async def test_a_prefix_is_reused_to_its_last_matching_token_within_its_scope(tm
         assert await cached(cluster, CHAT) == 0
         for prompt, expected in ((edited, 213), (CHAT, 299), ([*CHAT, 15, 15], 300)):
             assert await cached(cluster, CHAT, scope=os.urandom(16)) == 0
-            assert expected <= await cached(cluster, prompt) <= expected + (expected == 300)
+            assert await cached(cluster, prompt) == expected
         before = cluster.store.prefix_cache.index.stats()
         assert await cached(cluster, CHAT[::-1], scope=None) == 0
         assert cluster.store.prefix_cache.index.stats() == before

@@ -158,7 +158,8 @@ async def test_h2_and_we_understand_each_other(seed, we_are_client, monkeypatch)
     answers = {stream: message(ANSWER) for stream in requests}
     answers[1] = ((*ANSWER, ("note", "n" * 30_000)), b"needs CONTINUATION")
     for stream, request in requests.items():
-        assert not we_are_client or ours.begin_stream() == stream
+        if we_are_client:
+            assert ours.begin_stream() == stream
         client.send(stream, *request)
     await settle(ours, theirs)
     theirs.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: randomness.choice((999, 99_999))})

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import math
 import os
 import shutil
 import stat
@@ -31,7 +32,8 @@ async def world(tmp_path):
 
 
 async def echo(caller, request):
-    await asyncio.sleep(0.2 if request.path == "slow" else 0)
+    if request.path == "never":
+        await asyncio.Event().wait()
     return Response(200, request.body or f"{caller.role} {caller.uri}".encode())
 
 
@@ -52,12 +54,21 @@ async def test_the_handler_learns_who_called(server, client):
     assert answer.body.decode() == f"drafter {client.uri}"
 
 
-async def test_large_and_many_requests_share_one_connection(server, client):
+async def test_large_and_many_requests_share_one_connection(world, client):
     bodies = [os.urandom(MAX_BODY_BYTES), *(os.urandom(n + 1) for n in range(500))]
+    all_have_come = asyncio.Barrier(len(bodies))
+
+    async def echo_together(caller, request):
+        await all_have_come.wait()
+        return await echo(caller, request)
+
+    server = world.add_node(Role.VERIFIER)
+    server.serve(echo_together)
     answers = await asyncio.gather(
-        *(client.network.send(server.uri, Request("POST", "slow", body)) for body in bodies)
+        *(client.network.send(server.uri, Request("POST", "", body)) for body in bodies)
     )
     assert [answer.body for answer in answers] == bodies
+    assert len(client.network._connections[server.uri]) == 1
 
 
 async def test_a_connection_does_not_grow_with_the_requests_it_has_carried(server, client):
@@ -69,12 +80,15 @@ async def test_a_connection_does_not_grow_with_the_requests_it_has_carried(serve
     assert connection.last_stream == 2 * 3000 - 1 and not connection.streams
 
 
-async def test_a_request_that_is_given_up_leaves_the_connection_usable(server, client):
-    peer = Peer(client.network, server.uri)
+async def test_a_request_that_is_given_up_leaves_the_connection_usable(server, client, monkeypatch):
+    monkeypatch.setattr("sdcpd.transport.client.SILENCE_LIMIT_S", math.inf)
+    await client.network.send(server.uri, Request("GET", ""))
+    (connection,) = client.network._connections[server.uri]
     with pytest.raises(Problem) as raised:
-        await peer.call("GET", "slow", attempts=2, timeout_s=0.05)
+        await Peer(client.network, server.uri).call("GET", "never", attempts=2, timeout_s=0.01)
     assert raised.value.code == Code.UNAVAILABLE
-    assert await peer.call("POST", "slow", b"again", attempts=1) == b"again"
+    assert (await connection.exchange(Request("POST", "", b"again"))).body == b"again"
+    assert connection.last_stream == 2 * 4 - 1 and not connection.streams
 
 
 async def test_a_server_with_another_instances_certificate_is_refused(world, client):
