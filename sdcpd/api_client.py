@@ -63,7 +63,7 @@ class ApiClient:
         )
 
     async def ask(self, method: str, path: str, body: object = None) -> Any:
-        """Returns the response's JSON."""
+        """Sends a request, and returns the response's JSON."""
         async with self._response(method, path, body) as response:
             return json.loads(await response.aread())
 

@@ -1,4 +1,4 @@
-"""Why a request was not answered."""
+"""The errors that tell an API's client why its request was not answered."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class ApiError(Exception):
         return repr(str(self)[:300])[1:-1]
 
     def body(self) -> dict[str, Any]:
-        """In OpenAI's shape, which is also used outside the APIs' routes."""
+        """Returns the error in OpenAI's shape, which is also used outside the APIs' routes."""
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         if self.status == 429:
             kind = "rate_limit_error"

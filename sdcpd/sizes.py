@@ -7,7 +7,10 @@ _PREFIXES = "kmgt"
 
 
 def parse_size(text: str) -> int:
-    """MB is a million bytes. MiB, and a bare M as systemd reads it, are 2^20."""
+    """Returns the number of bytes in a size such as "2 GiB", or raises ValueError.
+
+    MB is a million bytes. MiB, and a bare M as systemd reads it, are 2^20.
+    """
     match = _SIZE.fullmatch(text.strip())
     if match is None or len(match[1]) > 20:
         raise ValueError(f'{text!r} is not a size such as "2 GiB" or "512MB"')

@@ -9,7 +9,10 @@ from sdcpd.transport.routes import Route
 
 
 class Store:
-    """Lives in the `serve` process. The router calls it directly, and workers use its routes."""
+    """Gathers the commit log, the objects and the prefix cache in the `serve` process.
+
+    The router calls it directly, and workers use its routes.
+    """
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ import webencodings
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or whatever a byte-order mark declares, with every kind of line ending as `\\n`.
+    """Decodes UTF-8, or what a byte-order mark declares, and makes every line ending `\\n`.
 
     Encodings are never guessed, since a wrong guess would silently change a key, a path or a
     prompt. `errors` is as for `bytes.decode`; when it is strict, ValueError names the bad line.

@@ -6,7 +6,10 @@ HEAD_TOKENS = 256
 
 
 def common_length(first: Sequence[int], second: Sequence[int], known: int = 0) -> int:
-    """Both must be of one type, as a list never equals a tuple. Their first `known` are equal."""
+    """Returns the length of the two sequences' common start, whose first `known` are not checked.
+
+    Both must be of one type, as a list never equals a tuple.
+    """
     # Bisection keeps the comparing in C; a Python loop over a long context would show in a round.
     high = min(len(first), len(second))
     low = min(known, high)

@@ -18,7 +18,7 @@ class CommitLogClient:
         self._server = server
 
     async def append(self, log: Reference, index: int, record: Record) -> None:
-        """Raises Problem unless `record` is now number `index` of the log."""
+        """Makes `record` number `index` of the log, or raises Problem."""
         path = f"cache/logs/{log.key}?index={index}"
         await self._server.call("PUT", path, codec.encode(record), attempts=ATTEMPTS)
 

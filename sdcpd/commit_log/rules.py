@@ -39,11 +39,12 @@ class LogStorage(Protocol):
 
 
 def is_fence(record: Record) -> bool:
+    """Returns whether the record holds nothing but an epoch."""
     return record == Record(epoch=record.epoch)
 
 
 def append(transaction: Transaction, log: str, index: int, epoch: int, record: bytes) -> None:
-    """Succeeds if `record` becomes, or already is, record number `index`."""
+    """Makes `record` number `index` of the log, unless it is that already, or raises Problem."""
     tail = transaction.tail(log)
     # A writer that got no answer repeats its append, and must learn that the first one landed.
     if index < tail.length and transaction.record(log, index) == record:
@@ -56,7 +57,7 @@ def append(transaction: Transaction, log: str, index: int, epoch: int, record: b
 
 
 def fence(transaction: Transaction, log: str, epoch: int) -> None:
-    """After this no writer of an earlier epoch can append."""
+    """Shuts out the writers of every earlier epoch, by appending a fence if one is needed."""
     tail = transaction.tail(log)
     if epoch > tail.epoch:
         transaction.add(log, codec.encode(Record(epoch=epoch)), Tail(tail.length + 1, epoch))

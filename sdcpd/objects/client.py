@@ -14,12 +14,14 @@ ATTEMPTS = 5
 
 
 class ObjectClient:
+    """Puts and gets a worker's objects, through shared memory if it can and else the store."""
+
     def __init__(self, store: Peer, shared_memory: SharedMemory) -> None:
         self._store = store
         self._shared_memory = shared_memory
 
     async def put(self, stem: Reference, data: bytes) -> Reference:
-        """Leases the object to us, in the fastest tier with room. Returns its full name."""
+        """Stores an object under our lease, in the fastest tier with room. Returns its name."""
         if reference := self._shared_memory.put(stem, data):
             return reference
         await self._store.call("PUT", f"cache/objects/{stem.key}", data, attempts=ATTEMPTS)
@@ -39,7 +41,7 @@ class ObjectClient:
         return data
 
     async def tokens(self, given: tuple[int, ...] | str, scope: bytes) -> tuple[int, ...]:
-        """The tokens of a member that holds either them or a reference to them."""
+        """Returns the tokens of a member that holds either them or a reference to them."""
         if not isinstance(given, str):
             return given
         try:

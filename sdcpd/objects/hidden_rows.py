@@ -37,11 +37,12 @@ def table_bytes(width: int) -> int:
 
 
 def create_table(width: int) -> int:
+    """Creates an empty table for rows of `width` numbers, and returns its descriptor."""
     return create_nameless_file("hidden-rows", table_bytes(width))
 
 
 def keys_of(scope: bytes | None, before: Sequence[int], tokens: Sequence[int]) -> Keys:
-    """The key of the text `before`, and then of that text with each further one of `tokens`."""
+    """Returns the key of the text `before`, and then of that text after each of `tokens`."""
     text = np.array([*before[-KEY_TOKENS:], *tokens], np.uint64)
     padded = np.zeros(KEY_TOKENS + len(tokens), np.uint64)
     padded[len(padded) - len(text) :] = text + np.uint64(1)
@@ -75,7 +76,7 @@ class HiddenRows:
         return np.asarray(np.isin(keys, self._keys) & (keys != NO_KEY))
 
     def get(self, key: int) -> Rows | None:
-        """A copy, or None if the row was never written or has been overwritten."""
+        """Returns a copy of the key's row, or None if it was never written or is overwritten."""
         place = int((self._keys == np.uint64(key)).argmax())
         row: Rows = self._rows[place].copy()
         return row if key != NO_KEY and int(self._keys[place]) == key else None

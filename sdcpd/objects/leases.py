@@ -19,6 +19,8 @@ class _Leased:
 
 
 class LeasedObjects:
+    """Holds objects within a budget, each until its owner ends its lease or that runs out."""
+
     def __init__(self, budget_bytes: int = BUDGET_BYTES) -> None:
         self._free_bytes = budget_bytes
         self._held: dict[Reference, _Leased] = {}
@@ -27,7 +29,7 @@ class LeasedObjects:
         return len(self._held)
 
     def put(self, reference: Reference, data: bytes, owner: str) -> None:
-        """Putting the same bytes again renews the lease."""
+        """Stores an object, or raises Problem. Putting the same bytes again renews the lease."""
         if held := self._held.get(reference):
             if held.data != data:
                 raise Problem(Code.CONFLICT, "an object cannot be changed")
@@ -49,6 +51,7 @@ class LeasedObjects:
             self._free_bytes += len(self._held.pop(reference).data) + OVERHEAD_BYTES
 
     def age(self, seconds: float) -> None:
+        """Counts `seconds` off each lease, and drops the objects whose lease has run out."""
         for reference, held in list(self._held.items()):
             held.remaining_s -= seconds
             if held.remaining_s <= 0:

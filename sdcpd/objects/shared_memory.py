@@ -81,11 +81,11 @@ class SharedMemory:
         return reference
 
     def end_lease(self, reference: Reference) -> bool:
-        """Returns whether the object was ours."""
+        """Frees the object's room for reuse. Returns whether the object was ours."""
         return self._leased.pop(reference, None) is not None
 
     def get(self, reference: Reference) -> bytes | None:
-        """A checked copy, so the writer cannot change what the caller goes on to use."""
+        """Returns a checked copy of the object, which its writer cannot change, or else None."""
         place = _PLACE.fullmatch(reference.name)
         if place is None or int(place[1]) >= len(self._arenas):
             return None

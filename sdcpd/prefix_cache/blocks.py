@@ -67,6 +67,7 @@ class Lease(Message, frozen=True, kw_only=True):
 
 
 def is_piece(block: Block) -> bool:
+    """Returns whether the block is a piece of a checkpoint."""
     return block.tokens[-1] >= PIECE
 
 
@@ -84,7 +85,7 @@ def _name(content: bytes) -> str:
 
 
 def checksum(name: str, data: bytes | bytearray) -> int:
-    """Covers the name too, so that the bytes of another block never pass for this one's."""
+    """Returns the CRC-32 of a block's name and bytes, so that no other block's pass for them."""
     return zlib.crc32(data, zlib.crc32(name.encode()))
 
 

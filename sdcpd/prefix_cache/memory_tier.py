@@ -18,6 +18,7 @@ def _num_pages(size: int) -> int:
 
 
 def read_pages(descriptor: int, pages: Sequence[int], size: int) -> bytearray:
+    """Returns the `size` bytes of a block that lies in these pages of the tier's file."""
     data = bytearray(size)
     view = memoryview(data)
     for start, page in zip(range(0, size, PAGE_BYTES), pages, strict=False):

@@ -62,8 +62,10 @@ class Authority:
         return builder.sign(self._key, hashes.SHA256())
 
     def issue(self, identity: Identity, folder: Path, now: datetime | None = None) -> None:
-        """Writes ca.pem, cert.pem and key.pem. A key already there is kept, so that a running
-        instance never reads a certificate with the wrong key."""
+        """Issues a certificate, as ca.pem, cert.pem and key.pem in `folder`.
+
+        A key that is there is kept, so a running instance never reads a pair that does not match.
+        """
         now = now or datetime.now(UTC)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if folder.resolve() == self._certificate_path.parent.resolve():
@@ -91,6 +93,7 @@ class Authority:
         write_private(folder / "cert.pem", certificate.public_bytes(PEM))
 
     def renew_if_due(self, identity: Identity, folder: Path) -> None:
+        """Issues the certificate again if it is unreadable, not valid now, or soon to expire."""
         now = datetime.now(UTC)
         try:
             held = _read_certificate(folder / "cert.pem")
@@ -160,7 +163,7 @@ class Credentials:
         return context
 
     def refresh(self) -> None:
-        """Keeps the certificate in use if the files are missing or half replaced."""
+        """Loads a renewed certificate, but keeps the old if files are missing or half replaced."""
         with contextlib.suppress(OSError):
             self._load_if_changed()
 
@@ -176,7 +179,7 @@ class Credentials:
 
 
 def identity_of(der: bytes) -> Identity:
-    """Raises ValueError for a certificate that names no role or no single base URI."""
+    """Returns the role and the one base URI that a certificate names, or raises ValueError."""
     certificate = x509.load_der_x509_certificate(der)
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
@@ -196,7 +199,7 @@ def _host_name(uri: str) -> x509.GeneralName:
 
 
 def _check_authority(certificate: x509.Certificate, key: ec.EllipticCurvePrivateKey) -> None:
-    """Raises ValueError for damage that still parses, with which every handshake would fail."""
+    """Checks for damage that parses but would fail every handshake. Raises ValueError."""
     try:
         certificate.verify_directly_issued_by(certificate)
     except (InvalidSignature, TypeError, UnsupportedAlgorithm):

@@ -112,7 +112,10 @@ class Client:
         return None
 
     async def _add_connection(self, base_uri: str) -> _ClientConnection:
-        """Queueing for a stream would let long polls hold up the rounds that they wait for."""
+        """Opens one more connection to a peer, unless a stream has come free meanwhile.
+
+        Queueing for a stream would let long polls hold up the rounds that they wait for.
+        """
         async with self._connecting[base_uri]:
             if connection := self._free_connection(base_uri):
                 return connection

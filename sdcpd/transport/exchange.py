@@ -41,11 +41,17 @@ Handler = Callable[[Identity, Request], Awaitable[Response]]
 
 
 class Network(Protocol):
+    """Whatever carries requests between instances: HTTP/2, or a simulation."""
+
     async def send(self, base_uri: str, request: Request) -> Response:
-        """Raises OSError if the exchange broke off; the request may still have taken effect."""
+        """Sends a request, and returns the response.
+
+        Raises OSError if the exchange broke off; the request may still have taken effect.
+        """
 
 
 def to_body(message: object) -> tuple[bytes, str]:
+    """Returns the body and the media type for a message, for raw bytes or for None."""
     if message is None:
         return b"", ""
     if isinstance(message, bytes):
@@ -69,7 +75,10 @@ class Peer:
         attempts: int,
         timeout_s: float = CALL_TIMEOUT_S,
     ) -> bytes:
-        """Raises the peer's Problem, or UNAVAILABLE once `attempts` have gone unanswered."""
+        """Sends a request, and returns the body of the answer.
+
+        Raises the peer's Problem, or UNAVAILABLE once `attempts` have gone unanswered.
+        """
         request = Request(method, path, *to_body(message))
         pause_s = FIRST_RETRY_S
         while True:
@@ -92,6 +101,7 @@ class Peer:
         attempts: int,
         timeout_s: float = CALL_TIMEOUT_S,
     ) -> T:
+        """Sends a request as `call` does, and decodes the body as an `answer`."""
         body = await self.call(method, path, message, attempts=attempts, timeout_s=timeout_s)
         return codec.decode(body, answer)
 

@@ -28,7 +28,7 @@ _FIXED_LENGTHS = {PRIORITY: 5, RST_STREAM: 4, PING: 8, WINDOW_UPDATE: 4}
 _OF_A_STREAM = {DATA, HEADERS, PRIORITY, RST_STREAM, CONTINUATION}
 _OF_THE_CONNECTION = {SETTINGS, PING, GOAWAY}
 
-# Its kind, its flags, its stream and its payload.
+# A frame's kind, flags, stream and payload.
 Frame = tuple[int, int, int, bytes]
 
 
@@ -64,7 +64,7 @@ def split_frames(data: bytes) -> tuple[list[Frame], bytes]:
 
 
 def content_of(kind: int, flags: int, payload: bytes) -> bytes:
-    """The payload of a DATA or HEADERS frame, without its padding and its priority."""
+    """Returns the payload of a DATA or HEADERS frame, without its padding and its priority."""
     start = 5 if kind == HEADERS and flags & HAS_PRIORITY else 0
     end = len(payload)
     if flags & PADDED:

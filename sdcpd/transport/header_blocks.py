@@ -47,7 +47,7 @@ class BlockReader:
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
 
     def read(self, block: bytes) -> Mapping[str, str]:
-        """Raises ValueError, after which no further block can be read."""
+        """Returns a block's fields. Raises ValueError, after which no block can be read."""
         headers = _read_plain(block)
         if headers is not None:
             return headers
@@ -60,7 +60,7 @@ class BlockReader:
 
 @functools.lru_cache(_REMEMBERED_BLOCKS)
 def _read_plain(block: bytes) -> Mapping[str, str] | None:
-    """None unless the block is whole, and all its fields are short literals."""
+    """Returns the fields of a whole block of short literals, and None for any other block."""
     text = block.decode("latin-1")
     headers = {}
     start = 0

@@ -37,6 +37,7 @@ async def ticks() -> AsyncIterator[float]:
 
 
 async def report_status(router: Peer, status: Callable[[], Status]) -> None:
+    """Sends the router our status for ever, and warns of a refusal unless it is a repeat."""
     last_complaint = ""
     while True:
         report = status()

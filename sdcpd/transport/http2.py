@@ -83,7 +83,7 @@ class Connection(asyncio.Protocol):
         pass
 
     def on_graceful_goaway(self, last_stream: int) -> None:
-        """The peer takes no new streams, and will answer none above `last_stream`."""
+        """Learns that the peer takes no new streams, and will answer none above `last_stream`."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -146,7 +146,7 @@ class Connection(asyncio.Protocol):
         return not self._awaits_preface
 
     def _take_frame(self, kind: int, flags: int, id: int, payload: bytes) -> None:
-        """Frames of an unknown kind are ignored, and so are those of a forgotten stream."""
+        """Acts on a frame, unless it is of an unknown kind or of a forgotten stream."""
         if self._open_block:
             first_flags, first_id, block = self._open_block
             if (kind, id) != (frames.CONTINUATION, first_id):
@@ -200,7 +200,7 @@ class Connection(asyncio.Protocol):
     def _take_headers(
         self, id: int, stream: _Stream, headers: Mapping[str, str], is_last: bool
     ) -> None:
-        """An interim answer is dropped, and so are trailers."""
+        """Keeps a message's headers, and drops those of an interim answer and any trailers."""
         if stream.is_received or not (stream.headers is None or is_last):
             self._reject(id)
             return
@@ -256,7 +256,7 @@ class Connection(asyncio.Protocol):
             self.on_message(id, headers, bytes(body))
 
     def _reject(self, id: int) -> None:
-        """A malformed message ends its own stream, and no other."""
+        """Resets the stream of a malformed message, and no other."""
         self.reset(id, frames.PROTOCOL_ERROR)
         self.on_reset(id)
 
@@ -289,7 +289,7 @@ class Connection(asyncio.Protocol):
     # Sending.
 
     def begin_stream(self) -> int:
-        """For a client, which must then `send` at once."""
+        """Begins a client's next stream, and returns its number. The caller must `send` at once."""
         self._begin(self.last_stream + 2 if self.last_stream else 1)
         return self.last_stream
 
@@ -298,7 +298,7 @@ class Connection(asyncio.Protocol):
         self.streams[id] = _Stream(self._first_stream_window)
 
     def send(self, id: int, headers: Headers, body: bytes) -> None:
-        """Does nothing if the stream has been reset."""
+        """Sends a whole message on a stream, unless that has been reset."""
         if id not in self.streams:
             return
         block = self._next_block_start + write_block(headers)

@@ -1,4 +1,4 @@
-"""Who is at the other end of a connection."""
+"""The roles and addresses that say who is at the other end of a connection."""
 
 from dataclasses import dataclass
 from enum import StrEnum

@@ -19,11 +19,14 @@ log = logging.getLogger(__name__)
 
 
 class Call(Struct, frozen=True):
+    """What a handler learns of a request, apart from its body."""
+
     caller: Identity
     names: list[str]  # what stood for each `*` of the path
     query: str
 
     def number(self, parameter: str) -> int:
+        """Returns a whole number from the query, or 0 if it is absent. Raises Problem."""
         text = "0"
         for pair in self.query.split("&"):
             name, _, value = pair.partition("=")
@@ -36,6 +39,8 @@ class Call(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Route:
+    """A method and a path, the roles that may use them, and their handler."""
+
     method: str
     path: str
     roles: Collection[Role]
@@ -59,6 +64,8 @@ class Route:
 
 @dataclass(frozen=True)
 class Routes:
+    """A Handler that answers from a table of routes, and turns any error into a refusal."""
+
     table: list[Route]
 
     async def __call__(self, caller: Identity, request: Request) -> Response:

@@ -27,6 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
 async def serving(
     listener: socket.socket, credentials: Credentials, handler: Handler
 ) -> AsyncIterator[None]:
+    """Answers requests on `listener`. Leaving it closes all connections and cancels handlers."""
     shared = _Shared(handler, BaseUri.parse(credentials.identity.uri).path)
     server = await asyncio.get_running_loop().create_server(
         lambda: _ServerConnection(shared),

@@ -1,1 +1,1 @@
-"""The commit log's side in `serve`, which alone writes it."""
+"""The commit log's side in `serve`, the only process that writes it."""

@@ -58,7 +58,7 @@ class LmdbLogs:
 
     @property
     def failure(self) -> str | None:
-        """Why the log cannot be written. `run` clears this once it can be."""
+        """The reason why the log cannot be written, if any. `run` clears it once it can be."""
         return self._file.failure
 
     async def run(self) -> None:
@@ -96,7 +96,7 @@ class LmdbLogs:
         return await done
 
     async def _write_queue(self) -> None:
-        """Work that arrives during one transaction shares the next, and so its flush, if any."""
+        """Runs the queued work. What arrives meanwhile shares the next transaction and flush."""
         loop = asyncio.get_running_loop()
         try:
             while self._queued:
@@ -177,7 +177,7 @@ def _close_open_logs(transaction: FileTransaction) -> None:
 
 
 def _delete_some(logs: list[str], transaction: FileTransaction) -> None:
-    """Takes the logs that it deletes off the list."""
+    """Deletes one transaction's worth of the logs, and takes those off the list."""
     num_records = 0
     while logs and num_records < RECORDS_DELETED_AT_ONCE:
         num_records += transaction.delete(logs.pop())

@@ -91,7 +91,7 @@ class FileTransaction:
         return None
 
     def delete(self, log: str) -> int:
-        """Returns how many records the log had."""
+        """Deletes a log, and returns how many records it had."""
         length = self.tail(log).length
         for index in range(length):
             self._handle.delete(_record_key(log, index), db=self._records)
@@ -235,7 +235,7 @@ class LogFile:
             self._last_flushed = last
 
     def probe(self) -> None:
-        """Clears `failure` if the file can be written again, and otherwise raises Problem."""
+        """Tries a write and a flush, and clears `failure` if they work. Raises Problem if not."""
         with self._noting_failure():
             with self._environment.begin(self._meta, write=True) as handle:
                 handle.put(b"probe", bytes(PROBE_BYTES))

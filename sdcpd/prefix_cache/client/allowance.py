@@ -1,4 +1,4 @@
-"""How much time a worker may spend on saving KV while sessions are running."""
+"""The time that a worker may spend on saving KV while sessions are running."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ class SavingAllowance:
         self._credited_s = 0.0
 
     def permits_saving(self) -> bool:
+        """Credits what passes have earned, and returns whether a block may be saved now."""
         scheduler = self._scheduler
         earned_s = DECODING_SHARE * scheduler.decoding_s + PREFILL_SHARE * scheduler.prefill_s
         self._balance_s = min(self._balance_s + earned_s - self._credited_s, MAX_BALANCE_S)
@@ -32,7 +33,7 @@ class SavingAllowance:
 
     @contextlib.contextmanager
     def spending(self) -> Iterator[None]:
-        """Charges the block's time. Do not wait for the pool's lock in it: that delays nobody."""
+        """Charges the time spent inside. Wait for the pool's lock outside: that delays nobody."""
         started = now()
         try:
             yield

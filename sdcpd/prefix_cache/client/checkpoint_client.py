@@ -27,7 +27,10 @@ class CheckpointClient(PrefixCacheClient):
     """
 
     async def restore(self, claim: Claim, tokens: list[int], reference: str | None = None) -> None:
-        """The reference is of no use, since the last checkpoint may lie anywhere before it."""
+        """Loads the last saved checkpoint within `tokens`, if that is quicker than computing.
+
+        The reference is of no use, since that checkpoint may lie anywhere before it.
+        """
         if claim.scope is not None:
             with contextlib.suppress(Problem):
                 chain = await self._ask_for_chain("checkpoint", claim.scope, tokens)
@@ -41,14 +44,14 @@ class CheckpointClient(PrefixCacheClient):
         return bool(self._unsaved_checkpoints(slot))
 
     async def saved_chain(self, scope: bytes, tokens: Sequence[int]) -> list[Block]:
-        """Only whole blocks count as saved, since a checkpoint hangs on the one before it."""
+        """Returns only the whole blocks, since a checkpoint hangs on the whole block before it."""
         chain = await super().saved_chain(scope, tokens)
         stored = [token for block in chain for token in block.tokens]
         num_whole = common_length(stored, list(tokens)) // self._block_tokens
         return list(takewhile(lambda block: not is_piece(block), chain[:num_whole]))
 
     async def save_next(self, slot: Slot) -> None:
-        """The first unsaved checkpoint, or the next block that it needs."""
+        """Saves the first unsaved checkpoint, or the next block that it needs."""
         position = min(self._unsaved_checkpoints(slot), default=0)
         if slot.needs_cache_search:
             await self._find_saved(slot)
@@ -64,7 +67,7 @@ class CheckpointClient(PrefixCacheClient):
         return self._pool.saveable_checkpoints(slot) - slot.saved_checkpoints
 
     def _position(self, scope: bytes, tokens: list[int], chain: list[Block]) -> int:
-        """Where the chain's checkpoint is, or 0 unless its names show it to be one of `tokens`."""
+        """Returns the position of the chain's checkpoint, or 0 unless it is one of `tokens`."""
         parents = [self._root(scope), *(block.name for block in chain)]
         if [block.parent for block in chain] != parents[:-1] or not chain:
             return 0

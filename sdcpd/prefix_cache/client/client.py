@@ -184,11 +184,15 @@ class PrefixCacheClient:
                     return
 
     def _expected_load_s(self, num_bytes: int) -> float:
-        """Each question also lets the rate recover a little, or one stall would end all loading."""
+        """Estimates how long loading `num_bytes` takes.
+
+        Each call also lets the rate recover a little, or one stall would end all loading.
+        """
         self._load_rate += max(0.0, FIRST_LOAD_RATE - self._load_rate) / 16
         return num_bytes / self._load_rate
 
     async def _fetch(self, reference: Reference, block: Block) -> bytes | bytearray | None:
+        """Reads a block under a lease. Discards it and returns None if it is damaged."""
         started = now()
         path = route_of(reference)
         data: bytes | bytearray
@@ -209,6 +213,7 @@ class PrefixCacheClient:
         return None
 
     def last_saved(self, claim: Claim) -> str | None:
+        """Returns a reference to the last saved block of the claim's text, if there is one."""
         slot = claim.slot
         if claim.scope is None or slot is None or not slot.saved:
             return None
@@ -223,7 +228,7 @@ class PrefixCacheClient:
                 pass
 
     async def save_everything(self) -> None:
-        """Returns when nothing is left to save. It is for a worker that is about to be stopped."""
+        """Saves all that is left, whatever the allowance, for a worker that is about to stop."""
         for _ in range(ATTEMPTS):
             self._retry_at.clear()
             while await self._save_one_block(self._pool.slots):
@@ -242,7 +247,7 @@ class PrefixCacheClient:
             await self._save_one_block(slots)
 
     async def _save_one_block(self, slots: Sequence[Slot]) -> bool:
-        """Returns False if they hold nothing to save."""
+        """Takes one step in saving the slots. Returns False if they hold nothing to save."""
         async with self._saving:
             if slot := self._next_unsaved(slots):
                 try:

@@ -64,7 +64,7 @@ class DiskTier:
         return len(self._sizes)
 
     def open(self) -> list[Entry]:
-        """Returns what an earlier run left, having removed all that is incomplete or damaged."""
+        """Opens the tier, and returns what an earlier run left, less what is torn or damaged."""
         self._check_format()
         if not self.budget_bytes:
             shutil.rmtree(self._folder, ignore_errors=True)

@@ -82,7 +82,7 @@ class PrefixIndex:
             self._has_warned.add(tier)
 
     def entry(self, name: str, role: str, scope: str) -> Entry:
-        """Raises the same Problem for another role's or scope's block as for a missing one."""
+        """Returns a block's entry, or raises NOT_FOUND, also for another role's or scope's."""
         entry = self._tree.entries.get(name)
         if entry is None or (entry.role, entry.scope) != (role, scope):
             raise Problem(Code.NOT_FOUND, "there is no such block")
@@ -184,7 +184,7 @@ class PrefixIndex:
         return {name for name, _ in self._leases}
 
     def lease(self, entry: Entry, holder: str) -> tuple[int, ...] | None:
-        """Returns the block's pages, or None if it cannot be brought into shared memory."""
+        """Leases a block, and returns its pages, or None if it cannot enter shared memory."""
         name = entry.block.name
         self._leases[name, holder] = LEASE_S
         self._hits["memory" if name in self.memory else "disk"] += 1
