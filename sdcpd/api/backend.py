@@ -45,13 +45,13 @@ class Library(Protocol):
     """The models as files and as names. Where a name is unknown, the error is a 404."""
 
     async def listings(self) -> list[ModelListing]:
-        """The default first. It is quick, since it reads only the start of each file."""
+        """Lists the models, the default first. It reads only the start of each file."""
 
     def resolve(self, name: str) -> str:
-        """The listed name that this one stands for."""
+        """Returns the listed name that this one stands for."""
 
     async def card(self, name: str | None) -> ModelCard:
-        """None stands for the default model."""
+        """Describes one model. None stands for the default one."""
 
     async def cards(self) -> list[ModelCard]: ...
     async def loaded(self) -> list[RunningModel]: ...
@@ -75,13 +75,13 @@ class Backend(Protocol):
     def use_encoder(
         self, name: str | None, kind: ModelKind, keep_s: float | None = None
     ) -> AbstractAsyncContextManager[Encoder]:
-        """The same for an embedding or a reranking model."""
+        """Does what `use` does, for an embedding or a reranking model."""
 
     def use_text(self, name: str | None) -> AbstractAsyncContextManager[PreparerClient]:
-        """Loads no weights, and so never unloads another model."""
+        """Gives a model's preparer. It loads no weights, and so never unloads another model."""
 
     async def load(self, name: str, keep_s: float | None) -> None:
-        """For a model of any kind."""
+        """Loads a model of any kind, and keeps it for `keep_s`."""
 
     def health(self) -> str: ...
     def status(self) -> Json: ...

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class BodyReader:
-    """Large bodies are parsed in child processes, which start with the first such body.
+    """Parses small bodies at once, and large ones in forked children, which start when needed.
 
     They are not a `PreparerClient`'s, because only the parsed body says which model it is for.
     """
@@ -34,7 +34,7 @@ class BodyReader:
         self._pool = ProcessPool(f"{__name__}:BodyParser", lambda: contextlib.nullcontext(()))
 
     async def read(self, request: web.Request, parse: Callable[[bytes], T]) -> T:
-        """`parse` and its result must be picklable. Raises ApiError."""
+        """Receives a body and parses it. Raises ApiError. `parse` and its result must pickle."""
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
                 data = await request.read()

@@ -49,7 +49,7 @@ class Sample:
 def describe_servers(
     urls: dict[str, str], extras: dict[str, str], keys: dict[str, str]
 ) -> list[Server]:
-    """Each argument is by server name; `extras` holds JSON objects."""
+    """Makes Servers from options that are given by server name. `extras` holds JSON objects."""
     if unknown := (extras.keys() | keys.keys()) - urls.keys():
         raise UserError(f"No server is named {min(unknown)!r}; the names are {', '.join(urls)}.")
     servers = []
@@ -122,7 +122,7 @@ def _together(samples: Sequence[Sample], task: str) -> Sample:
 async def prompt_of_length(
     server: Server, prompts: Sequence[Prompt], index: int, num_tokens: int
 ) -> Prompt:
-    """Prompt number `index`, lengthened to about so many tokens if it has fewer."""
+    """Returns prompt number `index`, lengthened to about so many tokens if it has fewer."""
     prompt = prompts[index]
     if num_tokens == 0:
         return prompt

@@ -23,7 +23,7 @@ class Prompt:
 
 
 def background(prompts: Sequence[Prompt], index: int, num_characters: int) -> str:
-    """The other prompts, as text with which to lengthen prompt number `index`."""
+    """Joins the other prompts into text with which to lengthen prompt number `index`."""
     others = [*prompts[index + 1 :], *prompts[:index]] or prompts
     text = "".join(f"{prompt.text}\n\n" for prompt in others)
     return (text * (num_characters // len(text) + 1))[: max(0, num_characters)]

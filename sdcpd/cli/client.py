@@ -15,7 +15,7 @@ from sdcpd.transport.identity import BaseUri
 
 
 class NotRunning(UserError):
-    """No daemon was found. Some commands can then work on the state folder themselves."""
+    """Raised if no daemon is found. Some commands then work on the state folder themselves."""
 
 
 class DaemonClient:

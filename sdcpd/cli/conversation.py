@@ -24,7 +24,7 @@ _HELP = """/think, /nothink  Turn reasoning on or off
 
 
 def single_question(words: Sequence[str]) -> str | None:
-    """The words, and then whatever is piped in. None if the user is to type questions instead."""
+    """Joins the words and whatever is piped in. Returns None if the user is to type instead."""
     asked = " ".join(word for word in words if word != "-")
     is_piped = sys.stdin is not None and not sys.stdin.isatty()
     if not is_piped and "-" not in words:
@@ -39,7 +39,10 @@ def single_question(words: Sequence[str]) -> str | None:
 
 
 class Conversation:
-    """`fields` go into every request. Only turns that got some answer are remembered."""
+    """A chat's turns so far, of which only those that got some answer are remembered.
+
+    `fields` go into every request.
+    """
 
     def __init__(self, daemon: DaemonClient, system: str | None, fields: dict[str, Any]) -> None:
         self._daemon = daemon
@@ -64,7 +67,10 @@ class Conversation:
                     click.secho(str(error), fg="red", err=True)
 
     def _obey(self, line: str) -> bool:
-        """False for a line that is no command, even if it starts with a slash as a path does."""
+        """Carries out a line if it is a command, and says whether it was.
+
+        A line may start with a slash, as a path does, and be none.
+        """
         if line in _THINKING_COMMANDS:
             self._fields["think"] = _THINKING_COMMANDS[line]
             reply = f"Reasoning is {'on' if self._fields['think'] else 'off'}."

@@ -34,7 +34,7 @@ POLL_S = 0.1
 def daemon_for(
     spec: str, file: Path | None, state_dir: str | None, threads: int | None
 ) -> Iterator[tuple[DaemonClient, str]]:
-    """Also yields the name by which that daemon knows the model."""
+    """Yields a daemon that serves the model, and the name by which it knows that model."""
     with settings(file, {"state_dir": state_dir}) as config:
         running = _running_daemon(config)
     if running and (name := _name_at(running, spec, config)):
@@ -69,7 +69,10 @@ def _wait_until_started(daemon: DaemonClient) -> None:
 
 
 def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:
-    """None for a file or a folder on this machine that the daemon does not offer."""
+    """Finds the daemon's name for a model, after having it pulled if need be.
+
+    It is None for a local file or folder that the daemon does not offer.
+    """
     if not _is_local(text):
         try:
             daemon.ask("POST", "/api/show", {"model": text})
@@ -92,7 +95,7 @@ def _is_local(text: str) -> bool:
 
 
 def _pull_at(daemon: DaemonClient, spec: Repository) -> None:
-    """The daemon does it, since a system service has a store of its own."""
+    """Has the daemon pull a model, since a system service has a store of its own."""
     with contextlib.ExitStack() as bar:
         label, report = None, None
 

@@ -102,12 +102,12 @@ class Controller:
         return self._round_tokens.value / (self._round_cost.value * self._verifying_s(0))
 
     def _expected_rate(self) -> float:
-        """What the model's drafts should give, at their best length."""
+        """Estimates the tokens a second that the model's drafts give at their best length."""
         round_s = [self._verifying_s(length) for length in range(LONGEST_DRAFT_WEIGHED + 1)]
         return best_rate(self._model_chance.value, self.stats.step_s.value, round_s)
 
     def affordable_reading(self, committed: int, room: int) -> int:
-        """How many tokens of text the model may read now, to catch up or to see further back."""
+        """Says how many tokens the model may read now, to catch up or to see further back."""
         # An answer that has outgrown the usual length is likely to go on as long again.
         remaining = min(room, max(self.stats.output_length.value, committed))
         num_helped = remaining * (1 - self._lookup_share.value)
@@ -126,7 +126,7 @@ class Controller:
         self._balance_s -= self._reading_s(num_tokens)
 
     def note_step(self, seconds: float | None) -> None:
-        """`seconds` is None for a step that also had to catch up."""
+        """Counts a step of the model. `seconds` is None for one that also had to catch up."""
         self._num_steps += 1
         if seconds is not None:
             self.stats.learn_step(seconds)
@@ -134,7 +134,7 @@ class Controller:
     def next_source(
         self, drafted: Sequence[DraftToken], limit: int, match: Match | None, has_model: bool
     ) -> Source | None:
-        """Where the draft's next token should come from, or None if it should end here."""
+        """Chooses the source of the draft's next token, or None if the draft should end here."""
         length = len(drafted) + 1
         if length > limit or not (match or has_model):
             return None
@@ -163,7 +163,10 @@ class Controller:
         return best_source
 
     def length_worth_verifying(self, drafted: Sequence[DraftToken]) -> int:
-        """Once the steps are paid, a token's own chance is known, and may not be worth its row."""
+        """Says how much of a finished draft to propose.
+
+        Once the steps are paid, a token's own chance is known, and may not be worth its row.
+        """
         rate = self._rate
         rows_s = self._round_trips.rows_s(self.num_sharing, 0, len(drafted))
         best_length, best_worth = 0, 0.0
@@ -200,7 +203,7 @@ class Controller:
                 average.add(is_right)
 
     def learn_lookup(self, match: Match | None, committed_token: int) -> None:
-        """Every committed token shows whether lookup would have been right, used or not."""
+        """Learns from a committed token whether lookup would have been right, used or not."""
         is_right = match is not None and match.token == committed_token
         self._lookup_share.add(is_right)
         if match:
@@ -208,7 +211,7 @@ class Controller:
 
 
 def _sequel_worth(survival: float, chance: float, step: float, rows: Sequence[float]) -> float:
-    """The most that further tokens from one source could add, stopping at the best point."""
+    """Returns the most that further tokens from one source could add, at the best length."""
     best = total = 0.0
     for row in rows:
         survival *= chance

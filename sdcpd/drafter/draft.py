@@ -9,7 +9,10 @@ from sdcpd.protocol.sampling import SparseRow
 
 
 class Draft:
-    """`base` is the number of output tokens before it, and `processor` is the session's own."""
+    """A draft so far, with what its grammar and its acceptance rule need to know of it.
+
+    `base` is the number of output tokens before it, and `processor` is the session's own.
+    """
 
     def __init__(
         self,
@@ -35,7 +38,7 @@ class Draft:
             self.processor.advance(step.token)
 
     def cut_to(self, length: int) -> "Draft":
-        """A new draft, since a grammar cannot take a token back."""
+        """Returns a new draft of the first tokens, since a grammar cannot take a token back."""
         return Draft(self.base, self._session_processor, self._has_rows, self.steps[:length])
 
     def allows(self, token: int) -> bool:
@@ -44,7 +47,7 @@ class Draft:
 
     @property
     def rows(self) -> list[SparseRow]:
-        """Under rule 2, the distribution that each token was drawn from."""
+        """The distribution that each token was drawn from, which only rule 2 needs."""
         if not self._has_rows:
             return []
         return [step.drawn_from or sampling.certain(step.token) for step in self.steps]
@@ -56,6 +59,9 @@ class Draft:
 
     @property
     def can_replace_last(self) -> bool:
-        """A token that was drawn under rule 2 has to stand, or its row would not be the truth."""
+        """Whether a longer token may take the last one's place.
+
+        A token that was drawn under rule 2 has to stand, or its row would not be the truth.
+        """
         last = self.steps[-1] if self.steps else None
         return last is not None and last.source is Source.MODEL and last.drawn_from is None

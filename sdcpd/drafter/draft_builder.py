@@ -75,7 +75,7 @@ class DraftBuilder:
         return len(self._output)
 
     def close(self) -> str:
-        """Returns the output as a passage for later sessions."""
+        """Frees what the session holds, and returns its output as a passage for later ones."""
         if self._reader:
             self._reader.model.close()
         self._cohort.forget(self)
@@ -154,7 +154,7 @@ class DraftBuilder:
         return draft
 
     def _free_guess(self, draft: Draft) -> Match | None:
-        """The token that a grammar forces, or else one from lookup that it allows."""
+        """Returns the token that a grammar forces, or else one from lookup that it allows."""
         grammar = draft.processor.grammar if draft.processor else None
         if grammar and (forced := grammar.forced()) is not None:
             return Match(forced, FORCED)

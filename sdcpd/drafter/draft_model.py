@@ -67,7 +67,7 @@ class DraftModel(ABC):
         return self.length + draft_length <= self.capacity
 
     def backlog(self) -> int:
-        """How many tokens the model has to read before it can draft."""
+        """Says how many tokens the model has to read before it can draft."""
         return self._scheduler.pool.backlog(self._claim, self._settled, ())
 
     async def restore(self) -> None:
@@ -80,17 +80,17 @@ class DraftModel(ABC):
         await self._scheduler.evaluate(self._claim, self._settled[:end], 0)
 
     async def _logits_after(self, tail: Sequence[int], num_rows: int) -> Logits:
-        """The rows that follow each of the last tokens of the settled text and `tail`."""
+        """Computes the logits after each of the last tokens of the settled text and `tail`."""
         if self.length + len(tail) > self.capacity:
             raise NoRoom
         return await self._scheduler.evaluate_draft(self._claim, self._settled, tail, num_rows)
 
     def pause(self) -> None:
-        """The draft is done, so other sessions' passes should not wait for this one."""
+        """Tells the scheduler that the draft is done, so that other sessions do not wait."""
         self._scheduler.stop_expecting(self._claim)
 
     def newly_saved_kv(self) -> str | None:
-        """A reference for a proposal's `draft_kv`, if more has been saved since the last one."""
+        """Returns a reference for a proposal's `draft_kv`, if more was saved since the last."""
         slot = self._claim.slot
         if self._prefix_cache is None or slot is None or slot.num_saved <= self._num_announced:
             return None
@@ -102,13 +102,13 @@ class DraftModel(ABC):
 
 
 class SiblingModel(DraftModel):
-    """It shares the target's vocabulary, but either may have more padding than the other."""
+    """A draft model with the target's vocabulary, though either may have more padding."""
 
     def extend(self, committed: Sequence[int]) -> None:
         self._settled += self._readable(committed)
 
     def _readable(self, tokens: Sequence[int]) -> list[int]:
-        """A target with a wider vocabulary may commit an id that our model lacks."""
+        """Replaces the ids that our model lacks, which a target with more padding may commit."""
         known = self._scheduler.model.vocabulary_size
         return [token if token < known else 0 for token in tokens]
 

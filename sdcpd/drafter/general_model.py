@@ -38,6 +38,8 @@ _Continuation = tuple[float, bytes]
 
 
 class GeneralModel(DraftModel):
+    """A draft model whose vocabulary is not the target's, as one session uses it."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -99,7 +101,7 @@ class GeneralModel(DraftModel):
         return guess
 
     async def _continuations(self, tail: Sequence[int], needs_healing: bool) -> list[_Continuation]:
-        """The likeliest texts to follow `tail`, in order."""
+        """Computes the likeliest texts to follow `tail`, in order."""
         start = self._own.piece(tail[-1]) if needs_healing and len(tail) > 1 else b""
         extensions = self._own.extensions_of(start) if start else None
         if extensions is None or len(extensions) == 0:
@@ -116,7 +118,7 @@ class GeneralModel(DraftModel):
     def _likeliest_texts(
         self, log_probabilities: Logits, ids: Ids | None = None, num_known: int = 0
     ) -> list[_Continuation]:
-        """The likeliest pieces among `ids` or all tokens, less their first `num_known` bytes."""
+        """Lists the likeliest pieces among `ids` or all tokens, less `num_known` first bytes."""
         best = sampling.likeliest(log_probabilities, MAX_CANDIDATES)
         weights = np.exp(log_probabilities[best], dtype=np.float64).tolist()
         pieces = map(self._own.piece, (best if ids is None else ids[best]).tolist())
@@ -126,7 +128,10 @@ class GeneralModel(DraftModel):
     def _pick(
         self, draft: Draft, sampler: Sampler, candidates: Candidates, total: float, may_draw: bool
     ) -> Guess | None:
-        """`total` includes the weight of what is no candidate, and lowers the confidence."""
+        """Picks one of the candidates.
+
+        `total` includes the weight of what is no candidate, and lowers the confidence.
+        """
         ids = np.array(sorted(candidates.weights), np.intp)
         with np.errstate(divide="ignore"):
             logits = np.log([candidates.weights[token] for token in ids.tolist()]).astype(

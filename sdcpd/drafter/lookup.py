@@ -22,12 +22,12 @@ class Match:
 
 
 def as_text(tokens: Iterable[int]) -> str:
-    """One character a token, so that `str.rfind` does the searching and no index is needed."""
+    """Spells each token as one character, so that `str.rfind` can search without an index."""
     return "".join([chr(token % _NUM_CHARACTERS) for token in tokens])
 
 
 def as_passage(prompt: Sequence[int], output: Sequence[int]) -> str:
-    """An output behind the end of its prompt, so that even its first token can be found."""
+    """Puts an output behind the end of its prompt, so that even its first token can be found."""
     return as_text([*prompt[-MATCH_LENGTHS[-1] :], *output]) + _BOUNDARY if output else ""
 
 
@@ -45,7 +45,7 @@ class Lookup:
         self._found.clear()
 
     def after(self, draft: tuple[int, ...] = ()) -> Match | None:
-        """Among equally long matches the latest wins."""
+        """Predicts the token after the text and `draft`. Of equal matches, the latest wins."""
         if draft not in self._found:
             self._found[draft] = self._search(self._whole + as_text(draft))
         return self._found[draft]

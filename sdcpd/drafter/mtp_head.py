@@ -106,13 +106,13 @@ class MtpHead:
         return length
 
     def save(self, sequence: int, start: int, end: int) -> None:
-        """Never, since computing one layer again costs less than keeping it."""
+        """Saves nothing, since computing one layer again costs less than keeping it."""
 
     def load(self, sequence: int, data: bytes | bytearray) -> bool:
         return False
 
     def time_pass(self, num_rows: int, num_logits: int) -> float:
-        """Seconds for one pass, on sequence 0, which must be empty and is left so."""
+        """Times one pass in seconds, on sequence 0, which must be empty and is left so."""
         before = self.busy_s
         self.forward([Chunk(0, 0, [entry_of(0, key=1)] * num_rows, num_logits)])
         self.truncate(0, 0)
@@ -120,7 +120,7 @@ class MtpHead:
 
 
 def _parts_of(chunk: Chunk) -> list[Chunk]:
-    """An entry that needs the head's own row has to wait for the pass that gives it."""
+    """Splits a chunk before each entry that needs the head's own row from an earlier pass."""
     cuts = [n for n, entry in enumerate(chunk.tokens) if n and not _key_and_token(entry)[0]]
     return [
         Chunk(chunk.sequence, chunk.start + start, chunk.tokens[start:end], 0)

@@ -16,7 +16,7 @@ MAX_LOOKED_UP_TOKENS = 3
 
 
 class MtpModel(SiblingModel):
-    """It reads those tokens for which the target's row is at hand, and skips the others.
+    """A head that reads the tokens for which the target's row is at hand, and skips the others.
 
     Rows are missing for KV that came from the cache after they were overwritten, and for all that
     a verifier on another host computes. The head can draft whenever it has the last token's.

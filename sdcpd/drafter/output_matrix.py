@@ -28,7 +28,10 @@ JUDGED_TOKENS = 128
 
 
 class OutputMatrix:
-    """`layer` is the head's, which may have a matrix of its own. `threads` is asked at each use."""
+    """The target's output matrix, or that of the head's `layer`, mapped from the file.
+
+    `threads` is asked at each use.
+    """
 
     def __init__(
         self, path: Path, layer: int, threads: Callable[[], int], num_common: int = COMMON_TOKENS
@@ -49,7 +52,7 @@ class OutputMatrix:
         self._weights = np.asarray(mapped).reshape(tensor.shape[1], -1)
 
     def logits(self, rows: Rows, texts: Sequence[Sequence[int]]) -> Logits:
-        """Each row comes with the text that it goes on from."""
+        """Computes the logits for each row, which comes with the text that it goes on from."""
         logits = np.full((len(rows), len(self._weights)), BAN, np.float32)
         recent = [np.array(text[-RECENT_TOKENS:]) for text in texts]
         needs_all = np.array([self._is_mostly_rare(tokens) for tokens in recent])

@@ -65,7 +65,7 @@ class ProposalLoop:
         self._m_cap = max(1, assignment.m_init)
 
     async def run(self) -> None:
-        """Returns when the verifier needs no more drafts; raises Problem if it refuses ours."""
+        """Proposes until the verifier needs no more drafts. Raises Problem if it refuses ours."""
         goes_on = True
         self.is_drafting = True
         await self._builder.restore()
@@ -142,7 +142,7 @@ class ProposalLoop:
         return proposal, verdict
 
     async def _skip_draft(self) -> bool:
-        """No draft is worth its cost this round, so the verifier decodes a token alone."""
+        """Has the verifier decode one token alone, since no draft is worth its cost this round."""
         started = now()
         request = SelfDecode(epoch=self._assignment.epoch, round=self._round + 1, count=1)
         path = f"{self._path}/self-decode"

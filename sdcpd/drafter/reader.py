@@ -63,7 +63,7 @@ class Reader:
         self._is_reading = False
 
     async def catch_up(self, committed: int, room: int, draft_limit: int) -> bool:
-        """Whether the model can draft this round. If it is far behind, it reads a chunk instead."""
+        """Says whether the model can draft this round. If it is far behind, it reads a chunk."""
         model = self.model
         if not model.can_draft:
             return False
@@ -83,7 +83,7 @@ class Reader:
 
     @property
     def _longest_excerpt(self) -> int:
-        """Sessions share the model's context, and each needs room for its answer."""
+        """The most text that it may show, since sessions and their answers share a context."""
         return self._in_target_tokens(self.model.capacity // (2 * self._controller.num_sharing))
 
     def _choose_text(self, backlog: int, affordable: int) -> bool:

@@ -53,7 +53,7 @@ class RoundTrips:
         return self._slowdown.value * self._unslowed_s(length, num_sharing)
 
     def rows_s(self, num_sharing: int, start: int, end: int) -> list[float]:
-        """What each of a draft's tokens from `start` to `end` adds to the round trip."""
+        """Predicts what each of a draft's tokens from `start` to `end` adds to the round trip."""
         if num_sharing not in self._rows_s_by_sharing:
             passes_s = [self._reported_s(n, num_sharing) for n in range(MAX_DRAFT_TOKENS + 1)]
             self._rows_s_by_sharing[num_sharing] = [b - a for a, b in pairwise(passes_s)]
@@ -73,7 +73,7 @@ class RoundTrips:
             self._row_scale.drift(hope, DOUBT_ROUNDS)
 
     def _learn_row_scale(self, reported_change_s: float, measured_change_s: float) -> None:
-        """Successive rounds have the same context and load, and differ only by their rows."""
+        """Corrects the row scale from two successive rounds, which differ only by their rows."""
         if abs(reported_change_s) < LEAST_TELLING_SHARE * self._costs.seconds(1):
             return
         scale = self._row_scale

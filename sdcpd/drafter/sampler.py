@@ -38,7 +38,9 @@ class Sampler:
     def pick(
         self, draft: Draft, logits: Logits, ids: Ids | None = None, may_draw: bool = True
     ) -> Guess:
-        """The draft's next token. With `ids`, which ascend, the logits are those tokens' alone.
+        """Picks the draft's next token.
+
+        With `ids`, which ascend, the logits are those tokens' alone.
 
         Without `may_draw`, rule 2 gets the likeliest token, which a later step may still replace.
         """

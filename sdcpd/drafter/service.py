@@ -111,7 +111,10 @@ class Drafter:
                 work.task.cancel()
 
     async def _retime_when_idle(self, scheduler: Scheduler) -> None:
-        """A model timed on a busy machine would never be used, and so never be timed again."""
+        """Times the model again whenever the drafter is idle, at growing intervals.
+
+        A model timed on a busy machine would never be used, and so never be timed again.
+        """
         pause_s = FIRST_RETIMING_S
         while scheduler.model.capacity > RETIMED_ROWS + 3:
             await asyncio.sleep(pause_s)
@@ -150,7 +153,7 @@ class Drafter:
         )
 
     def _brief_status(self) -> Status:
-        """For proposals, where our extensions would only cost time."""
+        """Returns the status for a proposal, without the extensions, which would only cost time."""
         full = self.status()
         return Status(
             instance=full.instance,
@@ -227,7 +230,7 @@ class Drafter:
         return self._base_status.x_tokenizer not in (None, contract.tokenizer)
 
     async def _vocabulary_for(self, assignment: Assignment) -> Vocabulary | None:
-        """The target's, if the session has a use for it."""
+        """Gets the target's vocabulary, if the session has a use for it."""
         translates = self._translates_for(assignment.contract)
         has_grammar = assignment.x_shaping and assignment.x_shaping.grammar
         vocabulary = None
@@ -241,7 +244,7 @@ class Drafter:
         return vocabulary
 
     def _width_for(self, assignment: Assignment, vocabulary: Vocabulary | None) -> int:
-        """The target's number of logits."""
+        """Works out the target's number of logits."""
         if assignment.x_vocab:
             return assignment.x_vocab
         if vocabulary and self._translates_for(assignment.contract):
@@ -269,7 +272,10 @@ class Drafter:
         width: int,
         vocabulary: Vocabulary | None,
     ) -> LogitProcessor | None:
-        """Following the options only improves drafts, so what cannot be followed is left out."""
+        """Builds as much of the session's logit processor as this drafter can follow.
+
+        Following it only improves drafts, so the rest is left out.
+        """
         if options is None or not fits(options, width) or max(prompt) >= width:
             return None
         grammar = None

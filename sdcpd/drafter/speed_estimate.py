@@ -41,7 +41,7 @@ def make_speed_estimator(
         samples.append(tokens)
 
     def in_tokens_of(own: Tokenizer, tokens: list[int]) -> tuple[list[int], list[int]]:
-        """The opening and the target's continuation, for a drafter of another vocabulary."""
+        """Encodes the opening and the target's continuation in another vocabulary."""
         opening, written = (
             b"".join(map(tokenizer.piece, part))
             for part in (tokens[:-SAMPLE_TOKENS], tokens[-SAMPLE_TOKENS:])

@@ -42,7 +42,7 @@ class MovingAverage:
         self.value += (sample - self.value) / self._weight
 
     def add_time(self, sample: float) -> None:
-        """A prefill or a stall says nothing about the next round, so it counts for little."""
+        """Adds a time, capped, since a prefill or a stall says nothing about the next round."""
         self.add(min(sample, 2 * self.value))
 
     def drift(self, goal: float, num_steps: int) -> None:
@@ -72,7 +72,7 @@ class AcceptanceRates:
         return self._lookup[match.strength, match.is_in_session]
 
     def of_model(self, confidence: float, lookup_agrees: bool) -> MovingAverage:
-        """The rate for a token to which the model gave probability `confidence`."""
+        """Returns the rate for a token to which the model gave probability `confidence`."""
         return self._model[bisect(CONFIDENCE_EDGES, confidence), lookup_agrees]
 
 
@@ -100,13 +100,13 @@ class DrafterStats:
         self._quickest_step_s = min(self._quickest_step_s, seconds)
 
     def learn_best_case(self, step_s: float, row_s: float) -> None:
-        """Other work on the machine only ever adds time, so these can only lower the estimates."""
+        """Lowers the estimates to these times, if less, since other work only ever adds time."""
         self._quickest_step_s = min(self._quickest_step_s, step_s)
         self.step_s.value = min(self.step_s.value, step_s)
         self.row_s.value = min(self.row_s.value, row_s)
 
     def forget_a_little(self) -> None:
-        """An unused model gives no evidence, so doubt about it fades until it is tried again."""
+        """Lets poor estimates fade, since an unused model would otherwise never be tried again."""
         self.step_s.drift(self._quickest_step_s, TIME_FADING_ROUNDS)
         hope = max(self.model_chance.value, FIRST_MODEL_CHANCE)
         self.model_chance.drift(hope, CHANCE_FADING_ROUNDS)

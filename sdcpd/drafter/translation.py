@@ -53,14 +53,14 @@ class Candidates:
     total: float = 0.0
 
     def add(self, run: Sequence[int], weight: float) -> None:
-        """Call it with the likeliest text first."""
+        """Adds a text's weight to its first token. The likeliest text must be added first."""
         self.weights[run[0]] = self.weights.get(run[0], 0.0) + weight
         self.runs.setdefault(run[0], run)
         self.total += weight
 
 
 def split_after(target: ByteTokenizer, last: int, text: bytes) -> tuple[Sequence[int], bool]:
-    """The target's tokens for `text` after its token `last`, and whether they replace `last`.
+    """Encodes `text` after the target's token `last`, and says if the result replaces `last`.
 
     A draft model may write a full stop and two line breaks as three tokens, and 2024 as four, where
     the target has one token for the first and two for the second.

@@ -39,7 +39,7 @@ class Vocabulary:
 
 
 class Vocabularies:
-    """`own` is that of the drafter's model, and `target` that of a target on the same machine.
+    """Holds `own`, the draft model's vocabulary, and `target`, that of a local target.
 
     Any other is fetched from the router and takes the place of `target`, so a drafter on another
     host needs no copy of the target's file, and follows the router from one model to the next.
@@ -61,7 +61,7 @@ class Vocabularies:
         return self._own
 
     def _prepare_translation(self, target: Vocabulary) -> None:
-        """Takes up to a few seconds, which no round should wait for."""
+        """Builds the tables for translating now, since no round should wait seconds for them."""
         if self._own and self._own.digest != target.digest:
             target.as_bytes.encode(b"")
             self._own.as_bytes.extensions_of(b"")
@@ -70,7 +70,10 @@ class Vocabularies:
         return next((v for v in (self._target, self._own) if v and v.digest == digest), None)
 
     async def of(self, digest: bytes) -> Vocabulary | None:
-        """None if the router will not give it, as one that knows only the spec cannot."""
+        """Returns the vocabulary with this digest, fetching it if need be.
+
+        It is None if the router will not give it, as one that knows only the spec cannot.
+        """
         # The router gives up on a slow assignment, but the next one will want the same.
         return self._at_hand(digest) or await asyncio.shield(self._fetch(digest))
 

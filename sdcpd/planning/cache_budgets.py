@@ -20,7 +20,7 @@ def memory_budget(config: Config) -> int:
 
 
 def disk_use(config: Config) -> tuple[int, int]:
-    """The bytes that the disk tier holds, and its budget."""
+    """Returns the bytes that the disk tier holds, and its budget."""
     state = config.state_path
     held = sum(path.stat().st_size for path in state.glob("cache/blocks/*"))
     # What the cache holds already counts as free, or the budget would shrink at each start.

@@ -24,7 +24,10 @@ def fit_to_gpu(
     sessions: int,
     may_move_drafters: bool,
 ) -> tuple[ModelPlacement, ...]:
-    """`models` is the target, wholly on the GPU, and then its drafters, which give way first."""
+    """Moves parts of the models to the CPU until the rest fits on the GPU.
+
+    `models` is the target, wholly on the GPU, and then its drafters, which give way first.
+    """
     target, *drafters = models
     for index in reversed(range(len(drafters)) if may_move_drafters else ()):
         if not has_room(gpu, [target, *drafters], context, sessions):
@@ -36,7 +39,10 @@ def fit_to_gpu(
 
 
 def _ever_less_on_gpu(model: ModelPlacement) -> Iterator[ModelPlacement]:
-    """Experts go first, since a token reads only a few of them. Then whole layers go."""
+    """Yields placements with less and less on the GPU.
+
+    Experts go first, since a token reads only a few of them. Then whole layers go.
+    """
     yield model
     mixtures = [layer for layer, size in enumerate(model.file.expert_bytes) if size]
     for count in range(1, len(mixtures) + 1):

@@ -38,7 +38,7 @@ CPU_QUOTAS = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """The folder of our group and of each one above it, since any of them may set a limit.
+    """Yields the folder of our group and of each above it, since any of them may set a limit.
 
     `controller` is a hierarchy of cgroup v1, or empty for the only one of v2.
     """
@@ -57,7 +57,10 @@ def _read(path: Path) -> str:
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
-    """Empty if a file is absent, or says that there is no limit: "max" in v2, and -1 in v1."""
+    """Reads the numbers in a group's files.
+
+    There are none if a file is absent, or says that there is no limit: "max" in v2, and -1 in v1.
+    """
     words = [word for name in names for word in _read(group / name).split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
@@ -73,7 +76,7 @@ def _cpu_folder(cpu: int) -> Path:
 
 
 def performance_cpus() -> set[int]:
-    """The processors that we may use, less the efficiency cores if there are others. Linux only.
+    """Returns the processors that we may use on Linux, less efficiency cores if others exist.
 
     Threads meet after every step of a pass, so one on a slow core holds up the rest.
     """
@@ -106,7 +109,10 @@ def kinds_of_core() -> str:
 
 
 def default_threads() -> int:
-    """Physical performance cores: a second thread on a core adds waiting, not memory bandwidth."""
+    """Counts the physical performance cores that we may use, within any CPU quota.
+
+    A second thread on a core adds waiting, not memory bandwidth.
+    """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if sys.platform == "linux":
         limits.append(_count_cores(performance_cpus()))
@@ -119,7 +125,7 @@ def default_threads() -> int:
 
 
 def available_bytes() -> int:
-    """The memory that could be taken now, on the machine and within every cgroup's limit.
+    """Returns the memory that could be taken now, on the machine and within every cgroup's limit.
 
     Cached files count as available, mapped weights among them, since the kernel can drop those.
     """
@@ -135,7 +141,7 @@ def available_bytes() -> int:
 
 
 def private_bytes(pid: int) -> int:
-    """What `available_bytes` would gain if the process ended: its memory, less mapped files."""
+    """Returns a process's memory less its mapped files, which is what its end would free."""
     try:
         memory = psutil.Process(pid).memory_info()
     except psutil.Error:

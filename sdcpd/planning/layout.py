@@ -65,7 +65,7 @@ class Layout(Struct, frozen=True):
 
     @property
     def needed_bytes(self) -> int:
-        """Of the machine's own memory, which an integrated GPU uses too."""
+        """The part of the machine's own memory that it takes, with an integrated GPU's."""
         return self.total_bytes - (0 if self.is_gpu_integrated else self.gpu_bytes)
 
 
@@ -77,7 +77,9 @@ def lay_out(
     cached_bytes: int = 0,
     held_gpu_bytes: int = 0,
 ) -> Layout:
-    """`files` is the target and then its drafters. Raises UserError if they cannot fit.
+    """Chooses the devices, context and sessions for `files`: a target, and then its drafters.
+
+    Raises UserError if they cannot fit.
 
     `memory_bytes` is free, and the prefix cache's memory tier holds `cached_bytes` besides. A model
     that will make way holds `held_gpu_bytes`. With a GPU this waits for a child process.
@@ -122,7 +124,7 @@ def lay_out(
 def _place(
     config: Config, entry: ModelSettings, files: Sequence[ModelFile], memory_bytes: int
 ) -> Layout:
-    """As the settings say, and as yet with no context."""
+    """Places the models as the settings say, as yet with no context."""
     target_file, *drafter_files = files
     kv_type = entry.kv_type
     target = ModelPlacement(target_file, layers_on_gpu(entry.gpu_layers, "gpu_layers"), kv_type)
@@ -146,7 +148,7 @@ def _most_sessions(config: Config, target: ModelFile) -> int:
 
 
 def _with_context(config: Config, layout: Layout, context: int) -> Layout:
-    """The default number of sessions follows the context, and the form of the KV follows both."""
+    """Sets the context, and with it the default number of sessions and the form of the KV."""
     most = _most_sessions(config, layout.target.file)
     sessions = config.sessions or max(1, min(most, context // TOKENS_PER_DEFAULT_SESSION))
     target, *drafters = (model.with_smaller_kv(context, sessions) for model in layout.models)
@@ -158,7 +160,7 @@ def _with_context(config: Config, layout: Layout, context: int) -> Layout:
 def _shortened(
     config: Config, layout: Layout, least: int, fits: Callable[[Layout], bool]
 ) -> Layout:
-    """With the longest context that fits, or else with `least`."""
+    """Shortens the context until the layout fits, but not below `least`."""
     while layout.context > least and not fits(layout):
         shorter = (layout.context - 1) // CONTEXT_STEP * CONTEXT_STEP
         layout = _with_context(config, layout, max(least, shorter))
@@ -210,17 +212,17 @@ def _with_snapshots(target: ModelPlacement, sessions: int, memory_bytes: int) ->
 
 
 def unfilled_cache_bytes(config: Config, cached_bytes: int) -> int:
-    """The tier fills slowly, so the part of a configured budget that is empty is set aside."""
+    """Returns the empty part of a configured `cache_memory`, which is set aside for it to fill."""
     return 0 if config.cache_memory == "auto" else max(0, config.cache_memory - cached_bytes)
 
 
 def wanted_context(entry: ModelSettings, trained_context: int) -> int:
-    """The context that a model gets unless memory is short."""
+    """Returns the context that a model gets unless memory is short."""
     return min(trained_context, entry.context or MAX_DEFAULT_CONTEXT)
 
 
 def _configured_context(config: Config, entry: ModelSettings, target: ModelFile) -> int:
-    """0 if none is set."""
+    """Returns the configured context, checked against the model, or 0 if none is set."""
     longest = target.trained_context
     if config.models and entry.context > longest:
         # One setting may stand for several models, and should not shut out the shortest of them.

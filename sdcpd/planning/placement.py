@@ -31,7 +31,7 @@ class ModelPlacement(Struct, frozen=True):
     cpu_expert_layers: tuple[int, ...] = ()
 
     def num_sequences(self, sessions: int) -> int:
-        """The spare ones keep finished conversations for their next turn."""
+        """Counts one sequence for each session, and spare ones that keep finished chats."""
         return max(2, sessions) if self._checkpoint_bytes >= LARGE_STATE_BYTES else 2 * sessions
 
     def max_checkpoints(self, sessions: int) -> int:
@@ -48,7 +48,7 @@ class ModelPlacement(Struct, frozen=True):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """Of the layers that keep every token."""
+        """The KV for one token in the layers that keep every token."""
         every_layer = round(self.file.kv_bytes_per_token * KV_SHARES[self.kv_type])
         return every_layer - self._window_bytes_per_token
 
@@ -56,12 +56,15 @@ class ModelPlacement(Struct, frozen=True):
         return self._checkpoint_bytes * self.max_checkpoints(sessions)
 
     def recurrent_bytes(self, sessions: int) -> int:
-        """States and snapshots, with those of the sequence that saving uses, and checkpoints."""
+        """Adds up the states, their snapshots and the checkpoints.
+
+        Saving uses one more sequence, which is counted too.
+        """
         num_states = (self.num_sequences(sessions) + 1) * (1 + self.num_snapshots)
         return self.file.state_bytes * (num_states + self.max_checkpoints(sessions))
 
     def kv_bytes(self, context: int, sessions: int) -> int:
-        """With the windows and their checkpoints."""
+        """Adds up all of its KV, with the windows and their checkpoints."""
         num_bytes = min(context, self.file.trained_context) * self.kv_bytes_per_token
         if self.window_only:
             cells = num_window_cells(self.file.window, self.num_sequences(sessions))
@@ -69,7 +72,10 @@ class ModelPlacement(Struct, frozen=True):
         return num_bytes
 
     def with_smaller_kv(self, context: int, sessions: int) -> "ModelPlacement":
-        """Many windows can take more than a short context, which can also be cut back anywhere."""
+        """Chooses between keeping all KV and only windows, whichever takes less memory.
+
+        Many windows can take more than a short context, which can also be cut back anywhere.
+        """
         full, windowed = replace(self, window_only=False), replace(self, window_only=True)
         window = self.file.window
         if window < 2:
@@ -90,7 +96,7 @@ class ModelPlacement(Struct, frozen=True):
 
     @property
     def num_cpu_layers(self) -> int:
-        """They are the first ones."""
+        """The number of layers that run on the CPU, which are the model's first ones."""
         num_layers = self.file.num_layers
         if self.gpu_layers == ALL_LAYERS:
             return 0

@@ -22,5 +22,5 @@ class CoreShare:
         self._memory[0] = count
 
     def of(self, threads: int) -> int:
-        """How many of a worker's threads its next pass may use."""
+        """Says how many of a worker's threads its next pass may use."""
         return max(1, threads // max(1, self._memory[0]))

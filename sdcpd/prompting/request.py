@@ -102,5 +102,5 @@ class GenerationRequest:
 
 
 def seed_of_choice(seed: int, index: int) -> int:
-    """The first choice for a prompt keeps the request's own seed."""
+    """Derives the seed of one of a prompt's choices. The first keeps the request's own."""
     return (seed + index * _SEED_STRIDE) % (1 << 64)

@@ -15,7 +15,7 @@ EXTRA_TOKEN = 1
 
 
 def accept_matching(draft: Sequence[int], target: Callable[[int], int]) -> list[int]:
-    """Rules 1 and 192, where the target's token at each position does not depend on the draft."""
+    """Applies rule 1 or 192, where the target's token at a position is fixed whatever the draft."""
     emitted = [target(0)]
     while len(emitted) <= len(draft) and emitted[-1] == draft[len(emitted) - 1]:
         emitted.append(target(len(emitted)))
@@ -28,7 +28,7 @@ def accept_sampled(
     target: Callable[[int], Distribution],
     uniform: Uniforms,
 ) -> list[int]:
-    """Rule 2."""
+    """Applies rule 2: accepts a token with chance p/q, and else draws from what p has over q."""
     for i, token in enumerate(draft):
         p = target(i)
         if uniform(i + 1, ACCEPTANCE_TEST) >= p.chance(token) / q[i].chance(token):

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class _InertTags(dict[int, Callable[..., Any]]):
-    """SDCP has no tags. Each becomes a value that fits no member, so cbor2 interprets none."""
+    """Makes each CBOR tag a value that fits no member, since SDCP has no tags."""
 
     def __missing__(self, tag: int) -> Callable[..., Any]:
         return lambda *_: NotImplemented

@@ -13,7 +13,7 @@ def contract_digest(contract: Contract) -> bytes:
 
 
 def prompt_digest(contract: Contract, prompt: Sequence[int]) -> bytes:
-    """d[0]."""
+    """Computes d[0], the first link of the prefix chain, from the contract and the prompt."""
     words = struct.pack(f">{len(prompt) + 1}I", len(prompt), *prompt)
     return sha256(b"SDCP-PREFIX-1\0" + contract_digest(contract) + words).digest()
 
@@ -25,6 +25,6 @@ def extend_digest(digest: bytes, tokens: Iterable[int]) -> bytes:
 
 
 def proposal_digest(proposal: Proposal) -> bytes:
-    """What makes two proposals for one round the same. Status reports are left out."""
+    """Hashes what makes two proposals for one round the same. Status reports are left out."""
     identity = [proposal.drafter, proposal.base, proposal.base_digest, proposal.tokens]
     return sha256(encode(identity)).digest()

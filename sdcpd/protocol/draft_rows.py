@@ -41,7 +41,7 @@ def read_dense(data: bytes, draft: Sequence[int], width: int) -> list[SparseRow]
 
 
 def read_sparse(given: Sequence[bytes], draft: Sequence[int], width: int) -> list[SparseRow]:
-    """Checks as `read_dense` does."""
+    """Reads `x_rows`, with the same checks as `read_dense`."""
     if len(given) != len(draft) or any(not data or len(data) % 8 for data in given):
         raise Problem(Code.BAD_PROPOSAL, f"x_rows is not {len(draft)} rows of ids and weights")
     rows = []

@@ -21,10 +21,10 @@ class GrammarFailed(Exception):
 
 class Grammar(Protocol):
     def allowed(self) -> NDArray[np.bool_]:
-        """For each token, whether it may come next. Raises GrammarFailed if none may."""
+        """Says for each token whether it may come next. Raises GrammarFailed if none may."""
 
     def forced(self) -> int | None:
-        """The next token, if the grammar leaves no choice."""
+        """Returns the next token, if the grammar leaves no choice."""
 
     def allows(self, token: int) -> bool: ...
     def advance(self, token: int) -> None: ...
@@ -90,7 +90,7 @@ class LogitProcessor:
 
 
 def logprob_of(logits: Logits, token: int, num_alternatives: int) -> Logprob:
-    """From the target's own logits, before any processing or sampling."""
+    """Computes a token's log-probability from the target's logits, before any processing."""
     shifted = logits.astype(np.float64) - logits.max()
     values = shifted - np.log(np.exp(shifted).sum())
     top = likeliest(logits, num_alternatives) if num_alternatives else ()

@@ -24,7 +24,7 @@ def _mac(seed: int, message: bytes) -> bytes:
 
 
 def seeded_uniform(seed: int, session: bytes, round: int, position: int, purpose: int) -> float:
-    """The verifier's random values of section 6.4. Drafters must not use them."""
+    """Returns one of the verifier's random values of section 6.4. Drafters must not use them."""
     fields = struct.pack(">IIB", round, position, purpose)
     return uniform_from(_mac(seed, b"SDCP-VERIFY-1\0" + session + fields))
 
@@ -45,7 +45,7 @@ class KeyedNoise:
         return -np.log((((z ^ (z >> 31)) >> 12) + 0.5) / (1 << 52))
 
     def ids_below(self, limit: float, width: int) -> Ids:
-        """Every id whose value is at most `limit`, and a few more, with no logarithm taken."""
+        """Finds every id whose value is at most `limit`, and a few more, without a logarithm."""
         # -ln(u) is at least 1 - u, and the finaliser's last step leaves the top 31 bits alone.
         least = max(0, int((1 - min(limit, 1)) * (1 << 31)) - 1) << 33
         found = []
@@ -56,7 +56,7 @@ class KeyedNoise:
 
 
 def _mixed(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """All but the last step of SplitMix64's finaliser, in place."""
+    """Applies all but the last step of SplitMix64's finaliser, in place."""
     z ^= z >> 30
     z *= 0xBF58476D1CE4E5B9
     z ^= z >> 27

@@ -70,7 +70,7 @@ class Record(Message, frozen=True, kw_only=True):
     x_end: Ending | None = None
 
     def origins(self) -> bytearray:
-        """The Origin of each emitted token."""
+        """Returns the Origin of each emitted token."""
         origins = bytearray([Origin.VERIFIER]) * len(self.emitted)
         if verdict := self.x_verdict:
             for i in range(min(verdict.accepted, len(origins))):

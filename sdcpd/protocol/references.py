@@ -50,10 +50,10 @@ class Reference:
 
 
 def scope_of(session: bytes, contract: Contract) -> bytes:
-    """A session without a scope shares nothing."""
+    """Returns the contract's scope, or else the session's id, with which it shares nothing."""
     return contract.scope or session
 
 
 def rows_prefix(session: bytes) -> str:
-    """How the names of a session's draft rows begin."""
+    """Returns the prefix that the names of a session's draft rows must have."""
     return f"rows.{to_base64url(session)}."

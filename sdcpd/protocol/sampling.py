@@ -50,13 +50,13 @@ class SparseRow:
         return int(self.ids[draw(residual if residual.any() else self.weights, uniform)])
 
     def gumbel_max_token(self, seed: int, output_index: int) -> int:
-        """Rule 192's draw."""
+        """Draws a token by rule 192."""
         if len(self.ids) == 1:
             return int(self.ids[0])
         return _least_quotient(self.ids, self.weights, KeyedNoise(seed, output_index))[0]
 
     def gumbel_scores(self, seed: int, output_index: int) -> Weights:
-        """Each id's weight over its noise. Rule 192 draws the greatest."""
+        """Returns each id's weight over its noise. Rule 192 draws the greatest."""
         return self.weights / KeyedNoise(seed, output_index).of(self.ids)
 
 
@@ -69,17 +69,17 @@ class WholeRow:
         self._scale = 1000 / temperature_milli
 
     def weights_of(self, ids: Ids | slice) -> Weights:
-        """In float64, and such that the likeliest token's is 1."""
+        """Returns these tokens' weights in float64, scaled so that the likeliest of all has 1."""
         return np.exp((self._logits[ids].astype(np.float64) - self._best) * self._scale)
 
     def ids_above(self, weight: float) -> Ids:
-        """Every id with at least this weight, and perhaps a few that fall just short."""
+        """Finds every id with at least this weight, and perhaps a few that fall just short."""
         least = self._best + 1.001 * math.log(weight) / self._scale
         return np.flatnonzero(self._logits >= least)
 
     @cached_property
     def _rough_weights(self) -> NDArray[np.float32]:
-        """As precise as the logits themselves, and several times as quick as float64."""
+        """Every token's weight in float32, which is as precise as the logits and much quicker."""
         weights = self._logits - np.float32(self._best)
         weights *= self._scale
         np.exp(weights, out=weights)
@@ -119,7 +119,7 @@ class WholeRow:
         return _least_quotient(ids, self.weights_of(ids), noise)[0]
 
     def nucleus(self, share: float) -> Ids:
-        """The fewest tokens that hold this share of the weight, the likeliest first."""
+        """Returns the fewest tokens that hold this share of the weight, the likeliest first."""
         needed = share * self._rough_total
         least, most = needed * (1 - SUM_TOLERANCE), needed * (1 + SUM_TOLERANCE)
         # The nucleus is nearly always small, and sorting the whole vocabulary costs milliseconds.
@@ -164,7 +164,7 @@ def distribution(logits: Logits, profile: Sampling, min_p: float = 0) -> Distrib
 
 
 def shortlist(logits: Logits, profile: Sampling, min_p: float = 0) -> SparseRow:
-    """A drafter's q: its likeliest tokens, with their weights rounded as they will be sent."""
+    """Makes a drafter's q: its likeliest tokens, with weights rounded as they will be sent."""
     if is_greedy(profile):
         return certain(int(logits.argmax()))
     top_k = min(profile.top_k or SHORTLIST_TOKENS, SHORTLIST_TOKENS)
@@ -184,7 +184,7 @@ def _top_k_row(logits: Logits, profile: Sampling, min_p: float) -> SparseRow:
 
 
 def _sparse_row(ids: Ids, weights: Weights, min_p: float) -> SparseRow:
-    """From ids in any order, with weights of which the greatest is 1."""
+    """Makes a row from ids in any order, and weights of which the greatest is 1."""
     order = ids.argsort()
     if min_p:
         order = order[weights[order] >= min_p]
@@ -193,7 +193,10 @@ def _sparse_row(ids: Ids, weights: Weights, min_p: float) -> SparseRow:
 
 
 def likeliest(logits: Logits, count: int) -> Ids:
-    """The best `count` ids in order, the lowest id first among equals. None has a logit of -inf."""
+    """Returns the best `count` ids in order, the lowest first among equals.
+
+    It leaves out any with a logit of -inf.
+    """
     # With the row folded into columns, `count` logits reach the `count`th best column's maximum.
     # Finding those maxima takes a tenth of the time of partitioning the row.
     width = max(BLOCK_TOKENS, 4 * count)
@@ -206,7 +209,7 @@ def likeliest(logits: Logits, count: int) -> Ids:
 
 
 def draw(weights: Weights, uniform: float) -> int:
-    """The first token, by id, whose cumulative weight is above `uniform` of the total."""
+    """Returns the first token, by id, whose cumulative weight is above `uniform` of the total."""
     cumulative = weights.cumsum()
     token = int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))
     return token if token < len(weights) else int(np.flatnonzero(weights)[-1])
@@ -217,7 +220,7 @@ def _sums_of_blocks(weights: NDArray[np.float32]) -> Weights:
 
 
 def _draw_in_blocks(weights: NDArray[np.float32], sums: Weights, uniform: float) -> int:
-    """As `draw`, but it adds up only the block in which the uniform falls."""
+    """Does what `draw` does, but adds up only the block in which the uniform falls."""
     block = draw(sums, uniform)
     rest = (uniform * sums.sum() - sums[:block].sum()) / sums[block]
     start = block * BLOCK_TOKENS

@@ -9,7 +9,7 @@ LONGEST_DRAFT_WEIGHED = 8
 
 
 class PassCosts:
-    """From a verifier's microseconds for 1, 2, 3... rows."""
+    """The cost of a pass of any size, from a verifier's microseconds for 1, 2, 3... rows."""
 
     def __init__(self, pass_us: Sequence[int] | None) -> None:
         self._seconds = costs = [us / 1e6 for us in pass_us or UNKNOWN_PASS_US]
@@ -21,14 +21,17 @@ class PassCosts:
 
 
 def speed_up(acceptance: float, step_s: float, pass_us: Sequence[int] | None) -> float:
-    """What a draft model gains over decoding alone, on a verifier with these costs."""
+    """Estimates what a draft model gains over decoding alone, on a verifier with these costs."""
     costs = PassCosts(pass_us)
     round_s = [costs.seconds(length + 1) for length in range(LONGEST_DRAFT_WEIGHED + 1)]
     return best_rate(acceptance, step_s, round_s) * round_s[0]
 
 
 def best_rate(acceptance: float, step_s: float, round_s: Sequence[float]) -> float:
-    """Tokens a second at the best draft length. `round_s` is for verifying 0, 1, 2... tokens."""
+    """Estimates the tokens a second at the best draft length.
+
+    `round_s` holds the times for verifying 0, 1, 2... tokens.
+    """
     best = tokens = 0.0
     for length, verifying_s in enumerate(round_s):
         tokens += acceptance**length

@@ -73,7 +73,7 @@ class EpochRunner:
         self._wants_another_drafter = False
 
     async def run(self, resume: Resume | None) -> None:
-        """Returns after the final output. Raises Problem if this verifier cannot go on."""
+        """Runs the epoch up to the final output. Raises Problem if this verifier cannot go on."""
         await first_of(self._serve(resume), self._fail_when_lost(), self._fail_at_unknown_event())
 
     def on_event(self, event: Event) -> None:
@@ -135,7 +135,10 @@ class EpochRunner:
             self._deliver(await self.verifier.poll(len(self._generation.delivered)))
 
     async def _poll_for_end(self) -> None:
-        """It also keeps the session from idling, and learns if the verifier has given it up."""
+        """Polls quietly until the session ends.
+
+        That also keeps it from idling, and shows if the verifier has given it up.
+        """
         while self._generation.stage not in ENDS:
             self._deliver(await self.verifier.poll_quietly(self._num_confirmed))
 
@@ -184,7 +187,7 @@ class EpochRunner:
         return self._registry.choose_drafter(generation.contract, excluded, status.x_pass_us)
 
     async def _draft_with(self, drafter: Instance, state: SessionState) -> SessionState:
-        """Returns when the session has ended, or needs another assignment."""
+        """Assigns a drafter, and waits until the session has ended or needs another assignment."""
         generation = self._generation
         generation.next_assignment()
         self._is_drafter_dismissed.clear()
@@ -265,7 +268,7 @@ class EpochRunner:
                 return
 
     async def _until_stalled(self, drafter: Instance) -> None:
-        """Returns once there has been neither output nor any sign of drafting for a while."""
+        """Waits until there has been neither output nor any sign of drafting for a while."""
         generation = self._generation
         both_say_if_busy = drafter.has_extensions and self.verifier.can_decode_alone
         limit_s = STALL_S if both_say_if_busy else SILENT_DRAFTER_STALL_S

@@ -29,7 +29,7 @@ class FailureCount:
 
     @property
     def _count(self) -> int:
-        """A verifier that has come back without a restart was killed by no request."""
+        """The failures that count, which leave out a verifier that came back without a restart."""
         return sum(not verifier.was_only_silent for verifier in self._failed)
 
     @property
@@ -40,7 +40,10 @@ class FailureCount:
         self._failed.append(verifier)
 
     def add_foreign(self, verifier: Instance, is_final: bool) -> None:
-        """Such a verifier may have another model or other limits, so the request is not blamed."""
+        """Counts a failure at another party's verifier against that verifier.
+
+        It may have another model or other limits, so the request is not blamed.
+        """
         self._at_foreign[verifier] += 1
         if is_final or self._at_foreign[verifier] >= FAILURES_TO_RULE_OUT:
             self.ruled_out.add(verifier)

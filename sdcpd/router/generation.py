@@ -16,7 +16,7 @@ from sdcpd.protocol.references import Reference, scope_of
 from sdcpd.protocol.sampling import is_greedy
 from sdcpd.router.contracts import Job
 from sdcpd.router.log_reader import LogReader
-from sdcpd.router.stages import ENDS, Stage, Trigger, next_stage
+from sdcpd.router.stages import ENDS, Stage, StageTrigger, next_stage
 from sdcpd.router.verifier_client import VerifierClient
 from sdcpd.store import Store
 from sdcpd.tasks import first_of
@@ -73,7 +73,7 @@ class Generation:
     def stage(self) -> Stage:
         return self._stage
 
-    def _move(self, trigger: Trigger) -> None:
+    def _move(self, trigger: StageTrigger) -> None:
         self._stage = next_stage(self._stage, trigger)
         self._has_moved.set()
         self._has_moved = asyncio.Event()
@@ -85,7 +85,7 @@ class Generation:
             await self._has_moved.wait()
 
     async def until_first_token(self) -> None:
-        """Also returns if the session ends without one."""
+        """Waits for the first token, or for the session to end without one."""
         await self._has_token_or_end.wait()
 
     # For the front end.
@@ -101,15 +101,15 @@ class Generation:
                 return
 
     def stop(self) -> None:
-        """The answer is complete before the verifier knows it, as at a stop string."""
-        self._move(Trigger.STOP)
+        """Ends an answer that is complete before the verifier knows it, as at a stop string."""
+        self._move(StageTrigger.STOP)
 
     def cancel(self) -> None:
-        """Nobody wants the rest of the answer."""
-        self._move(Trigger.CANCEL)
+        """Ends an answer whose rest nobody wants."""
+        self._move(StageTrigger.CANCEL)
 
     async def change_sampling(self, changes: Sampling) -> Sampling:
-        """Members left out keep their values. Returns the whole new profile; raises Problem."""
+        """Changes the given members of the profile, and returns the whole. Raises Problem."""
         given = {name: value for name, value in asdict(changes).items() if value is not None}
         profile = replace(self.updated_profile or self.contract.sampling or Sampling(), **given)
         if self.contract.rule == Rule.GREEDY and not is_greedy(profile):
@@ -137,11 +137,11 @@ class Generation:
     # For the router.
 
     def admit(self) -> None:
-        self._move(Trigger.ADMIT)
+        self._move(StageTrigger.ADMIT)
 
     def note_opened(self, verifier: VerifierClient) -> None:
         self._verifier = verifier
-        self._move(Trigger.OPEN)
+        self._move(StageTrigger.OPEN)
 
     def next_assignment(self) -> None:
         self.assignment_seq += 1
@@ -193,7 +193,7 @@ class Generation:
             self._updates.put_nowait(output)
             self._has_token_or_end.set()
         if output.final:
-            self._move(Trigger.FINISH)
+            self._move(StageTrigger.FINISH)
         elif has_failed:
             reason = output.x_reason or "no reason given"
             is_bad_request = reason.startswith(GRAMMAR_FAILED)
@@ -201,11 +201,11 @@ class Generation:
 
     def fail(self, failure: GenerationFailed) -> None:
         self._updates.put_nowait(failure)
-        self._move(Trigger.FAIL)
+        self._move(StageTrigger.FAIL)
 
     async def fence(self) -> Resume:
         """Begins a new epoch. Nothing more can be committed before it, so the log is the truth."""
-        self._move(Trigger.LOSE_VERIFIER)
+        self._move(StageTrigger.LOSE_VERIFIER)
         self.epoch += 1
         await self._store.commit_log.fence(self.commit_log, self.epoch)
         log = self.log_reader
@@ -220,7 +220,7 @@ class Generation:
         )
 
     async def saved_kv(self, kv_fingerprint: bytes | None) -> str | None:
-        """A reference to the target's KV for as much of the text as the prefix cache holds."""
+        """Returns a reference to the target's KV for as much of the text as the cache holds."""
         cache = self._store.prefix_cache
         if cache is None or kv_fingerprint is None or self.contract.scope is None:
             return None
@@ -228,7 +228,7 @@ class Generation:
         return await cache.target_kv(kv_fingerprint, self.contract.scope, tokens)
 
     async def committed_tokens(self, count: int) -> str:
-        """A reference to the first `count` output tokens."""
+        """Publishes the first `count` output tokens, and returns a reference to them."""
         tokens = self.delivered
         if len(tokens) < count:
             await self.log_reader.catch_up()

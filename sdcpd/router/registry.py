@@ -71,7 +71,7 @@ class Instance:
 
 
 def speed_up_of(drafter: Status, pass_us: Sequence[int] | None) -> float:
-    """1 for a drafter that reports no figures."""
+    """Estimates a drafter's gain from its status. It is 1 if that has no figures."""
     return speed_up((drafter.x_alpha_milli or 0) / 1000, (drafter.x_step_us or 0) / 1e6, pass_us)
 
 
@@ -119,7 +119,7 @@ class Registry:
                 self.forget(instance.uri)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Checks again whenever an instance joins."""
+        """Waits for a condition, which is checked again whenever an instance joins."""
         while not condition():
             await self._reported.wait()
 
@@ -129,7 +129,10 @@ class Registry:
     def choose_verifier(
         self, contract: Contract, context: int, preferred: str, excluded: Container[Instance]
     ) -> Instance | None:
-        """Others stand by, because KV that is worth reusing lies with the one in use."""
+        """Picks the preferred verifier if it can serve, and else the least loaded that can.
+
+        The others stand by, because KV that is worth reusing lies with the one in use.
+        """
         has_drafter = bool(self._permitted_drafters(contract))
         able = [
             verifier
@@ -160,7 +163,7 @@ class Registry:
     def choose_drafter(
         self, contract: Contract, excluded: Container[str], pass_us: Sequence[int] | None = None
     ) -> Instance | None:
-        """The drafter that promises the most tokens a second.
+        """Picks the drafter that promises the most tokens a second.
 
         Our own drafters report what a token costs them and how often it is accepted. The spec's
         status has no cost in it, so beside such a drafter all are judged by what they delivered.

@@ -99,7 +99,7 @@ class Router:
 
     @contextlib.contextmanager
     def start(self, job: Job, after: Generation | None = None) -> Iterator[Generation]:
-        """Raises Overloaded at once if the queue is full.
+        """Queues a session for the length of the block. Raises Overloaded if the queue is full.
 
         Leaving the block cancels the session, unless it has ended. With `after`, the session
         waits until that one has a token, and so has KV to share.
@@ -150,7 +150,10 @@ class Router:
                 await self._store.commit_log.fence(generation.commit_log, generation.epoch + 1)
 
     async def _run_epochs(self, generation: Generation) -> None:
-        """Section 6.9: whenever the verifier is lost, fence the log, read it, and open again."""
+        """Runs epochs until the session ends (section 6.9).
+
+        Whenever the verifier is lost, it fences the log, reads it, and opens the session again.
+        """
         resume = None
         failures = FailureCount(self._quarantine)
         try:
@@ -181,7 +184,7 @@ class Router:
     async def _judge_failure(
         self, generation: Generation, verifier: Instance, problem: Problem, failures: FailureCount
     ) -> None:
-        """Raises GenerationFailed if another epoch would be in vain."""
+        """Counts an epoch's failure, and raises GenerationFailed if another would be in vain."""
         message = f"The verifier cannot serve this request: {problem}"
         if not verifier.has_extensions:
             failures.add_foreign(verifier, is_final=problem.code in HOPELESS)

@@ -31,7 +31,7 @@ class Stage(Enum):
     FAILED = auto()
 
 
-class Trigger(Enum):
+class StageTrigger(Enum):
     ADMIT = auto()
     OPEN = auto()
     LOSE_VERIFIER = auto()
@@ -44,23 +44,23 @@ class Trigger(Enum):
 ENDS = frozenset({Stage.FINISHED, Stage.STOPPED, Stage.CANCELLED, Stage.FAILED})
 
 NEXT_STAGE = {
-    (Stage.QUEUED, Trigger.ADMIT): Stage.OPENING,
-    (Stage.QUEUED, Trigger.CANCEL): Stage.CANCELLED,
-    (Stage.QUEUED, Trigger.FAIL): Stage.FAILED,
-    (Stage.OPENING, Trigger.OPEN): Stage.RUNNING,
-    (Stage.OPENING, Trigger.LOSE_VERIFIER): Stage.OPENING,
-    (Stage.OPENING, Trigger.STOP): Stage.STOPPED,
-    (Stage.OPENING, Trigger.CANCEL): Stage.CANCELLED,
-    (Stage.OPENING, Trigger.FAIL): Stage.FAILED,
-    (Stage.RUNNING, Trigger.LOSE_VERIFIER): Stage.OPENING,
-    (Stage.RUNNING, Trigger.FINISH): Stage.FINISHED,
-    (Stage.RUNNING, Trigger.STOP): Stage.STOPPED,
-    (Stage.RUNNING, Trigger.CANCEL): Stage.CANCELLED,
-    (Stage.RUNNING, Trigger.FAIL): Stage.FAILED,
+    (Stage.QUEUED, StageTrigger.ADMIT): Stage.OPENING,
+    (Stage.QUEUED, StageTrigger.CANCEL): Stage.CANCELLED,
+    (Stage.QUEUED, StageTrigger.FAIL): Stage.FAILED,
+    (Stage.OPENING, StageTrigger.OPEN): Stage.RUNNING,
+    (Stage.OPENING, StageTrigger.LOSE_VERIFIER): Stage.OPENING,
+    (Stage.OPENING, StageTrigger.STOP): Stage.STOPPED,
+    (Stage.OPENING, StageTrigger.CANCEL): Stage.CANCELLED,
+    (Stage.OPENING, StageTrigger.FAIL): Stage.FAILED,
+    (Stage.RUNNING, StageTrigger.LOSE_VERIFIER): Stage.OPENING,
+    (Stage.RUNNING, StageTrigger.FINISH): Stage.FINISHED,
+    (Stage.RUNNING, StageTrigger.STOP): Stage.STOPPED,
+    (Stage.RUNNING, StageTrigger.CANCEL): Stage.CANCELLED,
+    (Stage.RUNNING, StageTrigger.FAIL): Stage.FAILED,
 }
 
 
-def next_stage(stage: Stage, trigger: Trigger) -> Stage:
+def next_stage(stage: Stage, trigger: StageTrigger) -> Stage:
     if stage in ENDS:
         return stage
     if (stage, trigger) not in NEXT_STAGE:

@@ -115,7 +115,7 @@ class VerifierClient(ABC):
 
     @abstractmethod
     async def inspect(self) -> SessionState | None:
-        """The session's present state, or None if this verifier cannot be asked."""
+        """Asks for the session's present state. Returns None if this verifier cannot be asked."""
 
     @abstractmethod
     async def go_without_drafter(self, state: SessionState, count: int) -> SessionState:
@@ -157,7 +157,7 @@ class SpecOnlyClient(VerifierClient):
     _without_drafter_s = 0.0
 
     async def assign(self, assignment: Assignment) -> SessionState:
-        """An assignment carries the current position (section 6.1), which a verifier may check."""
+        """Assigns a drafter at the log's position, which a verifier may check (section 6.1)."""
         self._without_drafter_s = 0
         attempts = ASSIGNMENT_ATTEMPTS
         while True:
@@ -187,7 +187,7 @@ class SpecOnlyClient(VerifierClient):
         return output
 
     async def _poll_and_check(self, start: int) -> Output | None:
-        """None if the verifier does not count from `_first_index`."""
+        """Polls, and returns None if the log shows that `_first_index` is not the verifier's."""
         try:
             output = await super().poll(start + self._first_index)
         except Problem as problem:

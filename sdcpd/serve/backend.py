@@ -42,6 +42,8 @@ log = logging.getLogger(__name__)
 
 
 class Lifecycle(Enum):
+    """How far the daemon has got. It takes requests only while it is SERVING."""
+
     STARTING = auto()
     SERVING = auto()
     STOPPING = auto()
@@ -71,7 +73,7 @@ class DaemonBackend:
         self._unknown_names: set[str] = set()
 
     def _chat_models(self) -> list[Deployment]:
-        """Those that are loaded or loading, with the one last asked to generate first."""
+        """Lists the chat models that are loaded or loading, the one last asked first."""
         residents = sorted(
             self._loader.residents.values(),
             key=lambda each: (each.deployment.entry != self._last_asked, -each.last_used),
@@ -107,7 +109,7 @@ class DaemonBackend:
 
     @contextlib.asynccontextmanager
     async def use_text(self, name: str | None) -> AsyncIterator[PreparerClient]:
-        """The model is the one that would answer under this name, whichever are loaded."""
+        """Yields the preparer of the model that would answer under this name, loaded or not."""
         entry = self._admit(name, None)
         if self._loader.is_available(entry):
             async with self._loader.use(entry) as deployment:
@@ -123,7 +125,10 @@ class DaemonBackend:
             pass
 
     def _admit(self, name: str | None, kind: ModelKind | None) -> ModelSettings:
-        """A model of the wrong kind is refused here if its file tells, before it is loaded."""
+        """Finds the model for a request, or raises ApiError.
+
+        One of the wrong kind is refused before it is loaded, if its file tells.
+        """
         if self.phase == Lifecycle.STARTING:
             raise ApiError("The model is still loading.", status=503)
         if self.phase == Lifecycle.STOPPING:
@@ -157,7 +162,7 @@ class DaemonBackend:
             log.warning("No model is named %a, so %s answers to that name.", name, instead)
 
     def health(self) -> Health:
-        """Only "ok" gives a 200. Whenever `use` would answer 503, it is something else."""
+        """Sums up the daemon's state. It is never "ok" while `use` would answer with a 503."""
         if self.phase == Lifecycle.STOPPING:
             return "stopping"
         ready = [deployment for deployment in self._chat_models() if deployment.is_ready]
@@ -168,7 +173,7 @@ class DaemonBackend:
         return "ok" if all(deployment.has_verifier for deployment in ready) else "recovering"
 
     def _problem(self) -> str | None:
-        """Why requests fail until someone puts it right."""
+        """Says why requests fail until someone puts it right, or None if they do not."""
         problems = [self._log_problem(), *(each.problem for each in self._chat_models())]
         return next(filter(None, problems), None)
 

@@ -106,7 +106,7 @@ class Daemon:
         resources: DaemonResources,
         exit_stack: contextlib.AsyncExitStack,
     ) -> str:
-        """Returns the URL at which this machine reaches it."""
+        """Starts listening for clients, and returns the URL at which this machine reaches it."""
         config = self._config
         listener = exit_stack.enter_context(listen_or_explain(config.host, config.port, "--port"))
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
@@ -145,7 +145,10 @@ class Daemon:
     async def _stop_when_signalled(
         self, backend: DaemonBackend, loader: ModelLoader, signals: Signals
     ) -> None:
-        """A second signal stops the daemon at once, without waiting for answers or for saving."""
+        """Waits for a signal, and winds down.
+
+        A second one ends the waiting for answers and for saving.
+        """
         number = await signals.get()
         backend.phase = Lifecycle.STOPPING
         self._notifier.stopping()

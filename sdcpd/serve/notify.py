@@ -42,7 +42,7 @@ class Notifier:
         self._send("STOPPING=1")
 
     async def run(self) -> None:
-        """The pings come from the event loop, so systemd notices if that hangs.
+        """Pings systemd from the event loop, so that it notices if that loop hangs.
 
         A start may go on for any time: a download or a load that stalls has limits of its own.
         """

@@ -78,7 +78,7 @@ class DaemonResources:
         return listener, identity.uri, folder
 
     def _free_folder(self, name: str) -> Path:
-        """Each loaded model has a verifier, so the later ones get a number."""
+        """Names an unused folder for a certificate. A second model's verifier gets a number."""
         names = (f"{name}.{number}" if number > 1 else name for number in itertools.count(1))
         folders = (self.config.state_path / "instances" / each for each in names)
         return next(folder for folder in folders if folder not in self._certificates)
@@ -87,7 +87,10 @@ class DaemonResources:
         return unfilled_cache_bytes(self.config, self.prefix_cache.index.memory.used_bytes)
 
     async def close_abandoned_logs(self) -> None:
-        """Also deletes the logs that have expired, since loading a model may take long or fail."""
+        """Closes the logs that an earlier daemon left open, and deletes the expired ones.
+
+        They are deleted now because loading a model may take long, or fail.
+        """
         try:
             await self.logs.collect(live=())
             await self.logs.close_abandoned()

@@ -13,7 +13,7 @@ Signals = asyncio.Queue[int]
 
 
 def run_with_signals(work: Callable[[Signals], Coroutine[Any, Any, None]]) -> None:
-    """SIGTERM, SIGHUP and Ctrl-C go to the queue, for `work` to end as it sees fit."""
+    """Runs `work` on a new loop, with a queue that receives SIGTERM, SIGHUP and Ctrl-C."""
 
     async def run() -> None:
         signals = Signals()

@@ -18,7 +18,7 @@ from sdcpd.errors import InvariantBroken
 from sdcpd.protocol.messages import Phase
 
 
-class Trigger(Enum):
+class PhaseTrigger(Enum):
     # The router names a drafter (section 6.1).
     ASSIGN = auto()
     # The ladder's two actions that dismiss the drafter (section 6.5.2).
@@ -35,26 +35,29 @@ class Trigger(Enum):
 
 
 NEXT_PHASE = {
-    (Phase.WAITING, Trigger.ASSIGN): Phase.DRAFTING,
-    (Phase.WAITING, Trigger.ROUTER_DECODES): Phase.WAITING,
-    (Phase.WAITING, Trigger.FINISH): Phase.FINISHED,
-    (Phase.WAITING, Trigger.FAIL): Phase.FAILED,
-    (Phase.DRAFTING, Trigger.ASSIGN): Phase.DRAFTING,
-    (Phase.DRAFTING, Trigger.SWITCH): Phase.WAITING,
-    (Phase.DRAFTING, Trigger.SELF_DECODE): Phase.SELF_DECODING,
-    (Phase.DRAFTING, Trigger.ROUTER_DECODES): Phase.WAITING,
-    (Phase.DRAFTING, Trigger.FINISH): Phase.FINISHED,
-    (Phase.DRAFTING, Trigger.FAIL): Phase.FAILED,
-    (Phase.SELF_DECODING, Trigger.ASSIGN): Phase.DRAFTING,
-    (Phase.SELF_DECODING, Trigger.END_PERIOD): Phase.WAITING,
-    (Phase.SELF_DECODING, Trigger.ROUTER_DECODES): Phase.WAITING,
-    (Phase.SELF_DECODING, Trigger.FINISH): Phase.FINISHED,
-    (Phase.SELF_DECODING, Trigger.FAIL): Phase.FAILED,
+    (Phase.WAITING, PhaseTrigger.ASSIGN): Phase.DRAFTING,
+    (Phase.WAITING, PhaseTrigger.ROUTER_DECODES): Phase.WAITING,
+    (Phase.WAITING, PhaseTrigger.FINISH): Phase.FINISHED,
+    (Phase.WAITING, PhaseTrigger.FAIL): Phase.FAILED,
+    (Phase.DRAFTING, PhaseTrigger.ASSIGN): Phase.DRAFTING,
+    (Phase.DRAFTING, PhaseTrigger.SWITCH): Phase.WAITING,
+    (Phase.DRAFTING, PhaseTrigger.SELF_DECODE): Phase.SELF_DECODING,
+    (Phase.DRAFTING, PhaseTrigger.ROUTER_DECODES): Phase.WAITING,
+    (Phase.DRAFTING, PhaseTrigger.FINISH): Phase.FINISHED,
+    (Phase.DRAFTING, PhaseTrigger.FAIL): Phase.FAILED,
+    (Phase.SELF_DECODING, PhaseTrigger.ASSIGN): Phase.DRAFTING,
+    (Phase.SELF_DECODING, PhaseTrigger.END_PERIOD): Phase.WAITING,
+    (Phase.SELF_DECODING, PhaseTrigger.ROUTER_DECODES): Phase.WAITING,
+    (Phase.SELF_DECODING, PhaseTrigger.FINISH): Phase.FINISHED,
+    (Phase.SELF_DECODING, PhaseTrigger.FAIL): Phase.FAILED,
 }
 
 
-def next_phase(phase: Phase, trigger: Trigger) -> Phase:
-    """A peer's request is checked before it gets here, so a pair that is not listed is our bug."""
+def next_phase(phase: Phase, trigger: PhaseTrigger) -> Phase:
+    """Looks up the phase that follows.
+
+    Requests are checked before they get here, so a pair that is not listed is our bug.
+    """
     if (phase, trigger) not in NEXT_PHASE:
         raise InvariantBroken(f"{trigger.name} cannot happen to a session that is {phase.name}")
     return NEXT_PHASE[phase, trigger]

@@ -8,7 +8,10 @@ from sdcpd.objects.hidden_rows import KEY_TOKENS, HiddenRows, Rows, keys_of
 
 
 class RowPublisher:
-    """Its `publish` listens to the model. It runs inside a pass, during which no slot changes."""
+    """Listens to the model, and publishes each chunk's rows under the keys of their text.
+
+    It runs inside a pass, during which no slot changes.
+    """
 
     def __init__(self, table: HiddenRows, slots: Sequence[Slot]) -> None:
         self._table = table

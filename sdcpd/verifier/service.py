@@ -186,7 +186,7 @@ class Verifier:
         return await runner.open(request)
 
     def _already_open(self, request: SessionOpen, prompt: Sequence[int]) -> SessionRunner | None:
-        """The session if `request` is a repeat. Raises Problem if it contradicts what we hold."""
+        """Returns the session if `request` is a repeat. Raises Problem if it contradicts it."""
         known = self._sessions.get(request.session)
         if known is None:
             return None

@@ -27,12 +27,12 @@ from sdcpd.protocol.messages import (
 from sdcpd.protocol.problems import Code, Problem
 from sdcpd.protocol.records import Ending, Record, VerdictRecord
 from sdcpd.protocol.sampling import Distribution, Logits, SparseRow
-from sdcpd.verifier.phases import Trigger, next_phase
+from sdcpd.verifier.phases import PhaseTrigger, next_phase
 
 MAX_PENDING_POLICIES = 64
-TRIGGER_OF_ACTION: dict[int, Trigger] = {
-    Action.SWITCH: Trigger.SWITCH,
-    Action.SELF_DECODE: Trigger.SELF_DECODE,
+TRIGGER_OF_ACTION: dict[int, PhaseTrigger] = {
+    Action.SWITCH: PhaseTrigger.SWITCH,
+    Action.SELF_DECODE: PhaseTrigger.SELF_DECODE,
 }
 
 
@@ -79,7 +79,7 @@ class Session:
     def phase(self) -> Phase:
         return self._phase
 
-    def move(self, trigger: Trigger) -> None:
+    def move(self, trigger: PhaseTrigger) -> None:
         self._phase = next_phase(self._phase, trigger)
 
     @property
@@ -179,7 +179,7 @@ class Session:
         seq, last_seq = assignment.x_seq, self.assignment_seq
         if self.ending or (seq is not None and last_seq is not None and seq <= last_seq):
             return
-        self.move(Trigger.ASSIGN)
+        self.move(PhaseTrigger.ASSIGN)
         self.drafter = drafter
         self.assignment_seq = seq
         self.ladder = replace(
@@ -189,7 +189,7 @@ class Session:
     # Records to append. Nothing changes until they are applied.
 
     def policy_record(self, policy: Policy) -> Record | None:
-        """None for a policy that is already in force."""
+        """Checks a policy and makes its record, or returns None if it is in force already."""
         self.check_epoch(self.epoch if policy.x_epoch is None else policy.x_epoch)
         policy = replace(policy, x_epoch=None)
         if policy in self._policies:
@@ -214,7 +214,7 @@ class Session:
         random_bytes: Callable[[int], bytes],
         decided: Sequence[int] = (),
     ) -> list[int]:
-        """The accepted tokens and one more. `logits` has one row more than the draft.
+        """Returns the accepted tokens and one more. `logits` has one row more than the draft.
 
         They follow `decided`, which are the tokens that this round has already decoded alone.
         """
@@ -228,7 +228,10 @@ class Session:
                 processor.advance(token)
 
         def p(i: int) -> Distribution:
-            """Asked for each position in turn, and only while the draft has been right."""
+            """Returns the target's distribution at a position.
+
+            It is asked for each in turn, and only while the draft has been right.
+            """
             if processor is None:
                 return sampling.distribution(logits[i], profile)
             if i:
@@ -304,7 +307,7 @@ class Session:
         return Ending(finish=Action.FINISH, reason="length") if len(emitted) >= self.room else None
 
     def apply(self, record: Record) -> None:
-        """Call only with a record that this verifier has just appended to the log."""
+        """Takes in a record that this verifier has just appended to the log, and acts on it."""
         self.replay(record)
         if record.x_verdict and record.x_verdict.action in TRIGGER_OF_ACTION:
             self.move(TRIGGER_OF_ACTION[record.x_verdict.action])
@@ -329,7 +332,7 @@ class Session:
             self._policies.append(policy)
         if ending and not self.ending:
             self.ending = ending
-            self.move(Trigger.FINISH if ending.finish == Action.FINISH else Trigger.FAIL)
+            self.move(PhaseTrigger.FINISH if ending.finish == Action.FINISH else PhaseTrigger.FAIL)
 
     def _extend(self, record: Record) -> None:
         self.tokens += record.emitted

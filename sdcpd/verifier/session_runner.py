@@ -35,7 +35,7 @@ from sdcpd.protocol.references import Reference, rows_prefix, scope_of
 from sdcpd.protocol.sampling import Logits, SparseRow
 from sdcpd.transport.identity import Identity, Role
 from sdcpd.verifier.context import VerifierContext
-from sdcpd.verifier.phases import Trigger
+from sdcpd.verifier.phases import PhaseTrigger
 from sdcpd.verifier.session import Session
 
 POLL_TIMEOUT_S = 15
@@ -113,7 +113,7 @@ class SessionRunner:
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[Session]:
-        """One thing happens to a session at a time, in the order asked."""
+        """Waits for the session, to which one thing happens at a time, in the order asked."""
         async with self._lock:
             self._check_served()
             try:
@@ -207,7 +207,10 @@ class SessionRunner:
                 await self._commit(session.ending_record(finish, reason))
 
     async def poll(self, start: int, is_quiet: bool = False) -> Output:
-        """A quiet poll's caller reads each round from the log, so only the end wakes it early."""
+        """Waits a while for output beyond the first `start` tokens, and returns what there is.
+
+        A quiet poll's caller reads each round from the log, so only the end wakes it early.
+        """
         self._check_served()
         if start > self.session.committed:
             raise Problem(Code.MALFORMED, f"only {self.session.committed} tokens are committed")
@@ -257,7 +260,7 @@ class SessionRunner:
                 self._tell_router(Action.SWITCH)
 
     async def _fetch_rows(self, proposal: Proposal) -> list[SparseRow]:
-        """The distribution that each drafted token was drawn from. Only rule 2 needs them."""
+        """Gets the distribution that each drafted token was drawn from, as rule 2 needs."""
         if self.session.contract.rule != Rule.SAMPLED:
             return []
         session = self.session
@@ -274,7 +277,10 @@ class SessionRunner:
         return draft_rows.read_dense(data, proposal.tokens, width)
 
     async def self_decode(self, caller: Identity, request: SelfDecode) -> SessionState:
-        """A repeat decodes nothing, since its round has passed, and reports what followed."""
+        """Decodes the rounds that are asked for, without drafts.
+
+        A repeat decodes nothing, since its round has passed, and reports what followed.
+        """
         round, num_left = request.round, request.count
         while num_left > 0:
             async with self._turn() as session:
@@ -286,14 +292,14 @@ class SessionRunner:
                 if caller.role == Role.DRAFTER:
                     session.check_drafting()
                 else:
-                    session.move(Trigger.ROUTER_DECODES)
+                    session.move(PhaseTrigger.ROUTER_DECODES)
                 num_left -= await self._decode_alone(num_left, request.round_ms / 1000)
                 round += 1
         tokens = self.session.output_since_round(request.round)
         return replace(self.state(), x_tokens=tokens, x_load=self._context.other_load())
 
     async def _self_decode_period(self) -> None:
-        """The ladder's own self-decoding (section 6.5.2), which no request is waiting for."""
+        """Runs the ladder's own self-decoding (section 6.5.2), for which no request waits."""
         contract = self.session.contract
         round = self.session.round
         last_round = round + (contract.self_max or contract.max_new)
@@ -306,12 +312,12 @@ class SessionRunner:
                     round += 1
                     may_go_on = ladder.may_self_decode(contract, self._context.other_load())
                     if self.is_active and (round >= last_round or not may_go_on):
-                        session.move(Trigger.END_PERIOD)
+                        session.move(PhaseTrigger.END_PERIOD)
                         self._tell_router(Action.SELF_DECODE)
                         return
 
     async def _run_round(self, proposal: Proposal, q: list[SparseRow]) -> None:
-        """Steps 6 to 8 of section 6.3."""
+        """Scores a draft, decides and commits: steps 6 to 8 of section 6.3."""
         session = self.session
         # Tokens beyond either limit could never be committed.
         draft = proposal.tokens[: min(session.room, await self._context_left())]
@@ -330,7 +336,7 @@ class SessionRunner:
         await self._commit(session.round_record(decided, logits, proposal, load))
 
     async def _decode_alone(self, most: int = 1, round_s: float = 0) -> int:
-        """A round without a draft: one token, and more until `round_s` is over. Says how many."""
+        """Commits one token without a draft, and more until `round_s` is over. Says how many."""
         session = self.session
         most = min(most, ladder.M_MAX, session.room, await self._context_left() + 1)
         deadline = now() + round_s
@@ -353,7 +359,10 @@ class SessionRunner:
         return len(decided)
 
     async def _context_left(self) -> int:
-        """Fails the session if there is none: `max_new` is only a limit, and may lie beyond it."""
+        """Returns the room left in the context, and fails the session if there is none.
+
+        `max_new` is only a limit, and may lie beyond the context.
+        """
         context_left = self._context.scheduler.model.capacity - len(self.session.tokens)
         if context_left < 0:
             await self._fail("the verifier's context is full")
@@ -364,7 +373,7 @@ class SessionRunner:
         raise Problem(Code.SESSION_CLOSED, reason)
 
     async def _score(self, tail: Sequence[int], num_logits: int) -> Logits:
-        """The logits that follow each of the last tokens of the committed prefix and `tail`."""
+        """Computes the logits after each of the last tokens of the committed prefix and `tail`."""
         try:
             return await self._context.scheduler.evaluate_draft(
                 self._claim,

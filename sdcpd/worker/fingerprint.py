@@ -41,7 +41,7 @@ def kv_fingerprint(model: ModelPlacement, kernels: KernelPath, context: int) -> 
 
 
 def _has_long_rope(model: ModelPlacement, context: int) -> bool:
-    """LongRoPE rotates keys by one of two sets of factors, which llama.cpp picks by the context."""
+    """Says whether LongRoPE uses its second set of factors, which llama.cpp picks by context."""
     limit = model.file.short_rope_context
     rounded_up = -(-context // CONTEXT_STEP) * CONTEXT_STEP
     return limit is not None and rounded_up > limit

@@ -49,7 +49,7 @@ def load_head(
 
 
 def _release_pages(path: Path) -> None:
-    """llama.cpp has mapped in the whole model. The few pages that the head uses will come back."""
+    """Drops the pages of the whole model that llama.cpp has mapped. The head's come back."""
     if sys.platform != "linux":
         return
     parts = {path.with_name(name).resolve() for name in parts_of(path.name)}

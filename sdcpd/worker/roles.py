@@ -86,7 +86,10 @@ class WorkerBuilder:
         )
 
     def build(self) -> Worker:
-        """Call it on the model's thread. Raises UserError or ModelFailed."""
+        """Loads the model and builds the role, on the model's thread.
+
+        Raises UserError or ModelFailed.
+        """
         placement = self._plan.model
         if self._plan.role == Role.DRAFTER:
             return self._best_drafter(placement)
@@ -208,7 +211,7 @@ class WorkerBuilder:
         )
 
     def _load(self, placement: ModelPlacement, role: StatusRole) -> tuple[LoadedModel, Status]:
-        """Also returns the part of the worker's status that never changes."""
+        """Loads a model, and returns it with the part of the worker's status that never changes."""
         plan = self._plan
         kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
         share_of = CoreShare(plan.inherited.core_share).of

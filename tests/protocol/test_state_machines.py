@@ -19,12 +19,12 @@ def reachable(start, table):
 
 def test_at_the_verifier_nothing_follows_an_end_and_only_an_assignment_lets_a_drafter_in():
     assert reachable(Phase.WAITING, phases.NEXT_PHASE) == set(Phase)
-    for phase, trigger in itertools.product(Phase, phases.Trigger):
+    for phase, trigger in itertools.product(Phase, phases.PhaseTrigger):
         is_open = phase not in (Phase.FINISHED, Phase.FAILED)
         needs = {"SWITCH": "DRAFTING", "SELF_DECODE": "DRAFTING", "END_PERIOD": "SELF_DECODING"}
         if is_open and needs.get(trigger.name, phase.name) == phase.name:
             is_drafting = phases.next_phase(phase, trigger) == Phase.DRAFTING
-            assert is_drafting == (trigger is phases.Trigger.ASSIGN)
+            assert is_drafting == (trigger is phases.PhaseTrigger.ASSIGN)
         else:
             with pytest.raises(InvariantBroken):
                 phases.next_phase(phase, trigger)
@@ -32,7 +32,7 @@ def test_at_the_verifier_nothing_follows_an_end_and_only_an_assignment_lets_a_dr
 
 def test_at_the_router_the_first_end_counts_and_a_client_can_always_leave():
     assert reachable(stages.Stage.QUEUED, stages.NEXT_STAGE) == set(stages.Stage)
-    for stage, trigger in itertools.product(stages.Stage, stages.Trigger):
+    for stage, trigger in itertools.product(stages.Stage, stages.StageTrigger):
         if stage in stages.ENDS:
             assert stages.next_stage(stage, trigger) is stage
         elif trigger.name in ("CANCEL", "FAIL"):

@@ -45,7 +45,10 @@ class PreparerClient:
         check_unchanged(file)
 
     async def start(self) -> None:
-        """Raises UserError. `close` must be called either way."""
+        """Starts the preparer, and reads its vocabulary and format.
+
+        Raises UserError, after which `close` must be called too.
+        """
         await self._pool.start()
         try:
             self.vocabulary = await self._pool.call("vocabulary")
@@ -63,16 +66,16 @@ class PreparerClient:
         await self._pool.close()
 
     def with_defaults(self, request: GenerationRequest) -> GenerationRequest:
-        """The methods below expect a request that has been through this."""
+        """Applies the model's defaults to a request, as the methods below expect."""
         return self._defaults.applied_to(request)
 
     async def prepare(self, request: GenerationRequest) -> PreparedRequest:
-        """The prompt leaves room for at least one token, and the grammar is safe to compile."""
+        """Makes a prompt that leaves room for a token, and a grammar that is safe to compile."""
         prepared: PreparedRequest = await self._pool.call("prepare", request)
         return prepared
 
     async def count_tokens(self, request: GenerationRequest) -> int:
-        """Also of a prompt that does not fit, since clients count to learn by how much."""
+        """Counts a prompt's tokens, even if it does not fit: clients ask to learn by how much."""
         return int(await self._pool.call("count_tokens", request))
 
     # These give a whole JSON body, which may be too large for `serve` to write in one go.

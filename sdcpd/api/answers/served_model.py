@@ -21,7 +21,7 @@ from sdcpd.router.service import Overloaded, Router
 
 
 class ServedModel:
-    """It knows the answers that are running, each only to the scope that asked for it."""
+    """Starts a model's answers, and keeps the running ones, each for the scope that asked."""
 
     def __init__(
         self, name: str, router: Router, preparer: PreparerClient, observer: Observer
@@ -37,7 +37,10 @@ class ServedModel:
     async def answers(
         self, requests: Sequence[GenerationRequest], scope: bytes
     ) -> AsyncIterator[list[Answer]]:
-        """Raises ApiError before yielding if a request is bad. Leaving frees the sessions."""
+        """Prepares and starts the answers, and frees their sessions when the block is left.
+
+        Raises ApiError before yielding if a request is bad.
+        """
         groups = [
             [self.preparer.with_defaults(choice) for choice in choices]
             for choices in _choices_by_prompt(requests)
@@ -94,7 +97,10 @@ class ServedModel:
         return answer_id in self._running
 
     async def change_sampling(self, answer_id: str, scope: bytes, changes: Sampling) -> Sampling:
-        """Each choice gets the seed that it would have had if the request had begun with this."""
+        """Changes the sampling of a running request.
+
+        Each choice gets the seed that it would have had if the request had begun with this.
+        """
         owner, groups = self._running.get(answer_id, (None, []))
         unfinished = [
             (index, answer)

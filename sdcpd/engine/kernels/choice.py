@@ -30,7 +30,7 @@ NEEDS = {
 
 @dataclass(frozen=True)
 class KernelPath:
-    """Whose kernels this process computes with: ours, or llama.cpp's for the given `reason`.
+    """The kernels that this process computes with: ours, or llama.cpp's for a given `reason`.
 
     llama.cpp offers us its operations when it creates a context, so what is said here about
     the work that we do holds only once a context exists.

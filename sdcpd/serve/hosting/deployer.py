@@ -92,7 +92,7 @@ class Deployer:
             return await obtain_model(spec, self._config.models_path, self._announce, with_drafter)
 
     async def _find_drafter(self, target: ModelFile) -> list[ModelFile]:
-        """Its own MTP head, or the best in the store, or none. It never uses the network."""
+        """Picks the target's MTP head, or the best stored drafter, or none. It never pulls."""
         if head := head_of(target):
             return [head]
         store = ModelStore(self._config.models_path)
@@ -112,7 +112,7 @@ class Deployer:
                 yield preparer
 
     def deploy(self, plan: AnyPlan) -> AbstractAsyncContextManager[AnyDeployment]:
-        """Yields a deployment whose workers have yet to start. Raises UserError."""
+        """Builds a deployment for a block, with its workers yet to start. Raises UserError."""
         if isinstance(plan, EncoderPlan):
             return self._deploy_encoder(plan)
         return self._deploy_chat_model(plan)
@@ -205,7 +205,7 @@ class _WorkerFactory:
         self._unclaimed_arenas = iter(range(len(self.arenas)))
 
     def include(self, uri: str) -> bool:
-        """Whether this is one of them, started or not, or a worker that has joined them."""
+        """Says whether a URI is one of these workers', or that of one that has joined them."""
         return uri in self._own_uris or uri in self.registry.instances
 
     def verifier(self) -> WorkerSupervisor:

@@ -99,12 +99,12 @@ class Deployment:
 
     @property
     def has_verifier(self) -> bool:
-        """Its own, or one that stands by on another host."""
+        """Whether a verifier is running: its own, or one that stands by on another host."""
         return bool(self.router.registry.of_role(StatusRole.VERIFIER))
 
     @property
     def problem(self) -> str | None:
-        """Why a request would wait in vain for a verifier."""
+        """The reason why a request would wait in vain for a verifier, if there is one."""
         return None if self.has_verifier else self.router.verifier_problem
 
     @property
@@ -113,7 +113,7 @@ class Deployment:
         return FaultCounts(self.router.num_failovers, restarts)
 
     def private_bytes(self) -> int:
-        """The memory that unloading would make available."""
+        """Measures the memory that unloading would make available."""
         return sum(private_bytes(s.pid) for s in self.supervisors if s.pid is not None)
 
     async def run(self, on_ready: Callable[[], None]) -> None:

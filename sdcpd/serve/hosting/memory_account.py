@@ -8,7 +8,7 @@ from sdcpd.serve.hosting.resident import Resident
 
 
 def held_gpu_bytes(residents: Collection[Resident]) -> int:
-    """What a chat model would gain on the GPU, since the one that is there makes way for it."""
+    """Returns the GPU memory of the chat model that would make way for another."""
     plans = (resident.deployment.plan for resident in residents)
     return sum(plan.gpu_bytes for plan in plans if plan.needs_gpu_alone)
 
@@ -29,12 +29,15 @@ class MemoryAccount:
         self._reserved_bytes = reserved_bytes
 
     def total_bytes(self, residents: Collection[Resident]) -> int:
-        """What a model would have if it were the only one."""
+        """Returns the memory that a model would have if it were the only one."""
         held = sum(resident.deployment.private_bytes() for resident in residents)
         return self._available_bytes() + held
 
     def next_to_unload(self, plan: AnyPlan, residents: Collection[Resident]) -> Resident | None:
-        """None once the plan fits. Idle models go before busy ones, the longest unused first."""
+        """Picks a model to make room for the plan, or None once that fits.
+
+        Idle models go before busy ones, the longest unused first.
+        """
         # A chat model is fitted to the whole GPU, so two never meet there.
         rivals = [
             r for r in residents if plan.needs_gpu_alone and r.deployment.plan.needs_gpu_alone

@@ -61,7 +61,7 @@ class ModelLoader:
 
     @property
     def faults(self) -> FaultCounts:
-        """Over every model that has been loaded."""
+        """The failovers and restarts of every model that has been loaded."""
         return sum((r.deployment.faults for r in self.residents.values()), self._past_faults)
 
     async def run(self) -> None:
@@ -80,7 +80,7 @@ class ModelLoader:
             await held[0].until_unheld()
 
     async def save_and_stop(self, limit_s: float) -> None:
-        """For the daemon's own stop, which does not wait for requests to let go."""
+        """Stops every loaded model for the daemon's own stop, without waiting for requests."""
         loaded = [resident for resident in self.residents.values() if not resident.is_loading]
         await asyncio.gather(*(resident.deployment.stop(limit_s) for resident in loaded))
 
@@ -101,11 +101,11 @@ class ModelLoader:
             self._let_go(resident)
 
     def is_available(self, entry: ModelSettings) -> bool:
-        """Whether `use` would hold the model at once, without waiting for its turn or loading."""
+        """Says whether `use` would hold the model at once, without waiting or loading."""
         return entry in self.residents and self.residents[entry].is_available
 
     async def unload(self, entry: ModelSettings) -> None:
-        """Waits for that if the model is idle. A busy one goes as soon as it is idle."""
+        """Unloads an idle model now, and waits for that. A busy one goes as soon as it is idle."""
         if resident := self.residents.get(entry):
             resident.keep_for(0)
             if not resident.is_busy:

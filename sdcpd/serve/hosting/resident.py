@@ -35,7 +35,7 @@ class Resident:
 
     @property
     def seconds_left(self) -> float:
-        """Until it is unloaded, if no further request comes."""
+        """The time until it is unloaded, if no further request comes."""
         return self.keep_s if self.is_busy else self.last_used + self.keep_s - now()
 
     @property

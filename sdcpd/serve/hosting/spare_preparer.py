@@ -30,7 +30,7 @@ class SparePreparer:
 
     @contextlib.asynccontextmanager
     async def use(self, entry: ModelSettings) -> AsyncIterator[PreparerClient]:
-        """Raises UserError if the model's vocabulary cannot be loaded."""
+        """Yields the model's preparer. Raises UserError if its vocabulary cannot be loaded."""
         if self._num_users >= MAX_QUEUED:
             raise ApiError(f"{MAX_QUEUED} requests are waiting for a vocabulary.", status=429)
         self._num_users += 1

@@ -86,7 +86,7 @@ class ModelReport(Struct, frozen=True, kw_only=True):
 
 
 class StatusReport(Struct, frozen=True, kw_only=True):
-    """Members that describe one model are about the one last asked to generate, or are None."""
+    """The body of /status. Members about one model describe the one last asked to generate."""
 
     status: Health
     # What is wrong, while the status is "failing".
@@ -113,7 +113,7 @@ def report_status(
     loader: ModelLoader,
     resources: DaemonResources,
 ) -> StatusReport:
-    """The first of `chat_models` is the one that is described in full."""
+    """Builds the report, in which the first of `chat_models` is described in full."""
     own = InstanceReport(
         role=Role.ROUTER, pid=os.getpid(), uri=resources.router_uri, model=None, state="ready"
     )

@@ -23,7 +23,7 @@ Factor = Annotated[float, Meta(ge=0.01, le=100)]
 
 
 class CommonFields(ConstraintFields, kw_only=True):
-    """Its bases add the fields for constraints, reasoning and sampling."""
+    """The shared fields. Its bases add those for constraints, reasoning and sampling."""
 
     model: str | None = None
     stream: bool | None = None
@@ -63,7 +63,7 @@ class CommonFields(ConstraintFields, kw_only=True):
         return request
 
     def limit(self, name: str) -> int | None:
-        """The most tokens that the field of this name allows, or None for no limit."""
+        """Returns the most tokens that the field of this name allows, or None for no limit."""
         limit: int | None = getattr(self, name)
         if limit == 0:
             raise ApiError(f"`{name}` must be at least 1.", name)
