@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from sdcpd.api.answers.embeddings import normalised
 from sdcpd.api_errors import ApiError
 from sdcpd.engine.encoder import LlamaEncoder, ModelInput
 from sdcpd.engine.kernels.choice import attach_kernels
@@ -22,6 +21,7 @@ from sdcpd.processes.encoder_wire import (
     max_read_characters,
 )
 from sdcpd.processes.in_child import processor_time_limit
+from sdcpd.vectors import normalised
 
 _NOT_FINITE = ApiError("The model's output overflowed. Try another quantisation.", status=500)
 

@@ -28,7 +28,10 @@ def write_sparse(rows: Sequence[SparseRow]) -> tuple[bytes, ...]:
 
 
 def read_dense(data: bytes, draft: Sequence[int], width: int) -> list[SparseRow]:
-    """Checks every row before any is used: refusing after a draw would bias the output."""
+    """Reads `q_rows`, and checks all before any is used.
+
+    Refusing after a draw would bias the output.
+    """
     if len(data) != 4 * width * len(draft):
         raise Problem(
             Code.BAD_PROPOSAL, f"q_rows is not {len(draft)} rows of {width} float32 values"

@@ -12,9 +12,10 @@ import openai
 import pytest
 import pytest_asyncio
 
-from sdcpd.api.answers.embeddings import MAX_INPUTS, normalised
+from sdcpd.api.answers.embeddings import MAX_INPUTS
 from sdcpd.api.dialects.openai.embeddings import EmbeddingsCall, RerankCall
 from sdcpd.api_errors import ApiError
+from sdcpd.vectors import normalised
 from tests.support.daemon import Daemon, sdcpd, user_says
 from tests.support.encoders import (
     EMBEDDER,

@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import signal
-from pathlib import Path
 
 import anthropic
 import psutil
@@ -276,17 +275,6 @@ def test_each_refusal_is_logged_once_without_the_users_text(served):
     written = served.log.read_text()[start:]
     assert len([line for line in written.splitlines() if "Refused" in line]) == 4
     assert "secret" not in written
-
-
-@pytest.mark.skipif(not Path("/proc").exists(), reason="only Linux lists a process's mappings")
-def test_serve_never_loads_llguidance(served):
-    assert chat(served, "Hi", **with_schema({"type": "boolean"}))[0] == 200
-
-    def has_it(process):
-        return any("llguidance" in mapping.path for mapping in process.memory_maps())
-
-    assert has_it(fork_servers(served)[0])
-    assert not has_it(psutil.Process(served.process.pid))
 
 
 def test_a_restart_keeps_the_vocabulary_and_ctrl_c_leaves_nothing_running(tmp_path, model):

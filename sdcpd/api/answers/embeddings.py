@@ -50,9 +50,3 @@ class Encoder(Protocol):
     async def rerank(
         self, query: str, documents: Sequence[str], truncates: bool, max_tokens: int | None = None
     ) -> Scores: ...
-
-
-def normalised(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Scales each row to length 1. A row of zeros stays as it is."""
-    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-    return np.asarray(vectors / np.where(lengths > 0, lengths, 1), np.float32)

@@ -8,11 +8,12 @@ from aiohttp import web
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from sdcpd.api.answers.embeddings import MAX_INPUTS, Encoder, Input, normalised
+from sdcpd.api.answers.embeddings import MAX_INPUTS, Encoder, Input
 from sdcpd.api.dialects.common.bodies import Refusals, read_json
 from sdcpd.api.json_pieces import reply_in_pieces
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Json
+from sdcpd.vectors import normalised
 
 MAX_INTEGER = (1 << 31) - 1
 
