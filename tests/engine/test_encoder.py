@@ -1,5 +1,7 @@
 import contextlib
+import os
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,9 @@ from huggingface_hub import hf_hub_download
 from sdcpd.engine.encoder import MAX_PACK_INPUTS, LlamaEncoder
 from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.engine.text.word_pieces import word_piece_encoder
 from tests.support.encoders import RERANKER, TEXTS, cosines, real_file, write_qwen3_encoder
+from tests.support.real_engine import in_new_process
 from tests.support.tiny_checkpoint import MARKERS
 
 AWKWARD = [
@@ -39,7 +43,7 @@ def arrays(framed):
 
 
 @pytest.mark.slow
-def test_tokens_are_those_of_the_tokenizers_package(minilm, reference):
+def test_tokens_are_those_of_the_models_own_tokenizer_file(minilm, reference):
     generator, alphabet = random.Random(0), "".join(TEXTS[:9] + AWKWARD[:4])
     mixtures = ["".join(generator.choices(alphabet, k=40)) for _ in range(500)]
     for text in TEXTS + AWKWARD + mixtures:
@@ -66,6 +70,18 @@ def test_pairs_are_framed_typed_and_cut_as_in_transformers(minilm):
     assert lengths(20, 2, 10) == (5, 2)
     assert lengths(20, 20, 10) == (3, 4)
     assert lengths(21, 20, 10) == (4, 3)
+
+
+def count_threads_started_by_a_long_text():
+    before = len(os.listdir("/proc/self/task"))
+    encode = word_piece_encoder({"\u2581cat": 1, "s": 2}, 0, lowercases=True, strips_accents=True)
+    assert encode("Cáts dog " * 200_000) == [1, 2, 0] * 200_000
+    return len(os.listdir("/proc/self/task")) - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists threads in /proc")
+def test_tokenising_starts_no_threads():
+    assert in_new_process(count_threads_started_by_a_long_text) == 0
 
 
 def test_a_decoder_embeds_alike_alone_and_in_packs(tmp_path):

@@ -10,7 +10,8 @@ from sdcpd.engine.library import llama
 from sdcpd.engine.text.deep_stack import with_stack_for
 from sdcpd.engine.text.spellings import pattern_for
 from sdcpd.engine.text.tokenizer import Tokenizer
-from sdcpd.engine.text.word_pieces import LOWERCASE_KEY, STRIP_ACCENTS_KEY, WordPieces
+from sdcpd.engine.text.word_pieces import word_piece_encoder
+from sdcpd.models.word_piece_format import LOWERCASE_KEY, STRIP_ACCENTS_KEY
 
 _PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
 
@@ -35,7 +36,7 @@ class EncoderInputs:
         separator: int = llama.llama_vocab_sep(vocabulary)
         self._encode: Callable[[str], list[int]]
         if llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_WPM:
-            self._encode = _word_pieces(tokenizer, model).encode
+            self._encode = _word_pieces(tokenizer, model)
             # BERT has one frame, and older files lack the flags that would describe it.
             self._opening, self._closing, self._between = [tokenizer.bos], [separator], [separator]
         else:
@@ -125,7 +126,7 @@ def _cut_longer(first: list[int], second: list[int], room: int) -> tuple[list[in
     return first[:shorter], second[: room - shorter]
 
 
-def _word_pieces(tokenizer: Tokenizer, model: Any) -> WordPieces:
+def _word_pieces(tokenizer: Tokenizer, model: Any) -> Callable[[str], list[int]]:
     def stated(key: str, default: str) -> str:
         value = ctypes.create_string_buffer(32)
         llama.llama_model_meta_val_str(model, key.encode(), value, len(value))
@@ -134,7 +135,7 @@ def _word_pieces(tokenizer: Tokenizer, model: Any) -> WordPieces:
     pieces = {tokenizer.spelling(token): token for token in range(tokenizer.size)}
     # The defaults are llama.cpp's, for files that are older than these keys.
     lowercases = stated(LOWERCASE_KEY, "true")
-    return WordPieces(
+    return word_piece_encoder(
         {piece: token for piece, token in pieces.items() if piece not in tokenizer.markers},
         unknown=int(stated("tokenizer.ggml.unknown_token_id", "100")),
         lowercases=lowercases == "true",

@@ -6,18 +6,17 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from sdcpd.engine.text.word_pieces import (
+from sdcpd.errors import UserError
+from sdcpd.models.word_piece_format import (
+    CONTINUATION,
     LOWERCASE_KEY,
     MAX_WORD_LENGTH,
     STRIP_ACCENTS_KEY,
     WORD_START,
 )
-from sdcpd.errors import UserError
 from sdcpd.puller.conversion.architectures import cannot_convert
 from sdcpd.puller.conversion.checkpoint import read_json
 from sdcpd.puller.conversion.vocabulary import steps_of
-
-_CONTINUATION = "##"
 
 
 class BertVocabulary:
@@ -53,7 +52,7 @@ class BertVocabulary:
             and self._normalising[0]["clean_text"]
             and self._normalising[0]["handle_chinese_chars"]
             and self._settings.get("tokenize_chinese_chars", True)
-            and self._model["continuing_subword_prefix"] == _CONTINUATION
+            and self._model["continuing_subword_prefix"] == CONTINUATION
             and self._model["max_input_chars_per_word"] == MAX_WORD_LENGTH
         )
 
@@ -116,11 +115,8 @@ class BertVocabulary:
         writer.add_tokenizer_model("bert")
         writer.add_bool(LOWERCASE_KEY, lowercases or self._lowercases_first)
         writer.add_bool(STRIP_ACCENTS_KEY, lowercases if strips_accents is None else strips_accents)
-        # GGUF marks the pieces that begin a word, where WordPiece marks the others.
         spellings = {
-            token: piece[2:]
-            if piece.startswith(_CONTINUATION) and piece[2:]
-            else WORD_START + piece
+            token: piece[2:] if piece.startswith(CONTINUATION) and piece[2:] else WORD_START + piece
             for piece, token in self._model["vocab"].items()
         }
         return spellings, self._model["vocab"][self._model["unk_token"]]
