@@ -1,6 +1,7 @@
-"""llama.cpp as a whole: its log, opening a model file, and quantising one."""
+"""llama.cpp as a whole: its back end and log, opening a model file, and quantising one."""
 
 import ctypes
+import functools
 import hashlib
 import logging
 import os
@@ -38,8 +39,17 @@ def _on_log(level: int, text: bytes, _: object) -> None:
 
 
 _log_callback = llama.llama_log_callback(_on_log)
-llama.llama_log_set(_log_callback, None)
-llama.llama_backend_init()
+
+
+@functools.cache
+def start_backend() -> None:
+    """Takes over llama.cpp's log and has ggml find its devices. Later calls do nothing.
+
+    On a GPU build that wakes the driver, so it waits for the first use. The functions here call
+    it themselves; so must any other code that asks ggml about its devices.
+    """
+    llama.llama_log_set(_log_callback, None)
+    llama.llama_backend_init()
 
 
 def last_errors() -> str:
@@ -49,11 +59,13 @@ def last_errors() -> str:
 
 
 def has_gpu() -> bool:
+    start_backend()
     return bool(llama.llama_supports_gpu_offload())
 
 
 def build_description() -> bytes:
     """The features in use, and a digest of the binaries, since compilers differ in rounding."""
+    start_backend()
     libllama = Path(llama._lib._name)
     description = hashlib.sha256(llama.llama_print_system_info())
     for path in (libllama, *sorted(libllama.parent.glob(f"*ggml*{libllama.suffix}"))):
@@ -64,6 +76,7 @@ def build_description() -> bytes:
 
 def open_model(path: Path, **settings: object) -> Any:
     """It touches no GPU unless `n_gpu_layers` is among the settings, and is not 0."""
+    start_backend()
     params = llama.llama_model_default_params()
     if not settings.get("n_gpu_layers"):
         params.devices = ctypes.addressof(_NO_DEVICES)
@@ -86,6 +99,7 @@ def quantise(source: Path, target: Path, kind: str, progress: Callable[[int, int
         if counter := re.match(r"\[\s*(\d+)/\s*(\d+)\]", line):
             progress(int(counter[1]), int(counter[2]))
 
+    start_backend()
     params = llama.llama_model_quantize_default_params()
     params.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}")
     _listeners.append(follow)
