@@ -13,12 +13,13 @@ The pinned llama.cpp gives wrong logits, and no error, in two cases that this mo
   another sequence by that copy, but always as a checkpoint.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sdcpd.engine.llama import LlamaModel
-from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
-from sdcpd.engine.rollback.kept_states import Checkpoint, KeptStates, unpack
+from sdcpd.engine.model import Chunk, ModelFailed
+from sdcpd.engine.rollback.keeper import CheckpointKeeper
+from sdcpd.engine.rollback.kept_states import Checkpoint
 from sdcpd.engine.rollback.self_check import comes_back_whole
 from sdcpd.models.kv_sizes import MAX_PASS_ROWS
 from sdcpd.protocol.sampling import Logits
@@ -40,24 +41,12 @@ class _Sequence:
     before_guesses: tuple[int, Checkpoint] | None = None
 
 
-class RecurrentModel:
-    """Implements CheckpointedModel. It holds at most `max_checkpoints` lasting ones."""
+class RecurrentModel(CheckpointKeeper):
+    """A CheckpointedModel whose checkpoints are copies of a recurrent state."""
 
     def __init__(self, model: LlamaModel, max_checkpoints: int) -> None:
-        self.vocabulary_size = model.vocabulary_size
-        self.capacity = model.capacity
-        self.num_sequences = model.num_sequences
-        self.capabilities = Capabilities(
-            can_cut_back=False, can_share=True, can_save=True, is_exact=model.capabilities.is_exact
-        )
-        self.end_of_turn = model.end_tokens()
-        self._model = model
-        self._lasting = KeptStates(model.num_sequences, max_checkpoints)
+        super().__init__(model, max_checkpoints)
         self._sequences = [_Sequence() for _ in range(model.num_sequences)]
-
-    @property
-    def busy_s(self) -> float:
-        return self._model.busy_s
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
         self._drop_padding()
@@ -123,9 +112,6 @@ class RecurrentModel:
         if not self._model.remove_from(index, length):
             raise ModelFailed("llama.cpp could not restore a snapshot")
 
-    def checkpoints(self, sequence: int) -> Collection[int]:
-        return self._lasting.positions(sequence)
-
     def _checkpoint_for(self, index: int, length: int) -> tuple[int, Checkpoint | None]:
         """The last one at or before `length`."""
         lasting = self._lasting.last(index, length)
@@ -155,13 +141,13 @@ class RecurrentModel:
             held.before_guesses = None
         return length
 
-    def _return_to(self, index: int, position: int, checkpoint: Checkpoint | None) -> bool:
-        if checkpoint is None or not self._model.set_state(index, checkpoint.state):
+    def _return_to(self, sequence: int, position: int, checkpoint: Checkpoint | None) -> bool:
+        if checkpoint is None or not self._model.set_state(sequence, checkpoint.state):
             return False
         self._lasting.note_use(checkpoint)
-        sequence = self._sequences[index]
-        sequence.length, sequence.num_padded, sequence.snapshots_from = position, 0, None
-        return self._model.remove_from(index, position)
+        held = self._sequences[sequence]
+        held.length, held.num_padded, held.snapshots_from = position, 0, None
+        return self._model.remove_from(sequence, position)
 
     def share_prefix(self, source: int, empty: int, length: int) -> int:
         if length == self._sequences[source].length:
@@ -174,32 +160,14 @@ class RecurrentModel:
         self._sequences[empty] = _Sequence()
         return length if self._return_to(empty, length, checkpoint) else self.truncate(empty, 0)
 
-    def _take_checkpoint(self, index: int) -> Checkpoint:
-        sequence = self._sequences[index]
-        if sequence.num_padded:
-            self._roll_back(index, sequence.length)
-        return Checkpoint(self._model.get_state(index))
+    def _length(self, sequence: int) -> int:
+        return self._sequences[sequence].length
 
-    def keep_end(self, sequence: int) -> None:
-        length = self._sequences[sequence].length
-        if length and length not in self.checkpoints(sequence):
-            self._lasting.keep(sequence, length, self._take_checkpoint(sequence))
-
-    def save(self, sequence: int, start: int, end: int) -> bytes | None:
-        return self._model.save(sequence, start, end)
-
-    def load(self, sequence: int, data: bytes | bytearray) -> bool:
-        return self._model.load(sequence, data)
-
-    def save_checkpoint(self, sequence: int, start: int, end: int) -> bytes | None:
-        return self._lasting.pack(sequence, end, self.save(sequence, start, end))
-
-    def load_checkpoint(self, sequence: int, end: int, data: bytes | bytearray) -> bool:
-        attention, checkpoint = unpack(data)
-        if not (self.load(sequence, attention) and self._return_to(sequence, end, checkpoint)):
-            return False
-        self._lasting.keep(sequence, end, checkpoint)
-        return True
+    def _take_checkpoint(self, sequence: int) -> Checkpoint:
+        held = self._sequences[sequence]
+        if held.num_padded:
+            self._roll_back(sequence, held.length)
+        return Checkpoint(self._model.get_state(sequence))
 
     def with_replays(self, pass_us: tuple[int, ...]) -> tuple[int, ...]:
         """A draft that snapshots do not cover also costs a pass for its accepted part."""

@@ -12,36 +12,25 @@ needs a checkpoint, which is a copy of such a window. Three habits of llama.cpp 
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from sdcpd.engine.llama import LlamaModel
-from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
-from sdcpd.engine.rollback.kept_states import Checkpoint, KeptStates, unpack
+from sdcpd.engine.model import Chunk, ModelFailed
+from sdcpd.engine.rollback.keeper import CheckpointKeeper
+from sdcpd.engine.rollback.kept_states import Checkpoint
 from sdcpd.engine.rollback.self_check import comes_back_whole
 from sdcpd.models.kv_sizes import MARGIN_TOKENS
 from sdcpd.protocol.sampling import Logits
 
 
-class WindowedModel:
-    """Implements CheckpointedModel. It holds at most `max_checkpoints` of them."""
+class WindowedModel(CheckpointKeeper):
+    """A CheckpointedModel whose checkpoints are copies of a sliding window."""
 
     def __init__(self, model: LlamaModel, max_checkpoints: int) -> None:
-        self.vocabulary_size = model.vocabulary_size
-        self.capacity = model.capacity
-        self.num_sequences = model.num_sequences
-        self.capabilities = Capabilities(
-            can_cut_back=False, can_share=True, can_save=True, is_exact=model.capabilities.is_exact
-        )
-        self.end_of_turn = model.end_tokens()
-        self._model = model
-        self._kept = KeptStates(model.num_sequences, max_checkpoints)
+        super().__init__(model, max_checkpoints)
         # The positions that each sequence has in the windowed layers. It is our copy, since
         # llama.cpp must not be asked during a pass.
         self._held = [range(0)] * model.num_sequences
-
-    @property
-    def busy_s(self) -> float:
-        return self._model.busy_s
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
         for chunk in chunks:
@@ -75,18 +64,15 @@ class WindowedModel:
         held = self._held[sequence]
         return held.start <= self._window_start(length) and length <= held.stop
 
-    def checkpoints(self, sequence: int) -> Collection[int]:
-        return self._kept.positions(sequence)
-
     def reachable(self, sequence: int, length: int) -> int:
         if self._has_window(sequence, length):
             return length
-        return self._kept.last(sequence, length)[0]
+        return self._lasting.last(sequence, length)[0]
 
     def truncate(self, sequence: int, length: int) -> int:
         if not self._has_window(sequence, length):
-            length, checkpoint = self._kept.last(sequence, length)
-            if checkpoint is None or not self._set_window(sequence, checkpoint):
+            length, checkpoint = self._lasting.last(sequence, length)
+            if checkpoint is None or not self._return_to(sequence, length, checkpoint):
                 length = 0
         return self._cut(sequence, length)
 
@@ -94,11 +80,11 @@ class WindowedModel:
         if not self._model.remove_from(sequence, length):
             raise ModelFailed("llama.cpp could not cut a sequence back")
         self._held[sequence] = self._model.positions(sequence)
-        self._kept.drop_after(sequence, length)
+        self._lasting.drop_after(sequence, length)
         return length
 
-    def _set_window(self, sequence: int, checkpoint: Checkpoint) -> bool:
-        self._kept.note_use(checkpoint)
+    def _return_to(self, sequence: int, position: int, checkpoint: Checkpoint) -> bool:
+        self._lasting.note_use(checkpoint)
         with self._taking_cells(emptied=sequence):
             return self._model.set_state(sequence, checkpoint.state)
 
@@ -110,33 +96,18 @@ class WindowedModel:
         if length and self._has_window(source, length):
             checkpoint = self._copy_window(source, length)
         else:
-            length, checkpoint = self._kept.last(source, length)
+            length, checkpoint = self._lasting.last(source, length)
         if checkpoint is None:
             return 0
         self._model.copy_attention(source, empty, 0, length)
-        self._kept.inherit(source, empty, length)
-        return length if self._set_window(empty, checkpoint) else self._cut(empty, 0)
+        self._lasting.inherit(source, empty, length)
+        return length if self._return_to(empty, length, checkpoint) else self._cut(empty, 0)
 
-    def keep_end(self, sequence: int) -> None:
-        length = self._held[sequence].stop
-        if length and length not in self.checkpoints(sequence):
-            self._kept.keep(sequence, length, self._copy_window(sequence, length))
+    def _length(self, sequence: int) -> int:
+        return self._held[sequence].stop
 
-    def save(self, sequence: int, start: int, end: int) -> bytes | None:
-        return self._model.save(sequence, start, end)
-
-    def load(self, sequence: int, data: bytes | bytearray) -> bool:
-        return self._model.load(sequence, data)
-
-    def save_checkpoint(self, sequence: int, start: int, end: int) -> bytes | None:
-        return self._kept.pack(sequence, end, self.save(sequence, start, end))
-
-    def load_checkpoint(self, sequence: int, end: int, data: bytes | bytearray) -> bool:
-        attention, checkpoint = unpack(data)
-        if not (self.load(sequence, attention) and self._set_window(sequence, checkpoint)):
-            return False
-        self._kept.keep(sequence, end, checkpoint)
-        return True
+    def _take_checkpoint(self, sequence: int) -> Checkpoint:
+        return self._copy_window(sequence, self._length(sequence))
 
     def passes_self_check(self) -> bool:
         return comes_back_whole(self, can_drop_last_row=True)
