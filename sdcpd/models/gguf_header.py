@@ -1,8 +1,10 @@
 """Reads a GGUF file's header. The gguf package's reader takes seconds over a large vocabulary."""
 
+import contextlib
 import math
 import os
 import struct
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +17,8 @@ from sdcpd.errors import UserError
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING = 8
 _ARRAY = 9
+# Before it come the magic number, the version and the count of tensors.
+_ENTRY_COUNT_AT = 16
 # The largest that real files hold is a whole tokenizer.json, of some tens of megabytes.
 MAX_VALUE_BYTES = 256 << 20
 _VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
@@ -50,6 +54,7 @@ class _Cursor:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.file_bytes = os.fstat(file.fileno()).st_size
+        self._entry_start = 0
 
     @property
     def position(self) -> int:
@@ -84,6 +89,21 @@ class _Cursor:
             return [self.text() for _ in range(count)]
         return list(self.numbers(_SCALARS[kind], count))
 
+    def entries(self, until: Container[str] = ()) -> Iterator[tuple[str, Any]]:
+        """Yields the metadata's keys and values. It stops at a key in `until`, before its value."""
+        self._file.seek(_ENTRY_COUNT_AT)
+        for _ in range(self.number("Q")):
+            self._entry_start = self.position
+            if (key := self.text()) in until:
+                return
+            yield key, self.value()
+
+    def last_entry(self) -> bytes:
+        """Returns the entry that was just yielded, as the file holds it."""
+        length = self.position - self._entry_start
+        self._file.seek(self._entry_start)
+        return self.read(length)
+
 
 def read_header(path: Path) -> GgufHeader:
     """Raises UserError unless the header is sound and the file long enough for its tensors."""
@@ -109,55 +129,31 @@ def read_header(path: Path) -> GgufHeader:
 
 
 def read_trained_context(path: Path) -> int | None:
-    """Reads no further than that value, which comes before the vocabulary and so is quick."""
-    try:
-        with path.open("rb") as file:
-            cursor = _Cursor(file)
-            _magic, _version = cursor.numbers("I", 2)
-            _num_tensors, num_entries = cursor.numbers("Q", 2)
-            for _ in range(num_entries):
-                key = cursor.text()
-                value = cursor.value()
-                if key.partition(".")[2] == "context_length":
-                    return int(value)
-    except (OSError, ValueError, *_DAMAGE):
-        pass
+    """Returns the context length, if it can be read. It precedes the vocabulary, so is quick."""
+    with contextlib.suppress(OSError, ValueError, *_DAMAGE), path.open("rb") as file:
+        for key, value in _Cursor(file).entries():
+            if key.partition(".")[2] == "context_length":
+                return int(value)
     return None
 
 
 def read_leading_metadata(path: Path) -> dict[str, Any]:
-    """What comes before the vocabulary, and so is quick to read. Empty for an unreadable file."""
-    metadata = {}
-    try:
-        with path.open("rb") as file:
-            cursor = _Cursor(file)
-            _magic, _version = cursor.numbers("I", 2)
-            _num_tensors, num_entries = cursor.numbers("Q", 2)
-            for _ in range(num_entries):
-                if (key := cursor.text()) in _VOCABULARY_KEYS:
-                    break
-                metadata[key] = cursor.value()
-    except (OSError, ValueError, *_DAMAGE):
-        return {}
-    return metadata
+    """Reads the metadata before the vocabulary, which is quick. An unreadable file has none."""
+    with contextlib.suppress(OSError, ValueError, *_DAMAGE), path.open("rb") as file:
+        return dict(_Cursor(file).entries(until=_VOCABULARY_KEYS))
+    return {}
 
 
 def without_weights(path: Path) -> bytes:
-    """A GGUF file that has this one's metadata and no tensors, which is enough for a tokenizer."""
+    """Returns a GGUF file with this one's metadata and no tensors, which serves a tokenizer."""
     try:
         with path.open("rb") as file:
             cursor = _Cursor(file)
             magic_and_version = cursor.read(8)
-            _num_tensors, num_entries = cursor.numbers("Q", 2)
-            entries = []
-            for _ in range(num_entries):
-                start = cursor.position
-                key = cursor.text()
-                cursor.value()
-                if not key.startswith("split."):  # or llama.cpp would look for the other parts
-                    length = cursor.position - start
-                    file.seek(start)
-                    entries.append(cursor.read(length))
+            # With the keys of a split file, llama.cpp would look for the other parts.
+            entries = [
+                cursor.last_entry() for key, _ in cursor.entries() if not key.startswith("split.")
+            ]
     except (OSError, *_DAMAGE) as error:
         raise UserError(f"The vocabulary of {path} cannot be read: {error!r}") from None
     return b"".join([magic_and_version, struct.pack("<2Q", 0, len(entries)), *entries])
@@ -168,8 +164,8 @@ def _parse(cursor: _Cursor, path: Path) -> tuple[GgufHeader, int]:
     version = cursor.number("I")
     if version not in (2, 3):
         raise UserError(f"{path} has GGUF version {version}; fetch a copy in version 2 or 3.")
-    num_tensors, num_entries = cursor.numbers("Q", 2)
-    metadata = {cursor.text(): cursor.value() for _ in range(num_entries)}
+    num_tensors = cursor.number("Q")
+    metadata = dict(cursor.entries())
     tensors = []
     data_bytes = 0
     for _ in range(num_tensors):
