@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from sdcpd.engine.library import llama
 from sdcpd.engine.text.deep_stack import with_stack_for
 from sdcpd.engine.text.spellings import pattern_for
 from sdcpd.engine.text.tokenizer import Marker, Tokenizer
@@ -42,21 +41,12 @@ class LinearTokenizer(Tokenizer):
         self.control_tokens: list[int] = []
         special: dict[str, Marker] = {}
         user_defined: dict[str, Marker] = {}
-        for token in range(self.size):
-            flags = llama.llama_vocab_get_attr(self.vocabulary, token)
-            is_control = flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN)
-            if is_control or flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
-                spelling = self.spelling(token)
-                marker = Marker(
-                    token,
-                    strips_left=bool(flags & llama.LLAMA_TOKEN_ATTR_LSTRIP),
-                    strips_right=bool(flags & llama.LLAMA_TOKEN_ATTR_RSTRIP),
-                )
-                special.setdefault(spelling, marker)
-                if is_control:
-                    self.control_tokens.append(token)
-                else:
-                    user_defined.setdefault(spelling, marker)
+        for spelling, marker, is_control in self._special_tokens():
+            special.setdefault(spelling, marker)
+            if is_control:
+                self.control_tokens.append(marker.token)
+            else:
+                user_defined.setdefault(spelling, marker)
         # llama.cpp finds user-defined tokens even when it is told to parse no markers.
         self._splitters = {True: _Splitter(special), False: _Splitter(user_defined)}
         llama_encode = self._llama_encode

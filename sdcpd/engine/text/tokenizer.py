@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,21 +57,24 @@ class Tokenizer:
         # User-defined tokens that look like marks, such as `<think>`. They print their spelling,
         # and llama.cpp finds them in any text.
         self.tags: dict[str, Marker] = {}
-        for token in range(self.size):
-            flags = llama.llama_vocab_get_attr(vocabulary, token)
-            is_control = flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN)
-            if not (is_control or flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED):
-                continue
-            spelling = self.spelling(token)
-            marker = Marker(
-                token,
-                strips_left=bool(flags & llama.LLAMA_TOKEN_ATTR_LSTRIP),
-                strips_right=bool(flags & llama.LLAMA_TOKEN_ATTR_RSTRIP),
-            )
+        for spelling, marker, is_control in self._special_tokens():
             if is_control and spelling:
                 self.markers[spelling] = marker
             elif len(spelling) > 2 and spelling.startswith(_TAG_STARTS):
                 self.tags[spelling] = marker
+
+    def _special_tokens(self) -> Iterator[tuple[str, Marker, bool]]:
+        """Yields (spelling, marker, is_control) for each control or user-defined token."""
+        for token in range(self.size):
+            flags = llama.llama_vocab_get_attr(self.vocabulary, token)
+            is_control = flags & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN)
+            if is_control or flags & llama.LLAMA_TOKEN_ATTR_USER_DEFINED:
+                marker = Marker(
+                    token,
+                    strips_left=bool(flags & llama.LLAMA_TOKEN_ATTR_LSTRIP),
+                    strips_right=bool(flags & llama.LLAMA_TOKEN_ATTR_RSTRIP),
+                )
+                yield self.spelling(token), marker, bool(is_control)
 
     def _template(self, name: bytes | None) -> str | None:
         source = llama.llama_model_chat_template(self._model, name)
