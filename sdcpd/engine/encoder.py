@@ -40,12 +40,7 @@ class LlamaEncoder:
         """`ours` are our kernels, if this process has attached them."""
         self._ours = ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
-        settings: dict[str, object] = {"use_extra_bufts": not ours, "n_gpu_layers": gpu_layers}
-        if not gpu_layers:
-            # An empty list, or a GPU build would still take the GPU's memory for its buffers.
-            self._devices = (ctypes.c_void_p * 1)()
-            settings["devices"] = ctypes.addressof(self._devices)
-        self._model = model = open_model(path, **settings)
+        self._model = model = open_model(path, use_extra_bufts=not ours, n_gpu_layers=gpu_layers)
         self.inputs = EncoderInputs(Tokenizer(path), model)
         # An encoder has no KV memory to continue from, so an input must fit in one pass.
         self._pack_tokens = min(context, GPU_PACK_TOKENS if gpu_layers else PACK_TOKENS)
