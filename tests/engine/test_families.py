@@ -64,19 +64,27 @@ def test_a_dense_models_pass_leaves_ggml_no_work_for_threads(tmp_path, family, e
 
 def sizes_in_llama_cpp(path):
     model = LlamaModel(path, attach("off"), 256, 1, 1)
-    feed(model, TOKENS[:20], 20)
-    per_token = (len(model.save(0, 0, 20)) - len(model.save(0, 0, 10))) / 10
-    return per_token, len(model.get_state(0)) if model.is_recurrent else 0
+    sizes = []
+    for start in (0, 10):
+        feed(model, TOKENS[start : start + 10], 10, start=start)
+        state = model.get_state(0) if model.is_recurrent else b""
+        sizes.append(np.array([len(model.save(0, 0, start + 10)), len(state)]))
+    kv_per_token, state_per_token = (sizes[1] - sizes[0]) / 10
+    return kv_per_token, state_per_token, sizes[0][1] - 10 * state_per_token
 
 
-@pytest.mark.parametrize("family", sorted({*FAMILIES, "mamba"} - {"lfm2 windowed"}))
+@pytest.mark.parametrize("family", [*FAMILIES, "mamba"])
 def test_memory_is_counted_as_llama_cpp_allocates_it(tmp_path, family):
     path = write_gguf(tmp_path / "model.gguf", family)
     file = identify(path, "model", tmp_path)
-    per_token, state = sizes_in_llama_cpp(path)
+    per_token, state_per_token, state = sizes_in_llama_cpp(path)
     # What llama.cpp saves has a few bytes of description besides.
     assert 0 <= per_token - file.kv_bytes_per_token <= 48
     assert 0 <= state - file.state_bytes <= 256
+    if family == "lfm2 windowed":  # a copy of its state has the KV of its window too
+        assert 0 <= state_per_token - file.kv_bytes_per_token <= 48
+    else:
+        assert state_per_token == 0
 
 
 def play_at_random(path, seed):

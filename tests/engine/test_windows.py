@@ -56,7 +56,8 @@ class Player:
 
     def cut(self, index, length):
         text, reachable = self.texts[index], self.model.reachable(index, length)
-        assert reachable == length or length < self.promised[index], "the margin was lost"
+        if length >= self.promised[index]:
+            assert reachable == length, "the margin was lost"
         if WINDOW < reachable < len(text):
             self.ways_back.add("exactly" if reachable == length else "checkpoint")
         del text[self.model.truncate(index, length) :]

@@ -31,6 +31,16 @@ def overwrite_keeping_the_time(path, content):
     wait_for(write, pause_s=0.002)  # some file systems' clocks move only every few milliseconds
 
 
+def chmod(path):
+    before = path.stat().st_ctime_ns
+
+    def change():
+        path.chmod(0o400)
+        return path.stat().st_ctime_ns != before
+
+    wait_for(change, pause_s=0.002)  # as above
+
+
 def content_at(file):
     path = Path(file.path)
     return b"".join(path.with_name(name).read_bytes() for name in parts_of(path.name))
@@ -49,7 +59,7 @@ def write_model(folder, num_parts):
 
 @pytest.mark.parametrize(
     "change",
-    [Path.unlink, lambda path: path.chmod(0o400), lambda path: rename_over(path, b"others")],
+    [Path.unlink, chmod, lambda path: rename_over(path, b"others")],
     ids=["deleted", "chmod", "renamed over"],
 )
 async def test_the_original_outlasts_a_change_that_leaves_its_bytes_alone(tmp_path, change):
@@ -60,7 +70,7 @@ async def test_the_original_outlasts_a_change_that_leaves_its_bytes_alone(tmp_pa
         current = await held.current()
         check_unchanged(current)
         assert content_at(current) == b"part 0part 1part 2"
-    assert current.path == file.path or not Path(current.path).parent.exists()
+    assert not Path(current.path).parent.exists()
 
 
 async def test_an_overwritten_file_is_refused_until_the_original_is_back(tmp_path):
