@@ -26,7 +26,7 @@ class Weights:
 
 
 class KernelGraph:
-    """Its results are by label, as the bytes of each operation's output."""
+    """A graph under construction. Running it gives the bytes of each wanted output, by label."""
 
     def __init__(self):
         self._context = ggml("init", InitParams(4 << 20, None, True))
@@ -43,6 +43,10 @@ class KernelGraph:
         made = ggml("new_tensor", self._context, int(kind), len(shape), sizes)
         self._inputs.append((made, array.tobytes()))
         return made
+
+    @property
+    def inputs(self):
+        return [tensor for tensor, _ in self._inputs]
 
     def op(self, name, *arguments):
         """Calls ggml's function of that name, with a new tensor for each array."""
@@ -74,20 +78,27 @@ class KernelGraph:
         ggml("backend_free", backend, result=None)
         return self._results(base, ctypes.string_at(base, size))
 
-    def run_by(self, command, threads):
-        """`command` starts a build of run_graph.c, which describes what it reads."""
+    def run_by(self, command, threads, too_short=None):
+        """Computes it in the build of run_graph.c that `command` starts.
+
+        The tensor `too_short` gets a byte less than it needs.
+        """
         base, size = self._fill()
-        addresses, tensor = [], ggml("get_first_tensor", self._context)
+        addresses, sizes, tensor = [], [], ggml("get_first_tensor", self._context)
         while tensor:
             addresses.append(tensor.value)
+            sizes.append(ggml("nbytes", tensor, result=c_size_t))
             tensor = ggml("get_next_tensor", self._context, tensor)
+        if too_short:
+            sizes[addresses.index(too_short.value)] -= 1
+        numbers = threads, len(addresses), base, size, *addresses, *sizes
         request = [
-            struct.pack(f"{4 + len(addresses)}Q", threads, len(addresses), base, size, *addresses),
+            struct.pack(f"{len(numbers)}Q", *numbers),
             *(ctypes.string_at(address, TENSOR_BYTES) for address in addresses),
             ctypes.string_at(base, size),
         ]
         done = subprocess.run(command, input=b"".join(request), capture_output=True)
-        assert (done.returncode, len(done.stdout)) == (0, size), done.stderr
+        assert (done.returncode, len(done.stdout)) == (0, size), done.stderr.decode()
         return self._results(base, done.stdout)
 
     def _fill(self):

@@ -1,7 +1,9 @@
-// Computes a graph with our kernels and without ggml, so that it can be built for another processor.
+// Computes a graph with our kernels and without ggml, so that it can be built for another processor
+// or with a sanitiser.
 //
-// It reads a `struct header`, each tensor's address in the process that made the graph, the tensors
-// in the order of their making, and the memory that holds their data. It writes that memory back.
+// It reads a `struct header`, each tensor's address in the process that made the graph, the size
+// of each one's data, the tensors in the order of their making, and the memory that holds their data.
+// It writes that memory back. Meanwhile each tensor's data has an allocation of exactly that size.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -41,19 +43,25 @@ static struct abi_tensor *moved(const struct abi_tensor *old, const uint64_t *ad
 static __attribute__((noinline)) int serve(void) {
     const struct header *header = read_bytes(sizeof *header);
     const uint64_t *addresses = read_bytes(header->num_tensors * sizeof *addresses);
+    const uint64_t *sizes = read_bytes(header->num_tensors * sizeof *sizes);
     struct abi_tensor *tensors = read_bytes(header->num_tensors * sizeof *tensors), *nodes[header->num_tensors];
-    char *memory = read_bytes(header->memory_bytes);
+    char *memory = read_bytes(header->memory_bytes), *homes[header->num_tensors];
 
     struct graph graph = {0, nodes};
-    for (struct abi_tensor *tensor = tensors; tensor < tensors + header->num_tensors; tensor++) {
-        tensor->data = memory + ((uintptr_t)tensor->data - header->memory_address);
+    for (size_t t = 0; t < header->num_tensors; t++) {
+        struct abi_tensor *tensor = &tensors[t];
+        homes[t] = memory + ((uintptr_t)tensor->data - header->memory_address);
         tensor->view_of = moved(tensor->view_of, addresses, tensors);
+        if (tensor->view_of) tensor->data = (char *)tensor->view_of->data + tensor->view_offset;
+        else tensor->data = memcpy(malloc(sizes[t]), homes[t], sizes[t]);
         for (size_t i = 0; i < sizeof tensor->sources / sizeof *tensor->sources; i++)
             tensor->sources[i] = moved(tensor->sources[i], addresses, tensors);
         if (tensor->op) nodes[graph.num_nodes++] = tensor;
     }
     ggml = (struct ggml){.graph_n_nodes = count_nodes, .graph_nodes = nodes_of, .backend_buffer_name = buffer_name};
     if (!run_graph(&(struct context){0}, &graph, header->num_threads)) return EXIT_FAILURE;
+    for (size_t t = 0; t < header->num_tensors; t++)
+        if (!tensors[t].view_of) memcpy(homes[t], tensors[t].data, sizes[t]);
     return fwrite(memory, 1, header->memory_bytes, stdout) == header->memory_bytes ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

@@ -9,6 +9,16 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+// Marks memory that is only padding, so that the address sanitiser reports any use of it.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define FORBID ASAN_POISON_MEMORY_REGION
+#define ALLOW ASAN_UNPOISON_MEMORY_REGION
+#else
+#define FORBID(start, bytes) ((void)0)
+#define ALLOW(start, bytes) ((void)0)
+#endif
+
 #define BLOCK 32 // a matrix has a multiple of this many inputs
 
 // A weight matrix, or one for each expert, in the layout that panels.h describes.

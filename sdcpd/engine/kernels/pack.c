@@ -190,6 +190,9 @@ struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int
         return NULL;
     }
     *matrix = (struct matrix){type, num_inputs, num_outputs, num_experts, panels, stream_bytes, bytes};
+    FORBID(panels, bytes);
+    for (int64_t unit = 0; unit < num_units; unit++) ALLOW(unit_at(type, matrix, unit), unit_bytes(type));
+    ALLOW(super_scales_at(matrix, 0, 0), super_bytes);
 
 #pragma omp parallel for num_threads(num_threads) schedule(static)
     for (int64_t index = 0; index < num_experts * num_outputs; index++) {
@@ -203,6 +206,7 @@ struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int
 }
 
 void sdcpd_free_matrix(struct matrix *matrix) {
+    ALLOW(matrix->panels, matrix->mapped_bytes);
     munmap(matrix->panels, matrix->mapped_bytes);
     free(matrix);
 }

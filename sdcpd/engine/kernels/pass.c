@@ -8,12 +8,16 @@
 #define BARRIER_SPINS 4000
 
 bool reserve(struct buffer *buffer, size_t size) {
-    if (size <= buffer->size) return true;
+    if (size <= buffer->size) {
+        ALLOW(buffer->data, size);
+        return true;
+    }
     free(buffer->data);
     // With room to spare, since the need grows with the context. Untouched pages cost nothing.
     buffer->size = round_up(size + size / 2, CACHE_LINE);
     buffer->data = aligned_alloc(CACHE_LINE, buffer->size);
     if (!buffer->data) buffer->size = 0;
+    else FORBID(buffer->data + size, buffer->size - size);
     return buffer->data;
 }
 
