@@ -26,7 +26,7 @@ ModelInput = NDArray[np.int32] | NDArray[np.float32]
 
 
 class LlamaEncoder:
-    """Not safe for two threads at once."""
+    """A model that turns whole inputs into vectors or scores. Not safe for two threads at once."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class LlamaEncoder:
         gpu_layers: int = 0,
         ours: Kernels | None = None,
     ) -> None:
-        """`ours` are our kernels, if this process has attached them."""
+        """Loads the model. `ours` are our kernels, if this process has attached them."""
         self._ours = ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
         self._model = model = open_model(path, use_extra_bufts=not ours, n_gpu_layers=gpu_layers)
@@ -97,7 +97,7 @@ class LlamaEncoder:
             self._ours.use_threads(count)
 
     def run(self, inputs: Sequence[ModelInput]) -> NDArray[np.float32]:
-        """One row for each input: its pooled vector, not normalised, or its score."""
+        """Returns a row for each input: its pooled vector, not normalised, or its score."""
         if not all(0 < len(each) <= self._max_tokens for each in inputs):
             raise ModelFailed("an input is empty, or longer than the context")
         outputs = np.empty((len(inputs), self.width), np.float32)
@@ -110,6 +110,7 @@ class LlamaEncoder:
         return outputs
 
     def _packs(self, lengths: list[int]) -> Iterator[range]:
+        """Groups neighbouring inputs into passes, and yields the indices in each."""
         start = num_tokens = 0
         for index, length in enumerate(lengths):
             is_full = num_tokens + length > self._pack_tokens or index - start == self._max_inputs

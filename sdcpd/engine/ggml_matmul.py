@@ -43,7 +43,7 @@ _place_tensor = _function("backend_tensor_alloc", c_int, c_void_p, c_void_p, c_v
 def matmul(
     kind: int, weights: NDArray[np.uint8], rows: NDArray[np.float32], threads: int
 ) -> NDArray[np.float32]:
-    """`weights` has the bytes of one output in each row, in the ggml type `kind`."""
+    """Returns `rows` times the weights, which have one output a row, in the ggml type `kind`."""
     num_rows, width = rows.shape
     weights, rows = np.ascontiguousarray(weights), np.ascontiguousarray(rows)
     out = np.empty((num_rows, len(weights)), np.float32)

@@ -53,18 +53,20 @@ def start_backend() -> None:
 
 
 def last_errors() -> str:
+    """Returns llama.cpp's latest error messages as one line, and forgets them."""
     text = "; ".join(_recent_errors) or "llama.cpp gave no reason"
     _recent_errors.clear()
     return text
 
 
 def has_gpu() -> bool:
+    """Returns whether this build of llama.cpp can use a GPU here."""
     start_backend()
     return bool(llama.llama_supports_gpu_offload())
 
 
 def build_description() -> bytes:
-    """The features in use, and a digest of the binaries, since compilers differ in rounding."""
+    """Returns a digest of llama.cpp's features and binaries, since compilers differ in rounding."""
     start_backend()
     libllama = Path(llama._lib._name)
     description = hashlib.sha256(llama.llama_print_system_info())
@@ -75,7 +77,10 @@ def build_description() -> bytes:
 
 
 def open_model(path: Path, **settings: object) -> Any:
-    """It touches no GPU unless `n_gpu_layers` is among the settings, and is not 0."""
+    """Loads a GGUF file with these members of `llama_model_params`, or raises UserError.
+
+    It touches no GPU unless `n_gpu_layers` is among the settings, and is not 0.
+    """
     start_backend()
     params = llama.llama_model_default_params()
     if not settings.get("n_gpu_layers"):
@@ -93,7 +98,10 @@ def open_model(path: Path, **settings: object) -> Any:
 
 
 def quantise(source: Path, target: Path, kind: str, progress: Callable[[int, int], None]) -> None:
-    """`kind` is a name such as Q4_K_M. `progress` gets the tensors begun and their total."""
+    """Writes a copy of a GGUF file in the quantisation `kind`, such as Q4_K_M.
+
+    `progress` gets the number of tensors begun and their total. Raises UserError.
+    """
 
     def follow(line: str) -> None:
         if counter := re.match(r"\[\s*(\d+)/\s*(\d+)\]", line):

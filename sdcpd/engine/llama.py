@@ -30,7 +30,7 @@ HiddenRowListener = Callable[[Chunk, NDArray[np.float32]], None]
 
 
 class LlamaModel:
-    """Implements Model. Not safe for two threads at once.
+    """The Model that runs a GGUF file on llama.cpp. Not safe for two threads at once.
 
     For recurrent layers, and for windows that are kept alone, it has only the plain operations. On
     those RecurrentModel and WindowedModel build.
@@ -51,11 +51,12 @@ class LlamaModel:
         window_only: bool = False,
         cpu_expert_layers: Sequence[int] = (),
     ) -> None:
-        """`share_of` is asked before each pass how many of the threads it may use.
+        """Loads the model and gives it KV memory, or raises UserError.
 
-        `num_snapshots` is how many tokens a recurrent state should be able to go back by itself.
-        With `as_head` only the file's MTP head runs, on the rows in `hidden_inputs`.
-        With `window_only`, layers with a sliding window keep no more KV than that.
+        `share_of` is asked before each pass how many of the threads it may use. `num_snapshots` is
+        how many tokens a recurrent state should be able to go back by itself. With `as_head` only
+        the file's MTP head runs, on the rows in `hidden_inputs`. With `window_only`, layers with a
+        sliding window keep no more KV than that.
         """
         self._ours = ours = kernels.ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
@@ -134,7 +135,7 @@ class LlamaModel:
         self._share_of = share_of
 
     def forward(self, chunks: Sequence[Chunk], width: int = 0) -> list[Logits]:
-        """Chunks shorter than `width` are padded to it, with rows that the caller must remove."""
+        """Runs one pass. It pads shorter chunks to `width`, with rows that the caller removes."""
         batch = self._batch
         batch.n_tokens = sum(max(width, len(chunk.tokens)) for chunk in chunks)
         if batch.n_tokens > MAX_PASS_ROWS:
@@ -176,7 +177,7 @@ class LlamaModel:
         return results
 
     def hand_out_hidden_rows(self, listener: HiddenRowListener) -> None:
-        """From now on, every pass shows `listener` its rows as they are after the final norm."""
+        """Makes every later pass show `listener` its rows as they are after the final norm."""
         llama.llama_set_embeddings_nextn(self._context, True, False)
         self._on_hidden_rows = listener
 
@@ -198,21 +199,23 @@ class LlamaModel:
         return self.truncate(empty, length)
 
     def remove_from(self, sequence: int, position: int) -> bool:
+        """Drops a sequence's KV from `position` on, or all for -1. Returns whether it could."""
         return bool(llama.llama_memory_seq_rm(self._memory, sequence, position, -1))
 
     def copy_attention(self, source: int, empty: int, start: int, end: int) -> None:
+        """Shares the KV of positions [start, end) with another sequence, but no recurrent state."""
         llama.llama_memory_seq_cp(self._memory, source, empty, start, end)
         if self.is_recurrent:  # that has copied the latest recurrent state too
             self.set_state(empty, self._no_state)
 
     def positions(self, sequence: int) -> range:
-        """Those that the sequence has in its windowed layers."""
+        """Returns the positions that the sequence has in its windowed layers."""
         oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
         return range(max(0, oldest), llama.llama_memory_seq_pos_max(self._memory, sequence) + 1)
 
     @contextlib.contextmanager
     def pinning(self, spans: Mapping[int, range]) -> Iterator[None]:
-        """Meanwhile the spare sequence holds these positions of each sequence too."""
+        """Lends these positions of each sequence to the spare one while the block runs."""
         try:
             for sequence, span in spans.items():
                 self.copy_attention(sequence, self._scratch, span.start, span.stop)
@@ -240,22 +243,23 @@ class LlamaModel:
         return is_read
 
     def get_state(self, sequence: int) -> bytes:
-        """What cannot be cut back: the recurrent state, and the KV of any sliding window."""
+        """Copies what cannot be cut back: the recurrent state, and any sliding window's KV."""
         return self._read(sequence, PARTIAL_ONLY)
 
     def get_window(self, sequence: int, start: int, end: int) -> bytes:
-        """As `get_state`, for a window that need not be the sequence's last."""
+        """Copies the windowed layers' KV of positions [start, end), in the form of `get_state`."""
         with self.pinning({sequence: range(start, end)}):
             return self.get_state(self._scratch)
 
     def set_state(self, sequence: int, state: bytes) -> bool:
+        """Restores what `get_state` or `get_window` gave. Returns whether llama.cpp took it."""
         return self._write(sequence, state, PARTIAL_ONLY)
 
     def _size(self, sequence: int, flags: int) -> int:
         return int(llama.llama_state_seq_get_size_ext(self._context, sequence, flags))
 
     def _read(self, sequence: int, flags: int) -> bytes:
-        """Empty if llama.cpp fails, which `_write` then refuses."""
+        """Returns a sequence's saved form. If llama.cpp fails it is empty, and `_write` refuses."""
         size = self._size(sequence, flags)
         data = (ctypes.c_uint8 * size)()
         written = llama.llama_state_seq_get_data_ext(self._context, data, size, sequence, flags)
@@ -273,7 +277,7 @@ class LlamaModel:
         return frozenset(token for token in tokens if llama.llama_vocab_is_eog(vocabulary, token))
 
     def time_pass(self, num_rows: int, num_logits: int | None = None) -> float:
-        """Seconds for one pass, on sequence 0, which must be empty and is left so."""
+        """Returns the seconds that one pass takes on sequence 0, which must be and stays empty."""
         tokens = [row % self.vocabulary_size for row in range(num_rows)]
         started = time.perf_counter()
         self.forward([Chunk(0, 0, tokens, num_logits or num_rows)])
@@ -282,7 +286,7 @@ class LlamaModel:
         return elapsed
 
     def measure_pass_costs(self, max_rows: int) -> tuple[int, ...]:
-        """Microseconds for passes of 1 to `max_rows` rows."""
+        """Returns the microseconds that passes of 1 to `max_rows` rows take."""
         sizes = sorted({size for size in (1, 2, 3, 4, 5, 8, max_rows) if size <= max_rows})
         # Interference only ever adds time, so the least of a few interleaved runs is the truest.
         seconds = np.min([[self.time_pass(size) for size in sizes] for _ in range(3)], axis=0)

@@ -22,7 +22,7 @@ class Chunk:
 
 
 class ModelFailed(Exception):
-    pass
+    """A model could not run a pass, or could not change its KV memory."""
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Model(Protocol):
 
     @property
     def busy_s(self) -> float:
-        """The time spent computing passes since it was loaded."""
+        """The time spent computing passes since the model was loaded."""
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
-        """One pass of at most MAX_PASS_ROWS tokens. Returns a 2-D array for each chunk."""
+        """Runs one pass of at most MAX_PASS_ROWS tokens. Returns a 2-D array for each chunk."""
 
     def truncate(self, sequence: int, length: int) -> int:
         """Keeps the longest prefix that it can, of at most `length`, and returns its length."""
@@ -62,7 +62,7 @@ class Model(Protocol):
         """Gives an empty sequence the start of another. Returns the length given, as `truncate`."""
 
     def save(self, sequence: int, start: int, end: int) -> bytes | None:
-        """The KV of positions [start, end), or None if the model no longer has them all."""
+        """Returns the KV of positions [start, end), or None if the model no longer has them all."""
 
     def load(self, sequence: int, data: bytes | bytearray) -> bool:
-        """Adds saved positions to a sequence that ends where they start."""
+        """Adds saved positions to a sequence that ends where they start, or returns False."""

@@ -63,7 +63,7 @@ class _Work:
 
 @dataclass
 class _Lateness:
-    """Of a session that did not come back in time, as with a slow drafter on another host."""
+    """The record of a session that came back late, as with a slow drafter on another host."""
 
     passes_excused: int = 0
     excused_next_time: int = 0
@@ -145,7 +145,7 @@ class Scheduler:
         restore: Callable[[], Awaitable[None]] | None = None,
         is_guess: bool = True,
     ) -> Logits:
-        """As `evaluate`, at a cost that does not grow with `settled`. See `KvPool.restate`."""
+        """Evaluates `settled` and then `draft`, at a cost that does not grow with `settled`."""
         tokens = self.pool.restate(claim, settled, draft)
         first_guess = len(settled) if is_guess else None
         return await self.evaluate(claim, tokens, num_logits, restore, first_guess)
@@ -184,7 +184,7 @@ class Scheduler:
                 del self._waiting[claim]
 
     def stop_expecting(self, claim: Claim) -> None:
-        """The session will need no pass for a while, so none should wait for it."""
+        """Keeps passes from waiting for a session that will need none for a while."""
         self._expected.discard(claim)
         self._awaited.discard(claim)
         self._wake_if_work_waits()
@@ -198,6 +198,7 @@ class Scheduler:
         self.stop_expecting(claim)
 
     async def run(self) -> None:
+        """Runs passes whenever work is waiting, until it is cancelled."""
         while True:
             await self._changed.wait()
             if self._waiting and not self._awaited <= self._waiting.keys():
@@ -215,6 +216,7 @@ class Scheduler:
             self._changed.set()
 
     async def _gather(self) -> None:
+        """Waits briefly for the last pass's sessions to come back, and notes which did not."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(GATHER_PASSES * self._round_pass_s):
                 while not self._awaited <= self._waiting.keys():
@@ -316,7 +318,7 @@ def _next_chunk(
     takes_checkpoint: bool,
     next_checkpoint: int,
 ) -> Chunk:
-    """All that the slot lacks if the pass has room for it, or else the next part of the prompt."""
+    """Returns all that the slot lacks if the pass has room, or else the next part of the prompt."""
     start = len(slot.tokens)
     backlog = work.first_with_logits - start
     fits = backlog <= max(prefill_rows, ROUND_BACKLOG) and backlog + work.num_logits <= free_rows

@@ -1,1 +1,1 @@
-"""Finds, downloads, converts and identifies model files."""
+"""Names, stores and identifies model files, without loading them."""

@@ -22,6 +22,8 @@ _INFILL_TOKEN = re.compile(r"<.?fim.(prefix|begin).?>|.?<PRE>")
 
 @dataclass(frozen=True)
 class ModelDetails:
+    """The facts about a model that listings show."""
+
     architecture: str
     num_parameters: int
     quantisation: str
@@ -36,13 +38,13 @@ class ModelDetails:
 
     @property
     def parameter_size(self) -> str:
-        """Such as 135M or 1.7B."""
+        """The number of parameters in short, such as 135M or 1.7B."""
         millions = self.num_parameters / 1e6
         return f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.3g}M"
 
 
 def read_details(path: Path) -> ModelDetails:
-    """A first reading of a file takes up to a second. Raises UserError."""
+    """Returns a model's details, or raises UserError. A first reading takes up to a second."""
     parts = tuple(path.with_name(part) for part in parts_of(path.name))
     try:
         return _read(parts, stamps_of(parts))
@@ -52,7 +54,7 @@ def read_details(path: Path) -> ModelDetails:
 
 @functools.lru_cache(MAX_REMEMBERED_FILES)
 def _read(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...]) -> ModelDetails:
-    """`stamps` only keeps the cache from answering for a file that has changed."""
+    """Reads the parts' headers. `stamps` keeps the cache from answering for a changed file."""
     headers = [read_header(part) for part in parts]
     metadata = headers[0].metadata
     types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}

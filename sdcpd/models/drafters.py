@@ -18,23 +18,24 @@ DrafterKind = Literal["lookup", "sibling", "general", "mtp"]
 
 
 def kind_of(drafter_tokenizer: bytes | None, target: ModelFile) -> DrafterKind:
-    """`drafter_tokenizer` is the digest of the drafter's tokenizer, or None if it has no model."""
+    """Classifies a drafter by the digest of its tokenizer, which is None if it has no model."""
     if drafter_tokenizer is None:
         return "lookup"
     return "sibling" if drafter_tokenizer == target.tokenizer_digest else "general"
 
 
 def could_pay(drafter_bytes: int, target: ModelFile) -> bool:
+    """Returns whether a drafter of this size is small enough to speed the target up."""
     return target.kind == "chat" and drafter_bytes <= MAX_SHARE_OF_TARGET * target.pass_bytes
 
 
 def is_general_drafter(model: Stored) -> bool:
-    """In any quantisation, whether it was pulled or imported."""
+    """Returns whether this is the general drafter, in any quantisation, pulled or imported."""
     return "smollm2-135m-instruct" in model.name.lower()
 
 
 def stored_drafters(store: ModelStore, target: ModelFile) -> list[ModelFile]:
-    """Those that could pay, best first: siblings from the smallest up, then the general drafter.
+    """Lists the stored drafters that could pay: siblings, smallest first, then the general one.
 
     It hashes any small file that it has not seen before, so call it off the event loop.
     """
@@ -55,7 +56,7 @@ def stored_drafters(store: ModelStore, target: ModelFile) -> list[ModelFile]:
 
 
 def advice_to_pull(target: ModelFile) -> str | None:
-    """For a target without a stored drafter. None if the general drafter would not help it."""
+    """Returns advice to pull the general drafter, or None if it would not help the target."""
     if not could_pay(GENERAL_DRAFTER_BYTES, target):
         return None
     return f"To speed up {target.name}, run `sdcpd pull {GENERAL_DRAFTER}` and start again."

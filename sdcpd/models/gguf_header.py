@@ -27,7 +27,7 @@ _DAMAGE = (EOFError, struct.error, KeyError, TypeError, OverflowError, ZeroDivis
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`kind` is a ggml type, and `shape` lists the dimension that varies fastest first."""
+    """A tensor's description. `kind` is a ggml type; `shape` has the fastest dimension first."""
 
     name: str
     shape: tuple[int, ...]
@@ -39,6 +39,8 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class GgufHeader:
+    """All of a GGUF file but its tensors' data, which begins at `data_start`."""
+
     metadata: dict[str, Any]
     tensors: list[TensorInfo]
     data_start: int = 0
@@ -106,7 +108,7 @@ class _Cursor:
 
 
 def read_header(path: Path) -> GgufHeader:
-    """Raises UserError unless the header is sound and the file long enough for its tensors."""
+    """Reads a whole header. Raises UserError if it is unsound, or the file lacks tensor data."""
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":

@@ -13,7 +13,7 @@ _DRAFT_HEAD = re.compile(r"(^|/)(mtp|dflash|eagle3|dspark)([-_][^/]*$|/)", re.IG
 
 
 def parts_of(name: str) -> list[str]:
-    """Every file of the model that the named file belongs to, in order."""
+    """Lists every file of the model that the named file belongs to, in order."""
     split = _SPLIT_NAME.fullmatch(name)
     if split is None or int(split[3]) == 0:
         return [name]
@@ -21,16 +21,17 @@ def parts_of(name: str) -> list[str]:
 
 
 def file_tag(path: str) -> str:
-    """What names exactly this file after a colon, where a quantisation is usual."""
+    """Returns the tag that names exactly this file after a colon, where a quantisation is usual."""
     split = _SPLIT_NAME.fullmatch(path)
     stem = split[1] if split else path[: -len(".gguf")]
     return re.sub(r"^\W|[^\w.-]", "_", stem, flags=re.ASCII).upper()
 
 
 def choose_gguf(repository: str, files: list[str], tag: str) -> list[str]:
-    """The file, or all the parts, with this quantisation or `file_tag`.
+    """Returns the file, or all the parts, with this quantisation or `file_tag`.
 
-    The list is empty if the repository is one to convert, or holds no GGUF model at all.
+    The list is empty if the repository is one to convert, or holds no GGUF model at all. Raises
+    UserError if it has only other quantisations, or lacks a part.
     """
     ggufs = sorted((name for name in files if name.lower().endswith(".gguf")), key=len)
     models = [name for name in ggufs if not _is_side_file(name)]
@@ -65,7 +66,7 @@ def _quantisation_of(path: str) -> str | None:
 
 
 def _is_side_file(path: str) -> bool:
-    """Whether this is a vision projector, a draft head or an importance matrix, and no model."""
+    """Returns whether this is no model but a vision projector, draft head or importance matrix."""
     if "MMPROJ" in _stem(path) or _DRAFT_HEAD.search(path):
         return True
     # A model that was quantised with an importance matrix may say so, but it names its type too.

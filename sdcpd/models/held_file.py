@@ -36,7 +36,7 @@ class FileChanged(UserError):
 
 
 def check_unchanged(file: ModelFile) -> None:
-    """Raises FileChanged. It costs one system call for each part, so every pass can afford it."""
+    """Raises FileChanged if the files' stamps have changed. It is cheap enough for every pass."""
     if not _is_unchanged(file):
         raise FileChanged(f"The file of {file.name} was changed or removed while it was in use.")
 
@@ -50,7 +50,7 @@ def _is_unchanged(file: ModelFile) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _part_paths(path: str) -> tuple[str, ...]:
-    """Remembered, since building paths costs a pass more than the system call does."""
+    """Returns the parts' paths, cached since building them costs more than the system call."""
     return tuple(map(str, _parts(Path(path))))
 
 
@@ -74,7 +74,7 @@ class HeldFile:
             self._hold()
 
     async def current(self) -> ModelFile:
-        """Where a process can load the model now, and the stamps to expect there.
+        """Returns the model with a path at which a process can load it now, and the stamps there.
 
         Returns at once unless the stamps have changed, and then hashes the files again. Raises
         FileChanged if neither the held files nor those at the original path are the right ones.
@@ -117,7 +117,7 @@ class HeldFile:
                 self._descriptors.append(self._holding.enter_context(part.open("rb")).fileno())
 
     def _link_to_held(self) -> Path:
-        """A path to the held files, through /proc, that any process of this user can open.
+        """Returns a path to the held files, through /proc, that this user's processes can open.
 
         The links have the parts' own names, since llama.cpp finds the other parts by name.
         """
@@ -136,7 +136,7 @@ class HeldFile:
 
 
 async def _digest(parts: list[Path]) -> bytes:
-    """The digest that `identify` gives, computed off the event loop."""
+    """Computes the digest that `identify` gives, off the event loop."""
     hasher = hashlib.sha256()
     for part in parts:
         with part.open("rb") as file:

@@ -97,6 +97,10 @@ class ModelFile(Struct, frozen=True):
 
 
 def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
+    """Reads the facts about a model from its files, or raises UserError.
+
+    It hashes them, which takes seconds, unless the folder `digest_cache` has their digest.
+    """
     parts = [path.with_name(part) for part in parts_of(path.name)]
     try:
         stamps = stamps_of(parts)
@@ -146,7 +150,7 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
 
 
 def read_kind(path: Path) -> ModelKind:
-    """Quick enough for a listing, and remembered. A file that cannot be read counts as "chat"."""
+    """Returns a model's kind, quickly enough for a listing. An unreadable file counts as "chat"."""
     try:
         return _read_kind(path, stamps_of([path]))
     except (OSError, UserError):
@@ -155,7 +159,7 @@ def read_kind(path: Path) -> ModelKind:
 
 @lru_cache(MAX_REMEMBERED_KINDS)
 def _read_kind(path: Path, stamps: tuple[FileStamp, ...]) -> ModelKind:
-    """`stamps` are only there so that a changed file is read again."""
+    """Reads no more than shows the kind. `stamps` only makes a changed file be read again."""
     leading = read_leading_metadata(path)
     architecture = leading.get("general.architecture")
     if f"{architecture}.context_length" in leading and architecture not in ENCODER_ARCHITECTURES:
@@ -193,7 +197,7 @@ def _mtp_head(
 
 
 def _bytes_by_layer(tensors: dict[str, TensorInfo], pattern: str) -> tuple[int, ...]:
-    """Of the tensors whose names, after the layer's number, begin as `pattern` says."""
+    """Sums each layer's tensors whose names, after the layer's number, begin with `pattern`."""
     sizes: Counter[int] = Counter()
     for name, tensor in tensors.items():
         if match := re.match(rf"blk\.(\d{{1,4}})\.{pattern}", name):
@@ -238,7 +242,7 @@ def _number(metadata: dict[str, Any], key: str, default: int) -> int:
 
 
 def _file_digest(parts: list[Path], stamps: tuple[FileStamp, ...], cache: Path) -> bytes:
-    """Hashing gigabytes takes seconds, so the result is kept under the parts' paths and stamps."""
+    """Returns the parts' SHA-256. That takes seconds, so it is kept by their paths and stamps."""
     facts = [
         (os.fsencode(part.resolve()), *astuple(stamp))
         for part, stamp in zip(parts, stamps, strict=True)

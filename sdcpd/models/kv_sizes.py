@@ -14,10 +14,14 @@ CELL_STEP = 256
 
 
 def num_sequence_ids(window: int, num_sequences: int) -> int:
-    """llama.cpp sets a window aside for each sequence, so unused ones make room for the margins."""
+    """Returns how many sequences to ask llama.cpp for when layers keep only their windows.
+
+    It sets a window aside for each sequence, so unused ones make room for the margins.
+    """
     return num_sequences + -(-num_sequences * MARGIN_TOKENS // window)
 
 
 def num_window_cells(window: int, num_sequences: int) -> int:
+    """Returns how many cells llama.cpp then allocates in each windowed layer."""
     cells = window * num_sequence_ids(window, num_sequences) + MAX_PASS_ROWS
     return -(-cells // CELL_STEP) * CELL_STEP

@@ -40,12 +40,12 @@ class Layers:
         return [layer for layer in layers if layer in self._attending or not self._recurrent]
 
     def window(self) -> int:
-        """0 unless the model has windowed layers that we can keep to their window."""
+        """Returns the sliding window's length, or 0 unless we can keep layers to their window."""
         is_known = self._architecture in WINDOW_PERIODS
         return self._setting("attention.sliding_window") if is_known else 0
 
     def window_bytes_per_token(self) -> int:
-        """The part of `kv_bytes_per_token` that those layers take."""
+        """Returns the part of `kv_bytes_per_token` that the windowed layers take."""
         layers = filter(self._has_window, self._layers_with_kv()) if self.window() else ()
         return FLOAT16_BYTES * sum(map(self._kv_width, layers))
 
@@ -57,7 +57,7 @@ class Layers:
         return period == 0 or (layer + 1) % period > 0
 
     def head_kv_bytes_per_token(self) -> int:
-        """Of the layer after the last, which is the MTP head if the model has one."""
+        """Returns a token's KV bytes in the layer after the last, which is the MTP head if any."""
         return FLOAT16_BYTES * self._kv_width(self._count)
 
     def _kv_width(self, layer: int) -> int:
@@ -73,7 +73,7 @@ class Layers:
         return self._setting("attention.head_count_kv", num_heads, layer) * sum(sizes)
 
     def state_bytes(self) -> int:
-        """The recurrent state of one sequence."""
+        """Returns the size of one sequence's recurrent state."""
         num_layers = sum(layer < self._count for layer in self._recurrent)
         return FLOAT32_BYTES * num_layers * self._state_floats()
 

@@ -10,6 +10,7 @@ COMMON_TOKENS = 32_768
 
 
 def head_of(target: ModelFile) -> ModelFile | None:
+    """Returns the facts about the target's MTP head alone, or None if it has none."""
     if target.mtp_head is None:
         return None
     # An output matrix usually has about a byte for each weight.

@@ -25,6 +25,8 @@ _QUANTISATION = re.compile(r"\w[\w-]{0,31}", re.ASCII)
 
 @dataclass(frozen=True)
 class GgufFile:
+    """A GGUF file on this machine, or a part of a split one."""
+
     path: Path
 
     @property
@@ -60,6 +62,7 @@ Spec = GgufFile | Repository | Folder
 
 
 def parse_spec(text: str) -> Spec:
+    """Works out which model a user's text names, trying local paths first. Raises UserError."""
     # os.path, because pathlib raises for a name that is too long or an unknown ~user.
     whole = Path(os.path.expanduser(text))
     if os.path.isfile(whole):
@@ -84,7 +87,10 @@ def parse_spec(text: str) -> Spec:
 
 
 def parse_hub_spec(text: str) -> Repository | None:
-    """For a name from the network, which must not lead to a file here or to another host."""
+    """Parses a repository's name or a link to a file in one, or returns None.
+
+    It is for a name from the network, which must not lead to a file here or to another host.
+    """
     if link := _FILE_LINK.fullmatch(text):
         return _linked_file(link)
     if named := _REPOSITORY.fullmatch(text):

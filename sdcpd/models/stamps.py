@@ -21,7 +21,7 @@ class FileStamp(Struct, frozen=True):
 
 
 def stamps_of(paths: Iterable[Path | str]) -> tuple[FileStamp, ...]:
-    """Follows symbolic links, and raises OSError for a file that is missing."""
+    """Returns the files' stamps, following symbolic links. Raises OSError if one is missing."""
     return tuple(
         FileStamp(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         for stat in map(os.stat, paths)

@@ -33,6 +33,8 @@ SPARE_BYTES = 100_000_000
 
 @dataclass(frozen=True)
 class Stored:
+    """A model that the store holds whole."""
+
     name: str
     parts: list[Path]
 
@@ -75,13 +77,13 @@ def _ggufs_in(folder: Path) -> list[Path]:
 
 
 class ModelStore:
-    """Pulls, lists and removes models. Several processes may use one store at the same time."""
+    """The stored models, to fill, list and remove. Several processes may use one store at once."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def find(self, spec: Spec) -> Path | None:
-        """The model's first file, or None if it must be pulled. Never uses the network."""
+        """Returns the model's first file, or None if it must be pulled. Never uses the network."""
         if isinstance(spec, GgufFile):
             return spec.path
         return min(_ggufs_in(self._place(spec)), default=None)
@@ -117,7 +119,10 @@ class ModelStore:
         return identify(path, name, self._root / "digests")
 
     def remove(self, name: str) -> int:
-        """Returns the bytes freed. A daemon that has the model loaded keeps its copy."""
+        """Deletes a model or an unfinished pull, and returns the bytes freed.
+
+        A daemon that has the model loaded keeps its copy.
+        """
         removable: list[Unfinished | Stored] = [*self.unfinished(), *self.stored()]
         names = {model.name.lower(): model for model in removable}
         if (model := names.get(name.lower())) is None:
@@ -203,7 +208,7 @@ class ModelStore:
 
 @contextlib.contextmanager
 def _filling(place: Path) -> Iterator[Path]:
-    """An empty folder beside `place`, which is deleted unless `_finish` has renamed it."""
+    """Gives an empty folder beside `place`, and deletes it unless `_finish` has renamed it."""
     output = _beside(place, "partial")
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir()
@@ -232,6 +237,7 @@ def _lock(place: Path, name: str) -> FileLock:
 
 
 def check_space(folder: Path, needed_bytes: int) -> None:
+    """Raises UserError unless the folder's disk has this much room, and some to spare."""
     free_bytes = shutil.disk_usage(folder).free
     if free_bytes < needed_bytes + SPARE_BYTES:
         raise UserError(

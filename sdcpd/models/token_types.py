@@ -17,6 +17,8 @@ from sdcpd.models.gguf_header import GgufHeader, TensorInfo, read_header
 
 
 class TypedRows:
+    """A reranker's token embeddings, with the vector that marks a token as the document's."""
+
     def __init__(self, path: Path, header: GgufHeader, tokens: TensorInfo, types: TensorInfo):
         self._kind = GGMLQuantizationType(tokens.kind)
         self._table = _stored_rows(path, header, tokens)
@@ -25,7 +27,7 @@ class TypedRows:
 
     @classmethod
     def of(cls, path: Path) -> Self | None:
-        """None for a model that gives both texts of a pair the same type."""
+        """Reads them from a file, or returns None if both texts of a pair have the same type."""
         header = read_header(path)
         tensors = {tensor.name: tensor for tensor in header.tensors}
         tokens, types = tensors.get("token_embd.weight"), tensors.get("token_types.weight")
@@ -41,6 +43,7 @@ class TypedRows:
         return typed
 
     def rows(self, tokens: NDArray[np.int32], second_start: int) -> NDArray[np.float32]:
+        """Returns the model's input for a pair whose document begins at `second_start`."""
         rows = np.asarray(dequantize(self._table[tokens], self._kind), np.float32)
         rows[second_start:] += self._difference
         return rows

@@ -62,7 +62,7 @@ class HubRepository:
         return max(0, self.size_of(name) - _size_on_disk(_local_path(name, folder)))
 
     def download(self, name: str, folder: Path) -> Path:
-        """Goes on from whatever an earlier download left in the folder, if that can be checked."""
+        """Fetches a file into the folder, resuming an earlier download if that can be checked."""
         path = _local_path(name, folder)
         folder.mkdir(parents=True, exist_ok=True)
         # The hub tags a large file with its SHA-256, which tells whether the old part belongs.
@@ -140,7 +140,7 @@ def _advice(error: Exception) -> str:
 
 
 def _local_path(name: str, folder: Path) -> Path:
-    """Leaves out the repository's own folders, so that no name can lead out of ours."""
+    """Returns where a file goes, without the repository's folders, so no name leads out of ours."""
     return folder / PurePosixPath(name).name
 
 
@@ -154,7 +154,7 @@ def _sha256_of(path: Path) -> str:
 
 
 def _bar_class(report: Report | None, total_bytes: int) -> type[tqdm]:
-    """huggingface_hub tells of progress only through a tqdm bar. This one draws nothing itself."""
+    """Returns a tqdm bar that only calls `report`. huggingface_hub tells progress no other way."""
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:

@@ -25,7 +25,7 @@ EXPORT bool sdcpd_bind(void *libllama) {
            IS_NUMBERED(CPY) && IS_NUMBERED(GATED_DELTA_NET) && IS_NUMBERED(UNARY);
 }
 
-// Ours alone, so that ggml's own operations can be given fewer.
+// The count of threads for our kernels alone, so that ggml's own operations can be given fewer.
 static int num_threads = 1;
 EXPORT void sdcpd_use_threads(int count) { num_threads = count; }
 

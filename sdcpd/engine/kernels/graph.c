@@ -9,7 +9,8 @@
 // The products of one input lie within this many nodes of one another.
 #define MAX_GATHER_DISTANCE 24
 
-// Packed on first use. A pass asks in the same order each time, so the search starts where it stopped.
+// Returns the weights' packed form, which is made on first use. A pass asks in the same order each time,
+// so the search starts where it stopped.
 static const struct matrix *packed_matrix(struct context *context, const struct abi_tensor *weights,
                                           int num_threads) {
     for (size_t tried = 0; tried < context->num_packed; tried++) {
@@ -51,7 +52,7 @@ static bool claims_matmul(const struct abi_tensor *op) {
            (op->op == ABI_OP_MUL_MAT_ID || weights->shape[2] == 1) && in->type == ABI_F32 && has_even_rows(in);
 }
 
-// Masked attention without ALiBi (parameter 1) or row lists (source 5).
+// We take masked attention without ALiBi (parameter 1) or row lists (source 5).
 static bool claims_attention(const struct abi_tensor *op) {
     const struct abi_tensor *q = op->sources[0], *k = op->sources[1], *v = op->sources[2];
     const struct abi_tensor *mask = op->sources[3];
@@ -90,7 +91,7 @@ static struct attention attention_of(const struct abi_tensor *op) {
 
 static const struct abi_tensor *owner_of(const struct abi_tensor *t) { return t->view_of ? t->view_of : t; }
 
-// A third source holds the choices of experts.
+// Whether two matmuls have the same activations and, in their third source, the same choices of experts.
 static bool have_same_input(const struct abi_tensor *matmul, const struct abi_tensor *other) {
     return other->op == matmul->op && other->sources[1] == matmul->sources[1] && other->sources[2] == matmul->sources[2];
 }

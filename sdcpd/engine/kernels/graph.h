@@ -28,8 +28,8 @@ struct context {
 
 bool claims(const struct abi_tensor *op);
 
-// Reorders nodes, and so must come before ggml gives them memory.
+// Moves matmuls of one input next to each other. It must come before ggml gives the nodes memory.
 void gather_products(void *graph);
-// Returns false when memory runs out.
+// Computes the graph. Returns false when memory runs out.
 bool run_graph(struct context *context, void *graph, int num_threads);
 void free_context(struct context *context);

@@ -29,7 +29,7 @@ struct matrix {
     size_t stream_bytes, mapped_bytes;
 };
 
-// `rows` is the matrix as a GGUF file holds it. Returns NULL when memory runs out.
+// Packs `rows`, the matrix as a GGUF file holds it. Returns NULL when memory runs out.
 EXPORT struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs,
                                  int64_t num_experts, int num_threads);
 EXPORT void sdcpd_free_matrix(struct matrix *matrix);

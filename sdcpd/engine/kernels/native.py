@@ -46,7 +46,7 @@ def _library_path(variant: str) -> str:
 
 
 def supported_variants() -> list[str]:
-    """Those that were built, and whose instructions this processor has."""
+    """Lists the variants that were built and that this processor can run, best first."""
     supported = []
     for variant in VARIANTS:
         with contextlib.suppress(OSError):
@@ -130,7 +130,7 @@ class Kernels:
         threads: int,
         experts: NDArray[np.int32] | None = None,
     ) -> Floats:
-        """With `experts`, which has each row's, `weights` holds a matrix for every expert."""
+        """Multiplies rows by weights. With `experts`, each row picks one of several matrices."""
         num_experts, num_outputs = (1, *weights.shape)[-3:-1]
         out = np.empty((len(rows), num_outputs), np.float32)
         rows = np.ascontiguousarray(rows)
@@ -158,7 +158,7 @@ class Kernels:
         soft_cap: float = 0,
         sinks: Floats | None = None,
     ) -> Floats:
-        """Arrays are [row or cell][head][dimension], and `visible` is [row][cell]."""
+        """Computes attention. Arrays are [row or cell][head][dimension], `visible` [row][cell]."""
         mask = np.ascontiguousarray(np.where(visible, 0, -np.inf), np.float16)
         out = np.empty(queries.shape, np.float32)
         num_rows, num_heads, size = queries.shape
@@ -176,6 +176,7 @@ class Kernels:
         return out
 
     def passes_self_check(self) -> bool:
+        """Returns whether attention and every type's matmul agree with plain arithmetic."""
         random = np.random.default_rng(0)
         rows = random.standard_normal((3, 256), np.float32)
         for kind in WEIGHT_TYPES:
@@ -196,6 +197,7 @@ def _close(actual: Floats, expected: NDArray[np.float64]) -> bool:
 def random_weights(
     kind: Type, num_outputs: int, num_inputs: int, random: np.random.Generator
 ) -> NDArray[np.uint8]:
+    """Returns a random matrix as a GGUF file would hold it, with scales of an ordinary size."""
     if kind in FLOAT_TYPES:
         floats = random.standard_normal((num_outputs, num_inputs), np.float32)
         return quantize(floats, kind).view(np.uint8)
@@ -211,7 +213,7 @@ def random_weights(
 
 
 def plain_matmul(kind: Type, weights: NDArray[np.uint8], rows: Floats) -> NDArray[np.float64]:
-    """The product, with activations rounded as the kernels round them for quantised weights."""
+    """Multiplies in numpy, with activations rounded as the kernels do for quantised weights."""
     exact = dequantize(weights, kind).astype(np.float64)
     if kind in FLOAT_TYPES:
         return np.asarray(np.einsum("ri,oi->ro", rows, exact))
@@ -229,6 +231,7 @@ def plain_attention(
     soft_cap: float = 0,
     sinks: Floats | None = None,
 ) -> NDArray[np.float64]:
+    """Computes in numpy what `Kernels.attend` should give."""
     group_size = queries.shape[1] // keys.shape[1]
     k, v = (a.astype(np.float64).repeat(group_size, axis=1) for a in (keys, values))
     scores = np.einsum("rhd,chd->hrc", queries, k) / np.sqrt(queries.shape[2])

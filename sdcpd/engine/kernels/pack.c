@@ -160,8 +160,8 @@ INLINE void pack_row(enum weight_type type, const uint8_t *row, const struct mat
     }
 }
 
-// Zeroed, and in huge pages where whole ones fit: a pass reads every weight once, so with small
-// pages it would miss the TLB every 4 KiB.
+// Maps zeroed memory, in huge pages where whole ones fit: a pass reads every weight once, so with
+// small pages it would miss the TLB every 4 KiB.
 static uint8_t *map_weights(size_t bytes) {
     uint8_t *mapped = mmap(NULL, bytes + HUGE_PAGE, PROT_READ | PROT_WRITE,
                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

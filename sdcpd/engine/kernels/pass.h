@@ -33,5 +33,5 @@ struct workspace {
 bool reserve(struct buffer *buffer, size_t size);
 void free_workspace(struct workspace *workspace);
 
-// Returns false, with nothing computed, when memory runs out.
+// Runs the steps on a team of threads. Returns false, with nothing computed, when memory runs out.
 bool run_steps(const struct step *steps, size_t num_steps, int num_threads, struct workspace *workspace);

@@ -16,7 +16,7 @@ struct delta_rule delta_rule_of(const struct abi_tensor *op);
 // llama.cpp copies a rule's new states to its own memory.
 bool claims_state_copy(const struct abi_tensor *copy);
 void copy_states(const struct thread *thread, const struct abi_tensor *copy);
-// Makes the copy needless.
+// Has the rule write its states straight to the copy's target, so that the copy need not run.
 void redirect_states(struct delta_rule *rule, const struct abi_tensor *copy);
 
 void run_delta_rule(const struct thread *thread, const struct delta_rule *rule);

@@ -16,7 +16,7 @@ static bool has_float_rows(const struct abi_tensor *t) {
     return t->type == ABI_F32 && t->steps[0] == sizeof(float) && t->shape[0] % LENGTH_MULTIPLE == 0;
 }
 
-// Plain or NeoX pairs from the start of a head, with no YaRN.
+// We take plain or NeoX pairs from the start of a head, with no YaRN.
 static bool claims_rope(const struct abi_tensor *op) {
     const int mode = op->params[ABI_ROPE_MODE];
     return (mode == ABI_ROPE_PLAIN || mode == ABI_ROPE_NEOX) && float_param(op, ABI_ROPE_YARN_SHARE) == 0 &&

@@ -8,11 +8,11 @@
 // The same for every variant, so that all claim the same operations.
 #define LENGTH_MULTIPLE SUM_LANES
 
-// The answer must not depend on the size of the batch, since ggml rounds differently.
+// Whether we take this operation. That must not depend on the batch's size, since ggml rounds differently.
 bool claims_rowwise(const struct abi_tensor *op);
 // Whether one thread would finish before several had met at a barrier.
 bool is_small(const struct abi_tensor *op);
-// `angles` is for a rotary position embedding (RoPE), and must have been found for one like it.
+// Computes a thread's share. A rotary position embedding (RoPE) needs `angles` found for one like it.
 void run_rowwise(const struct thread *thread, const struct abi_tensor *op, const float *angles);
 
 size_t angles_bytes(const struct abi_tensor *rope);

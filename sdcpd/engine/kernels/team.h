@@ -48,5 +48,5 @@ void wait_for_team(const struct thread *thread);
 // then helps the others, so that a slow or interrupted core does not hold up the team. All threads
 // begin every job, and there is a barrier between two jobs.
 void begin_job(struct thread *thread);
-// Returns -1 when none of the job's items is left.
+// Returns the thread's next item, or -1 when none of the job's is left.
 int64_t take_item(struct thread *thread, int64_t num_items);

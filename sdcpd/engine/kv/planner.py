@@ -45,11 +45,11 @@ class KvPlanner:
         self._checkpointed = model if isinstance(model, CheckpointedModel) else None
 
     def usable_length(self, claim: Claim, tokens: list[int]) -> int:
-        """How long a prefix of `tokens` is in memory for this claim, and needs no computing."""
+        """Returns how long a prefix of `tokens` this claim has in memory, and need not compute."""
         return self._longest_prefix(claim, tokens, len(tokens))[1]
 
     def _usable_in(self, slot: Slot, claim: Claim, tokens: list[int], limit: int) -> int:
-        """A common prefix is usable only if the model can get back to the state at its end."""
+        """Returns how much of `tokens` a slot can give. The model must be able to go back there."""
         is_own = slot is claim.slot
         if not is_own and (claim.scope is None or slot.scope != claim.scope):
             return 0
@@ -63,14 +63,17 @@ class KvPlanner:
         return length if abilities.can_cut_back or length == len(slot.tokens) else 0
 
     def next_checkpoint(self, claim: Claim, slot: Slot) -> tuple[bool, int]:
-        """Whether the slot's next chunk starts with a checkpoint, and where it must end for one."""
+        """Returns whether the slot's next chunk takes a checkpoint, and where the next is due."""
         if self._checkpointed is None or claim.scope is None:
             return False, self._model.capacity + 1
         kept = self._checkpointed.checkpoints(slot.index)
         return plan_checkpoint(len(slot.tokens), claim.wanted_checkpoints, kept)
 
     def saveable_checkpoints(self, slot: Slot) -> set[int]:
-        """An idle slot's end counts as one, since its chat's next turn may go on from there."""
+        """Returns the positions of the slot's checkpoints that the prefix cache could take.
+
+        An idle slot's end counts as one, since its chat's next turn may go on from there.
+        """
         if self._checkpointed is None:
             return set()
         length = len(slot.tokens)
@@ -123,7 +126,7 @@ class KvPlanner:
         return Placement(slot, source, num_reused, preempted, evicted, -excess())
 
     def _longest_prefix(self, claim: Claim, tokens: list[int], limit: int) -> tuple[Slot, int]:
-        """The slot with the longest usable prefix, an idle one among equals, and that length."""
+        """Returns the slot with the longest usable prefix, and that length. Idle ones win ties."""
         slots = [claim.slot] if claim.slot else self.slots
         lengths = {slot: self._usable_in(slot, claim, tokens, limit) for slot in slots}
         source = max(slots, key=lambda slot: (lengths[slot], slot.owner is None))
@@ -132,7 +135,7 @@ class KvPlanner:
     def _is_being_computed(
         self, claim: Claim, tokens: list[int], num_reused: int, others: list[Claim]
     ) -> bool:
-        """Whether an earlier claim will soon have much more of `tokens` to lend than there is."""
+        """Returns whether an earlier claim will soon have much more of `tokens` to lend."""
         if claim.scope is None or not self._model.capabilities.can_share:
             return False
         for other in others:
@@ -145,7 +148,7 @@ class KvPlanner:
         return False
 
     def _idle_slots(self) -> list[Slot]:
-        """In the order of eviction: empty, then of use to nobody, then least recently used."""
+        """Lists idle slots in eviction order: empty, of use to nobody, then least recently used."""
         idle = (slot for slot in self.slots if slot.owner is None)
         return sorted(idle, key=lambda slot: (bool(slot.tokens), bool(slot.scope), slot.idle_since))
 

@@ -55,6 +55,7 @@ class KvPool(KvPlanner):
         self._num_free: int | None = None
 
     def open_claim(self, scope: bytes | None) -> Claim:
+        """Returns a claim that ranks after all earlier ones. It has no slot until it is placed."""
         self.num_claims += 1
         return Claim(scope, next(self._counter))
 
@@ -87,14 +88,17 @@ class KvPool(KvPlanner):
         return claim.text
 
     def backlog(self, claim: Claim, settled: Sequence[int], draft: Sequence[int] = ()) -> int:
-        """How many of the tokens that `restate` gives are still to be computed."""
+        """Returns how many of the tokens that `restate` gives are still to be computed."""
         tokens = self.restate(claim, settled, draft)
         return len(tokens) - self.usable_length(claim, tokens)
 
     # Changes. All of these need `lock`.
 
     def place(self, claim: Claim, tokens: list[int], max_reused: int) -> Slot | None:
-        """Carries out `plan`. The slot then holds a prefix of `tokens`, and has room for all."""
+        """Gives the claim a slot that holds a prefix of `tokens` and has room for all of them.
+
+        It carries out `plan`, and returns None if the claim has to wait or is closed.
+        """
         if self._grow_in_place(claim, tokens, max_reused):
             return claim.slot
         if self._checkpointed and claim.slot is None:
@@ -128,7 +132,10 @@ class KvPool(KvPlanner):
     def _want_checkpoints(
         self, claim: Claim, tokens: list[int], limit: int, end_of_turn: frozenset[int]
     ) -> None:
-        """Also where the text parts from others in memory, since more may part there."""
+        """Asks for checkpoints where the text's messages end, and where it leaves other texts.
+
+        More texts may leave at the same place, so a claim that has yet to get there is asked too.
+        """
         claim.wanted_checkpoints = parting_points(tokens, end_of_turn)
         forks = {
             slot: min(limit, common_length(_text_of(slot), tokens))
@@ -189,7 +196,7 @@ class KvPool(KvPlanner):
             self.changed.set()
 
     def export_kv(self, slot: Slot, start: int, end: int) -> bytes | None:
-        """The KV of positions [start, end), or None if the model no longer has them all."""
+        """Returns the KV of positions [start, end), or None if the model no longer has them all."""
         data = self._model.save(slot.index, start, end)
         if data is None:
             self.mark_unsaveable(slot)
@@ -198,7 +205,7 @@ class KvPool(KvPlanner):
     def import_kv(
         self, claim: Claim, tokens: list[int], start: int, data: bytes | bytearray
     ) -> bool:
-        """`data` is the KV of `tokens` from `start` on. Returns whether the claim now has it."""
+        """Loads `data`, the KV of `tokens` from `start` on. Returns whether the claim has it."""
         if len(tokens) > self._model.capacity:  # the block was saved under a longer context
             return False
         # A claim that is loading a prompt block by block keeps its room for the whole of it.
@@ -210,7 +217,7 @@ class KvPool(KvPlanner):
         return True
 
     def export_checkpoint(self, slot: Slot, start: int, end: int) -> bytes | None:
-        """The checkpoint at `end` and the KV from `start`, or None if it has been dropped."""
+        """Returns the checkpoint at `end` with the KV from `start`, or None if it was dropped."""
         if self._checkpointed is None:
             return None
         if end == len(slot.tokens):
@@ -225,7 +232,7 @@ class KvPool(KvPlanner):
         data: bytes | bytearray,
         is_checkpoint: bool = False,
     ) -> bool:
-        """Fills an emptied slot that has the room: with blocks, and at last with a checkpoint."""
+        """Adds a saved block, or at the end a checkpoint, to a slot with room, or returns False."""
         slot, model = claim.slot, self._checkpointed
         end = start + len(tokens)
         if not (slot and model and len(slot.tokens) == start and end <= claim.num_reserved):
@@ -243,7 +250,7 @@ class KvPool(KvPlanner):
     # What the prefix cache has learned. These touch no KV, and need no lock.
 
     def mark_saved(self, slot: Slot, first: int, blocks: list[SavedBlock]) -> None:
-        """The prefix cache holds the slot's `first` blocks, then these, and no more."""
+        """Notes that the prefix cache holds the slot's `first` blocks, then these, and no more."""
         slot.saved[first:] = blocks
         slot.needs_cache_search = False
 
@@ -254,7 +261,7 @@ class KvPool(KvPlanner):
         slot.needs_cache_search = True
 
     def mark_unsaveable(self, slot: Slot) -> None:
-        """Until the slot has its next owner."""
+        """Keeps the slot's KV from being saved until the slot has its next owner."""
         slot.is_unsaveable = True
 
 

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 
 class Span(NamedTuple):
+    """A run of KV cells that several sequences may hold."""
+
     # The same object in every sequence that holds these cells, or the first of them.
     cells_id: object
     # It starts where the span before it ends.
@@ -21,7 +23,7 @@ Spans = tuple[Span, ...]
 
 
 def clipped(spans: Spans, length: int) -> Spans:
-    """The spans of a sequence that is cut back to `length`."""
+    """Returns the spans of a sequence that is cut back to `length`."""
     for index, span in enumerate(spans):
         if span.end >= length:
             return (*spans[:index], Span(span.cells_id, length)) if length else ()
@@ -29,13 +31,13 @@ def clipped(spans: Spans, length: int) -> Spans:
 
 
 def lending(spans: Spans, length: int) -> Spans:
-    """The spans of a sequence that lends its first `length` positions."""
+    """Returns the spans of a sequence that lends its first `length` positions."""
     num_covered = spans[-1].end if spans else 0
     return spans if length <= num_covered else (*spans, Span(object(), length))
 
 
 def count_cells(sequences: Iterable[tuple[Spans, int]]) -> int:
-    """The memory that sequences need together, given the spans and the length of each."""
+    """Counts the cells that sequences need together, given the spans and the length of each."""
     num_own = 0
     longest_held: dict[object, int] = {}
     for spans, length in sequences:

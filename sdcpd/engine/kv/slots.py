@@ -7,6 +7,8 @@ from sdcpd.engine.kv.shared_prefixes import Spans
 
 
 class SavedBlock(NamedTuple):
+    """A part of a slot's KV that the prefix cache holds under this name."""
+
     name: str
     # The position up to which it holds the slot's tokens.
     end: int

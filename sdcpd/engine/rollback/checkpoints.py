@@ -20,35 +20,42 @@ UNSTABLE_END_TOKENS = 4
 
 @runtime_checkable
 class CheckpointedModel(Model, Protocol):
-    """`save` and `load` cover full attention alone, which is of use only up to a checkpoint."""
+    """A Model that goes back to a position by restoring a copy of its state.
+
+    `save` and `load` cover full attention alone, which is of use only up to a checkpoint.
+    """
 
     # The tokens that end a message.
     end_of_turn: frozenset[int]
 
     def checkpoints(self, sequence: int) -> Collection[int]:
-        """The positions at which it has lasting ones. Safe during a pass."""
+        """Returns the positions of a sequence's lasting checkpoints. Safe during a pass."""
 
     def reachable(self, sequence: int, length: int) -> int:
-        """What `truncate` would keep. Safe during a pass."""
+        """Returns the length that `truncate` would keep. Safe during a pass."""
 
     def keep_end(self, sequence: int) -> None:
         """Takes a checkpoint where the sequence ends."""
 
     def save_checkpoint(self, sequence: int, start: int, end: int) -> bytes | None:
-        """The checkpoint at `end`, with the attention KV from `start`. None if it is gone."""
+        """Returns the checkpoint at `end` with the attention KV from `start`, or None if gone."""
 
     def load_checkpoint(self, sequence: int, end: int, data: bytes | bytearray) -> bool:
         """Adds what `save_checkpoint` gave to a sequence that ends at its `start`."""
 
 
 def parting_points(prompt: Sequence[int], end_of_turn: Container[int]) -> set[int]:
-    """After the first message, which has the system prompt and the tools, and around the last."""
+    """Returns the positions at which later prompts are likely to differ from this one.
+
+    They lie after the first message, which has the system prompt and the tools, and around the
+    last.
+    """
     ends = [position for position, token in enumerate(prompt, 1) if token in end_of_turn]
     return {*ends[:1], *ends[-2:], len(prompt) - UNSTABLE_END_TOKENS}
 
 
 def plan_checkpoint(start: int, wanted: Collection[int], kept: Collection[int]) -> tuple[bool, int]:
-    """For a chunk from `start`: whether to take one there, and where the next one is due."""
+    """Returns whether a chunk from `start` should take a checkpoint, and where the next is due."""
     next_period = -(-start // PERIOD_TOKENS) * PERIOD_TOKENS
     due = [
         position

@@ -10,6 +10,8 @@ _LENGTH = struct.Struct(">Q")
 
 @dataclass(eq=False)
 class Checkpoint:
+    """A copy of a recurrent state or a sliding window, as llama.cpp saves it."""
+
     state: bytes
     used_at: int = 0
 
@@ -27,7 +29,7 @@ class KeptStates:
         return self._kept[sequence].keys()
 
     def last(self, sequence: int, length: int) -> tuple[int, Checkpoint | None]:
-        """The last one at or before `length`, with its position; or 0 and None."""
+        """Returns the position and checkpoint that are last up to `length`, or else 0 and None."""
         kept = self._kept[sequence]
         position = max((at for at in kept if at <= length), default=0)
         return position, kept.get(position)
@@ -46,14 +48,14 @@ class KeptStates:
             ]
 
     def inherit(self, source: int, sequence: int, length: int) -> None:
-        """Leaves `sequence` with those that `source` has up to `length`."""
+        """Leaves `sequence` with the checkpoints that `source` has up to `length`."""
         self._kept[sequence] = {at: each for at, each in self._kept[source].items() if at <= length}
 
     def drop_after(self, sequence: int, length: int) -> None:
         self.inherit(sequence, sequence, length)
 
     def pack(self, sequence: int, position: int, attention: bytes | None) -> bytes | None:
-        """The checkpoint with the attention KV that leads up to it, or None if either is gone."""
+        """Joins a checkpoint to the attention KV before it, or returns None if either is gone."""
         checkpoint = self._kept[sequence].get(position)
         if checkpoint is None or attention is None:
             return None
@@ -61,5 +63,6 @@ class KeptStates:
 
 
 def unpack(data: bytes | bytearray) -> tuple[bytes | bytearray, Checkpoint]:
+    """Splits what `KeptStates.pack` made into the attention KV and the checkpoint."""
     state_at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
     return data[_LENGTH.size : state_at], Checkpoint(bytes(memoryview(data)[state_at:]))

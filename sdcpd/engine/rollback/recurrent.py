@@ -113,7 +113,7 @@ class RecurrentModel(CheckpointKeeper):
             raise ModelFailed("llama.cpp could not restore a snapshot")
 
     def _checkpoint_for(self, index: int, length: int) -> tuple[int, Checkpoint | None]:
-        """The last one at or before `length`."""
+        """Returns the last checkpoint up to `length`, lasting or not, after its position."""
         lasting = self._lasting.last(index, length)
         passing = self._sequences[index].before_guesses
         return passing if passing and lasting[0] < passing[0] <= length else lasting
@@ -170,7 +170,7 @@ class RecurrentModel(CheckpointKeeper):
         return Checkpoint(self._model.get_state(sequence))
 
     def with_replays(self, pass_us: tuple[int, ...]) -> tuple[int, ...]:
-        """A draft that snapshots do not cover also costs a pass for its accepted part."""
+        """Adds to each pass's cost that of replaying half its rows, unless snapshots cover them."""
         return tuple(
             cost + pass_us[index // 2] * (index > self._model.num_snapshots)
             for index, cost in enumerate(pass_us)

@@ -8,7 +8,7 @@ from sdcpd.protocol.sampling import Logits
 
 
 def comes_back_whole(model: CheckpointedModel, can_drop_last_row: bool) -> bool:
-    """Whether every way back to a position gives its logits. Sequences 0 and 1 must be empty."""
+    """Checks that each way back to a position gives its logits. Sequences 0 and 1 must be empty."""
 
     def logits_after(sequence: int, length: int) -> Logits:
         if model.truncate(sequence, length) != length:

@@ -57,7 +57,7 @@ class WindowedModel(CheckpointKeeper):
             self._held = [self._model.positions(each) for each in range(self.num_sequences)]
 
     def _window_start(self, position: int) -> int:
-        """The first position that a token at `position` sees."""
+        """Returns the first position that a token at `position` sees."""
         return max(0, position - self._model.window + 1)
 
     def _has_window(self, sequence: int, length: int) -> bool:

@@ -58,7 +58,7 @@ class ByteTokenizer:
             self._lead = _LEAD
 
     def piece(self, token: int) -> bytes:
-        """Empty for a control token, an end token, and an id that the vocabulary lacks."""
+        """Returns a token's bytes. Control tokens, end tokens and unknown ids have none."""
         return self._pieces[token] if token < self.size else b""
 
     def decode(self, tokens: Iterable[int]) -> bytes:
@@ -111,7 +111,7 @@ class ByteTokenizer:
         return pieces, np.array([self._by_piece[piece] for piece in pieces], np.intp)
 
     def extensions_of(self, start: bytes) -> NDArray[np.intp]:
-        """The tokens that begin with `start` and go on beyond it."""
+        """Returns the tokens that begin with `start` and go on beyond it."""
         pieces, tokens = self._in_order
         first = bisect_left(pieces, start + b"\0")
         return tokens[first : bisect_left(pieces, start + b"\xff" * (self._longest + 1))]

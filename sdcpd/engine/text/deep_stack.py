@@ -26,7 +26,7 @@ _stack_size_lock = threading.Lock()
 
 
 def with_stack_for(longest_word: int, tokenise: Callable[[], T]) -> T:
-    """Only the part of the stack that is really used takes memory."""
+    """Calls `tokenise` on a stack deep enough for such a word. Only the used part takes memory."""
     if longest_word <= SHORT_TEXT:
         return tokenise()
     # Whole MiB, and no less than usual, since another thread may start while the size is set.

@@ -27,7 +27,7 @@ class Framed:
 
 
 class EncoderInputs:
-    """Users' text stays text: spelling a special token in it never gives that token."""
+    """Tokenises, frames and cuts an encoder's inputs. A special token in users' text stays text."""
 
     def __init__(self, tokenizer: Tokenizer, model: Any) -> None:
         self._tokenizer = tokenizer
@@ -52,19 +52,21 @@ class EncoderInputs:
         )
 
     def text(self, text: str, limit: int) -> Framed:
+        """Returns a text's tokens between the model's special ones, cut to `limit`."""
         tokens = self._encode(text)
         frame_length = len(self._opening) + len(self._closing)
         kept = tokens[: max(1, limit - frame_length)]
         return Framed(self._opening + kept + self._closing, len(tokens) + frame_length)
 
     def given(self, tokens: list[int], limit: int) -> Framed:
-        """Adds nothing. A cut keeps the closing token, from which some models take the vector."""
+        """Cuts a client's own tokens to `limit`. It keeps a closing one, as some models pool it."""
         if len(tokens) <= limit:
             return Framed(tokens, len(tokens))
         closing = self._closing if tokens[-1:] == self._closing else []
         return Framed(tokens[: limit - len(closing)] + closing, len(tokens))
 
     def pairs(self, query: str, documents: list[str], limit: int) -> list[Framed]:
+        """Returns a reranker's input for the query with each document, cut to `limit`."""
         query_tokens = self._encode(query)
         if self._template:
             return [self._templated(query, query_tokens, each, limit) for each in documents]

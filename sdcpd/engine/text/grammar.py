@@ -18,7 +18,7 @@ _SPECIAL_PREFIX = b"\xff"
 
 
 class _Matcher:
-    """Implements Grammar."""
+    """A Grammar that llguidance's matcher follows through a text."""
 
     def __init__(self, matcher: LLMatcher, index: LLTokenizer) -> None:
         self._matcher, self._index = matcher, index
@@ -49,7 +49,7 @@ def _first_line(error: str) -> str:
 
 
 def _index_of(tokenizer: Tokenizer) -> LLTokenizer:
-    """Only control and end tokens are kept from matching text.
+    """Indexes a vocabulary, keeping only its control and end tokens from matching text.
 
     llguidance's own loader does the same to user-defined tokens such as `<code>`, which would ban
     them from every string and all free text. A rule can still name any token by its id.
@@ -69,7 +69,10 @@ def _index_of(tokenizer: Tokenizer) -> LLTokenizer:
 
 
 class Grammars:
-    """Indexes the vocabulary on first use, which takes about a second. Safe for several threads."""
+    """Compiles grammars for one vocabulary. Safe for several threads.
+
+    It indexes the vocabulary on first use, which takes about a second.
+    """
 
     def __init__(self, tokenizer: Callable[[], Tokenizer]) -> None:
         self._open_tokenizer = tokenizer
@@ -85,6 +88,7 @@ class Grammars:
             return self._indexed
 
     def compile(self, lark: str) -> _Matcher:
+        """Returns a matcher at the start of a Lark grammar, or raises GrammarFailed."""
         index = self._index()
         matcher = LLMatcher(index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
         if matcher.is_error():

@@ -23,6 +23,8 @@ _C_WHITESPACE = " \t\n\v\f\r"
 
 
 class TooManyTokens(Exception):
+    """A text has more tokens than `limited_to` allows. `estimate` is about how many."""
+
     def __init__(self, estimate: int) -> None:
         super().__init__(estimate)
         self.estimate = estimate
@@ -68,7 +70,7 @@ class LinearTokenizer(Tokenizer):
 
     @contextlib.contextmanager
     def limited_to(self, num_tokens: int) -> Iterator[None]:
-        """Inside, `encode` raises TooManyTokens once all its calls together go beyond this.
+        """Makes `encode` raise TooManyTokens once its calls in the block together pass the limit.
 
         Cutting a text into pieces adds a few tokens, so the limit should be a generous one.
         """
@@ -80,7 +82,7 @@ class LinearTokenizer(Tokenizer):
             self._limit = None
 
     def encode(self, text: str, parse_markers: bool) -> list[int]:
-        """Adds no BOS."""
+        """Returns a text's tokens, with no BOS, and counts them towards any limit."""
         if self._limit is None:
             return self._encode_whole(text, parse_markers)
         # Few tokens are shorter than three characters, so this spares prompts that fit a second
@@ -94,7 +96,7 @@ class LinearTokenizer(Tokenizer):
         return tokens
 
     def _llama_encode(self, text: str, parse_markers: bool) -> list[int]:
-        """Every text that reaches llama.cpp goes through here."""
+        """Tokenises with llama.cpp itself. Every text that reaches it goes through here."""
         return super().encode(text, parse_markers)
 
     def _count_in_pieces(self, text: str, parse_markers: bool, limit: int) -> None:
@@ -145,7 +147,7 @@ class _Splitter:
         self._longest = pattern_for(markers)
 
     def split(self, text: str) -> Iterator[str | int]:
-        """The special tokens, and the texts between them that are not empty."""
+        """Yields the special tokens, and the texts between them that are not empty."""
         position = 0
         for start, end, token in sorted(self._choose(text)):
             if start > position:
@@ -156,7 +158,7 @@ class _Splitter:
             yield text[position:]
 
     def _choose(self, text: str) -> Iterator[tuple[int, int, int]]:
-        """Each token with the span that it takes, which includes any spaces that it strips."""
+        """Yields each special token after its span, which includes any spaces that it strips."""
         # By length in bytes: where each candidate starts and ends.
         candidates: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
         match = self._longest.search(text)

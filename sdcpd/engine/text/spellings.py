@@ -7,7 +7,7 @@ from itertools import groupby
 
 
 def pattern_for(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `spellings` that starts at a position. It has no groups.
+    """Returns a pattern without groups that matches the longest of `spellings` at a position.
 
     A flat list of alternatives would be tried one by one at every position. Here spellings share
     their beginnings, as in a trie, so the cost does not grow with their number.

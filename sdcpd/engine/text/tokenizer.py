@@ -21,6 +21,8 @@ class Marker:
 
 
 class Tokenizer:
+    """llama.cpp's tokenizer for one model, with its special tokens and chat templates."""
+
     def __init__(self, path: Path) -> None:
         self._model = open_model(path, vocab_only=True)
         weakref.finalize(self, llama.llama_model_free, self._model).atexit = False
@@ -81,13 +83,13 @@ class Tokenizer:
         return str(source.decode(errors="replace")) if source else None
 
     def spelling(self, token: int) -> str:
-        """As the vocabulary lists it; empty for a special token that the model does not have."""
+        """Returns a token as the vocabulary lists it, or "" for an absent one's negative id."""
         if token < 0:
             return ""
         return str(llama.llama_vocab_get_text(self.vocabulary, token).decode(errors="replace"))
 
     def encode(self, text: str, parse_markers: bool) -> list[int]:
-        """Adds no BOS. Safe to call from several threads."""
+        """Returns a text's tokens, with no BOS. Safe to call from several threads."""
         data = text.encode()
         room = len(data) + 8
         while True:
@@ -103,7 +105,7 @@ class Tokenizer:
         return b"".join(self.piece(t, spells_markers=True) for t in tokens).decode(errors="replace")
 
     def piece(self, token: int, spells_markers: bool = False) -> bytes:
-        """The bytes that a token adds to the text. A control token adds none, unless spelled."""
+        """Returns the bytes that a token adds to a text: none for a control one, unless spelled."""
         room = 64
         while True:
             buffer = ctypes.create_string_buffer(room)

@@ -123,7 +123,7 @@ class Architecture:
         return trained
 
     def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
-        """The tensors that llama.cpp needs and a checkpoint does not hold, by their GGUF names."""
+        """Returns the tensors that llama.cpp needs and a checkpoint lacks, by their GGUF names."""
         if self._rope_type != "llama3":
             return {}
         # Llama 3 slows the rotations that make few turns within its original context, keeps those

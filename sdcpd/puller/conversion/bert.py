@@ -46,7 +46,7 @@ _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 
 class Bert:
-    """Implements Recipe. It exists only if llama.cpp would compute what transformers does."""
+    """The Recipe for BERT. It refuses a model that llama.cpp would not compute as transformers."""
 
     architecture = "bert"
 
@@ -133,7 +133,7 @@ class Bert:
 
 
 def _read_pooling(folder: Path) -> PoolingType:
-    """Refuses a pipeline that does more than pool and normalise."""
+    """Returns the model's pooling. Refuses a pipeline that does more than pool and normalise."""
     if not (folder / "modules.json").exists():
         return PoolingType.MEAN  # as sentence-transformers does with a bare model
     modules = [

@@ -26,7 +26,7 @@ class BertVocabulary:
     """
 
     def __init__(self, folder: Path, lowercases_first: bool) -> None:
-        """With `lowercases_first`, sentence-transformers does so before the tokenizer gets text."""
+        """Reads the tokenizer. `lowercases_first` says that its text comes in lower case."""
         definition = read_json(folder / "tokenizer.json")
         self._settings = read_json(folder / "tokenizer_config.json", required=False)
         self._model = model = definition["model"]
@@ -67,7 +67,7 @@ class BertVocabulary:
         )
 
     def _frame(self, processor: dict[str, Any]) -> tuple[int, int]:
-        """The tokens that begin and end a text. A pair must be laid out as the engine does it."""
+        """Returns the tokens that begin and end a text. A pair must be framed as in the engine."""
         if processor["type"] == "BertProcessing" and self._is_word_piece:
             return processor["cls"][1], processor["sep"][1]
         if processor["type"] == "TemplateProcessing":
@@ -85,7 +85,7 @@ class BertVocabulary:
         raise cannot_convert("unusual special tokens around its texts")
 
     def write(self, writer: GGUFWriter, width: int) -> None:
-        """`width` is the number of rows in the embedding, which may include padding."""
+        """Writes the vocabulary, padded to `width`, the number of rows in the embedding."""
         if self._is_word_piece:
             spellings, unknown = self._write_word_piece(writer)
         else:

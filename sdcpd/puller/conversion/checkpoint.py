@@ -54,7 +54,7 @@ class StoredTensor:
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:
-    """The tensors of one file, in the order in which it holds them."""
+    """Lists the tensors of one file, in the order in which it holds them."""
     tensors = []
     with _opened(path) as file:
         for name in file.offset_keys():

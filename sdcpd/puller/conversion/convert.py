@@ -36,20 +36,20 @@ class Recipe(Protocol):
     architecture: str
 
     def named(self, stored: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
-        """The checkpoint's tensors by their GGUF names, checked to be exactly those expected."""
+        """Returns the tensors by their GGUF names. Raises UserError for one missing or unknown."""
 
     def write(self, writer: GGUFWriter, tensors: dict[str, StoredTensor]) -> None:
         """Writes the settings and the vocabulary."""
 
     def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
-        """The tensors that llama.cpp needs and a checkpoint does not hold."""
+        """Returns the tensors that llama.cpp needs and a checkpoint does not hold."""
 
     def arranged(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        """A tensor's values in the order in which llama.cpp expects them."""
+        """Returns a tensor's values in the order in which llama.cpp expects them."""
 
 
 def space_needed(weight_bytes: int, quantisation: str) -> int:
-    """The bytes of the F16 file and the quantised one, which exist together for a moment."""
+    """Returns the bytes of the F16 file and the quantised one, which briefly exist together."""
     share = 1 if quantisation == "F16" else 1 + QUANTISATIONS[quantisation]
     return round(weight_bytes * share)
 

@@ -28,7 +28,7 @@ _LAYER_TENSORS = (
 
 
 class Decoder:
-    """Implements Recipe."""
+    """The Recipe for Llama and the families that are built like it."""
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self._architecture = Architecture(config)

@@ -97,7 +97,7 @@ class DecoderVocabulary:
             )
 
     def write(self, writer: GGUFWriter, width: int) -> None:
-        """`width` is the number of rows in the embedding, which may include padding."""
+        """Writes the vocabulary, padded to `width`, the number of rows in the embedding."""
         spellings = {token: text for text, token in self._ids.items()}
         if max(spellings) >= width:
             raise UserError("The tokenizer has more tokens than the model; check the repository.")
@@ -139,7 +139,7 @@ class DecoderVocabulary:
         )
 
     def _special(self, role: str) -> int | None:
-        """The token that the tokenizer's settings name for a role such as eos, or else config's."""
+        """Returns the token for a role such as eos, from the tokenizer's settings or the config."""
         named = self._settings.get(f"{role}_token")
         spelling = named.get("content") if isinstance(named, dict) else named
         if spelling in self._ids:
