@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from sdcpd.engine.library import llama
+from sdcpd.engine.library import llama, start_backend
 from sdcpd.models.identity import EXPERT_TENSORS
 
 Kind = Literal["cpu", "dedicated", "integrated"]
@@ -37,6 +37,7 @@ def list_devices() -> list[tuple[Kind, int, int]]:
 
     This leaves a context on every GPU, so only a process that is about to end should call it.
     """
+    start_backend()
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     # ggml calls the GPU of Apple's processors dedicated, but it has no memory of its own.
     is_unified = sys.platform == "darwin" and platform.machine() == "arm64"

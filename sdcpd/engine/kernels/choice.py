@@ -125,6 +125,7 @@ def _registry_named(name: bytes) -> int | None:
 
 
 def _register_with_ggml(kernels: Kernels) -> None:
+    library.start_backend()
     libllama = library.llama._lib
     rival = _registry_named(RIVAL_BACKEND)
     load = libllama.ggml_backend_load
