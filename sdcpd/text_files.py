@@ -1,6 +1,7 @@
 """Turns the bytes of a user's file into text."""
 
 import io
+from pathlib import Path
 
 import webencodings
 
@@ -17,3 +18,12 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
     return io.StringIO(text, newline=None).read()
+
+
+def read_text_file(path: str | Path, max_bytes: int) -> str:
+    """Reads and decodes a file unless it is too large. Raises OSError or ValueError."""
+    with open(path, "rb") as file:
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise ValueError(f"it is larger than {max_bytes >> 20} MiB")
+    return decode_text(data)

@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 
 from sdcpd.errors import UserError
-from sdcpd.text_files import decode_text
+from sdcpd.text_files import read_text_file
 
 OWN_PROMPTS = Path(__file__).with_name("prompts.jsonl")
 REWRITE_PROMPTS = Path(__file__).with_name("rewrite.jsonl")
@@ -43,12 +43,8 @@ class _Line(msgspec.Struct):
 def read_prompts(path: Path) -> list[Prompt]:
     """Takes the first turn of each line as a prompt, and its category as the task."""
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
         # Not splitlines(), which also splits at characters that JSON strings may hold.
-        lines = decode_text(data).split("\n")
+        lines = read_text_file(path, MAX_FILE_BYTES).split("\n")
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
     prompts = []

@@ -14,7 +14,7 @@ from sdcpd.errors import ConfigurationError
 from sdcpd.models.details import read_details
 from sdcpd.prompting.defaults import ModelDefaults, SamplingDefaults
 from sdcpd.protocol.messages import LogitOptions, Sampling
-from sdcpd.text_files import decode_text
+from sdcpd.text_files import read_text_file
 
 # Our names for the keys under `general.sampling.` in a GGUF file.
 _RECOMMENDED = {
@@ -84,11 +84,7 @@ def _recommended_sampling(model_path: Path, warn: Callable[..., None]) -> dict[s
 
 def _read_template(setting: str) -> str:
     try:
-        with open(os.path.expanduser(setting), "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
-        text = decode_text(data)
+        text = read_text_file(os.path.expanduser(setting), MAX_FILE_BYTES)
         source = _template_in(json.loads(text)) if setting.lower().endswith(".json") else text
         if not source.strip():
             raise ValueError("it is empty")

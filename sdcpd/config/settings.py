@@ -18,7 +18,7 @@ from msgspec.structs import asdict
 
 from sdcpd.errors import ConfigurationError
 from sdcpd.sizes import parse_size
-from sdcpd.text_files import decode_text
+from sdcpd.text_files import read_text_file
 from sdcpd.transport.identity import BaseUri
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0"
@@ -231,11 +231,7 @@ def _checked_table(table: object, source: str) -> object:
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError("it is larger than 1 MiB")
-        table = tomllib.loads(decode_text(data))
+        table = tomllib.loads(read_text_file(path, MAX_FILE_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigurationError(f"{path} cannot be read as TOML: {error}") from None
     settings = {key: _checked(key, value, str(path)) for key, value in table.items()}
