@@ -147,7 +147,7 @@ def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
         return
     target, *drafters = [store.identify(spec) for spec in specs if store.find(spec)]
     if target.kind != "chat":
-        needed = show_size(plan_encoder(entry, target, available_bytes()).needed_bytes)
+        needed = show_size(plan_encoder(config, entry, target, available_bytes()).needed_bytes)
         yield Finding("memory", "ok", f"{target.name} ({target.kind}) needs {needed}")
         return
     stored = stored_drafters(store, target)

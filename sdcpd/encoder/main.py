@@ -1,4 +1,4 @@
-"""The entry point of an encoder's process. Its plan is an EncoderWorkerPlan.
+"""The entry point of an encoder's process. Its plan is an EncoderPlan.
 
 If it cannot start, or the model's file changes, it gives up and says why.
 """
@@ -7,15 +7,15 @@ import gc
 
 from sdcpd.encoder.service import EncoderService
 from sdcpd.models.held_file import check_unchanged
-from sdcpd.planning.encoder_plan import EncoderWorkerPlan
+from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.planning.hardware import keep_to_performance_cores
 from sdcpd.processes.in_child import Parent, run_child
 from sdcpd.processes.log_format import log_to_stderr
 
 
-def serve(plan: EncoderWorkerPlan, parent: Parent) -> None:
+def serve(plan: EncoderPlan, parent: Parent) -> None:
     keep_to_performance_cores(plan.threads)
-    log_to_stderr(plan.name, plan.log_level)
+    log_to_stderr(plan.entry.name, plan.log_level)
     try:
         service = EncoderService(plan)
     finally:

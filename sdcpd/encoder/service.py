@@ -9,7 +9,7 @@ from sdcpd.engine.encoder import LlamaEncoder, ModelInput
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.text.encoder_inputs import Framed
 from sdcpd.models.token_types import TypedRows
-from sdcpd.planning.encoder_plan import EncoderWorkerPlan
+from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.processes.core_share import CoreShare
 from sdcpd.processes.encoder_wire import (
     SLICE_TOKENS,
@@ -29,7 +29,7 @@ _NOT_FINITE = ApiError("The model's output overflowed. Try another quantisation.
 class EncoderService:
     """Loads the model, and answers calls with it. Those that come together share a pass."""
 
-    def __init__(self, plan: EncoderWorkerPlan) -> None:
+    def __init__(self, plan: EncoderPlan) -> None:
         path = Path(plan.file.path)
         self._plan = plan
         self._ranks = plan.file.kind == "reranker"
@@ -98,7 +98,7 @@ class EncoderService:
         size = self._encoder.inputs.vocabulary_size
         if len(unknown := tokens[(tokens < 0) | (tokens >= size)]):
             raise ApiError(
-                f"Input {index} holds the token id {unknown[0]}, but {self._plan.name} has only "
+                f"Input {index} holds the token id {unknown[0]}, but {self._plan.entry.name} has only "
                 f"{size} tokens. Send text, or this model's own ids. LangChain's OpenAIEmbeddings "
                 "sends OpenAI's ids unless it is given check_embedding_ctx_length=False.",
                 "input",
@@ -119,7 +119,7 @@ class EncoderService:
         elif each.uncut_length > call.limit and not call.truncates:
             problem = (
                 f"has {'at least ' * is_partly_read}{each.uncut_length} tokens, but "
-                f"{self._plan.name} takes at most {call.limit}. Shorten it, or send "
+                f"{self._plan.entry.name} takes at most {call.limit}. Shorten it, or send "
                 '"truncate": true to have it cut.'
             )
         elif is_partly_read and each.uncut_length <= call.limit:

@@ -21,34 +21,20 @@ BYTES_PER_VOCABULARY_ENTRY = 1000
 
 
 @dataclass(frozen=True)
-class EncoderWorkerPlan:
-    """The whole configuration of an encoder's process."""
-
-    name: str
-    file: ModelFile
-    threads: int
-    kernels: str
-    gpu_layers: int
-    context: int
-    log_level: str
-    # The descriptor of the CoreShare, which the worker inherits.
-    core_share: int | None
-    tokenising_limit_s: float = TOKENISING_LIMIT_S
-
-    def launch(self) -> Launch:
-        inherited = () if self.core_share is None else (self.core_share,)
-        return Launch("sdcpd.encoder.main", self, inherited, worker_environment())
-
-
-@dataclass(frozen=True)
 class EncoderPlan:
-    """All that is settled about an encoder before any other model is unloaded for it."""
+    """An encoder's whole configuration, settled before any other model is unloaded for it."""
 
     entry: ModelSettings
     file: ModelFile
     context: int
     gpu_layers: int
     needed_bytes: int
+    threads: int
+    kernels: str
+    log_level: str
+    # The descriptor of the CoreShare, which the worker inherits.
+    core_share: int | None = None
+    tokenising_limit_s: float = TOKENISING_LIMIT_S
     # These models are small, and a retrieval script needs one beside its chat model.
     needs_gpu_alone = False
 
@@ -60,20 +46,14 @@ class EncoderPlan:
     def total_bytes(self) -> int:
         return self.needed_bytes + self.gpu_bytes
 
-    def for_worker(self, config: Config, core_share: int | None) -> EncoderWorkerPlan:
-        return EncoderWorkerPlan(
-            name=self.entry.name,
-            file=self.file,
-            threads=config.threads or default_threads(),
-            kernels=config.kernels,
-            gpu_layers=self.gpu_layers,
-            context=self.context,
-            log_level=config.log_level,
-            core_share=core_share,
-        )
+    def launch(self) -> Launch:
+        inherited = () if self.core_share is None else (self.core_share,)
+        return Launch("sdcpd.encoder.main", self, inherited, worker_environment())
 
 
-def plan_encoder(entry: ModelSettings, file: ModelFile, memory_bytes: int) -> EncoderPlan:
+def plan_encoder(
+    config: Config, entry: ModelSettings, file: ModelFile, memory_bytes: int
+) -> EncoderPlan:
     """Chooses the context and the device. Raises UserError if the model cannot fit."""
     # BERT has no position beyond those that it was trained for, and llama.cpp would abort there.
     context = min(entry.context, file.trained_context) or default_context(file)
@@ -83,7 +63,11 @@ def plan_encoder(entry: ModelSettings, file: ModelFile, memory_bytes: int) -> En
             f"{file.name} needs {show_size(needed)} with a context of {context}, but "
             f"{show_size(memory_bytes)} is free. Choose a smaller model or context."
         )
-    return EncoderPlan(entry, file, context, layers_on_gpu(entry.gpu_layers, "gpu_layers"), needed)
+    gpu_layers = layers_on_gpu(entry.gpu_layers, "gpu_layers")
+    threads = config.threads or default_threads()
+    return EncoderPlan(
+        entry, file, context, gpu_layers, needed, threads, config.kernels, config.log_level
+    )
 
 
 def default_context(file: ModelFile) -> int:

@@ -1,21 +1,24 @@
-"""The entry point of a pull that `serve` has started. Its plan is a PullPlan.
+"""The entry point of a pull that `serve` has started.
 
-If the plan asks for them, it sends each step of progress as a message. Otherwise it shows them on
-standard error, which it shares with its parent.
+It sends each step of progress as a message if the plan asks for that, and otherwise shows them on
+its parent's standard error. At the end it sends None.
 """
 
+from pathlib import Path
+
 from sdcpd.models.progress import LISTENER
+from sdcpd.models.spec import Spec
 from sdcpd.models.store import ModelStore
-from sdcpd.planning.pull_plan import PullPlan
 from sdcpd.processes.in_child import Parent, run_child
 from sdcpd.puller.pull import pull
 
 
-def _work(plan: PullPlan, parent: Parent) -> None:
+def _work(plan: tuple[Spec, Path, bool, bool], parent: Parent) -> None:
+    spec, models_path, with_drafter, sends_progress = plan
     parent.keep_listening()
-    if plan.sends_progress:
+    if sends_progress:
         LISTENER.set(parent.send)
-    pull(ModelStore(plan.models_path), plan.spec, plan.with_drafter)
+    pull(ModelStore(models_path), spec, with_drafter)
     parent.send(None)
 
 

@@ -14,7 +14,7 @@ from sdcpd.errors import UserError
 from sdcpd.models.identity import identify
 from sdcpd.planning.encoder_plan import (
     MAX_DEFAULT_CONTEXT,
-    EncoderWorkerPlan,
+    EncoderPlan,
     default_context,
     needed_bytes,
 )
@@ -119,8 +119,8 @@ async def test_an_input_that_kills_or_hangs_the_worker_fails_only_its_request(
         plan = dataclasses.replace(plan, tokenising_limit_s=tokenising_limit_s)
         return dataclasses.replace(usual_launch(plan), module="tests.support.fragile_encoder")
 
-    usual_launch, tokenising_limit_s = EncoderWorkerPlan.launch, 0.2
-    monkeypatch.setattr(EncoderWorkerPlan, "launch", launch)
+    usual_launch, tokenising_limit_s = EncoderPlan.launch, 0.2
+    monkeypatch.setattr(EncoderPlan, "launch", launch)
     async with running(file) as deployment:
         encoder, keeper = deployment.encoder, deployment.supervisor
         calls = [encoder.embed([text], False) for text in ("before", "crash", "after")]

@@ -74,10 +74,10 @@ def finish(writer, path):
 async def running(file):
     """Yields the model's EncoderDeployment, with its worker ready."""
     plan = await asyncio.to_thread(
-        plan_encoder, ModelSettings(model="m", name="mini"), file, 1 << 40
+        plan_encoder, Config(threads=1), ModelSettings(model="m", name="mini"), file, 1 << 40
     )
     with contextlib.closing(HeldFile(file)) as held:
-        deployment = EncoderDeployment(plan, plan.for_worker(Config(threads=1), None), held.current)
+        deployment = EncoderDeployment(plan, held.current)
         is_ready = asyncio.Event()
         task = asyncio.create_task(deployment.run(is_ready.set))
         try:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sdcpd.api.answers.embeddings import MAX_INPUTS, Embeddings, Input, Scores
 from sdcpd.api_errors import ApiError
-from sdcpd.planning.encoder_plan import EncoderWorkerPlan
+from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.processes.encoder_wire import (
     SLICE_TOKENS,
     Compute,
@@ -32,8 +32,8 @@ class EncoderClient:
     that and the computing go to the worker in slices, in turn with those of other requests.
     """
 
-    def __init__(self, plan: EncoderWorkerPlan, queue: CallQueue) -> None:
-        self.name = plan.name
+    def __init__(self, plan: EncoderPlan, queue: CallQueue) -> None:
+        self.name = plan.entry.name
         self.kind = plan.file.kind
         self.context = plan.context
         self._queue = queue

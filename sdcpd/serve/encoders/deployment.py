@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from sdcpd.models.identity import ModelFile
-from sdcpd.planning.encoder_plan import EncoderPlan, EncoderWorkerPlan
+from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.planning.hardware import private_bytes
 from sdcpd.serve.encoders.call_queue import CallQueue
 from sdcpd.serve.encoders.client import EncoderClient
@@ -16,17 +16,12 @@ from sdcpd.serve.hosting.deployment import FaultCounts
 class EncoderDeployment:
     """The parts that serve an encoder, with the methods that the loader knows from a Deployment."""
 
-    def __init__(
-        self,
-        plan: EncoderPlan,
-        worker: EncoderWorkerPlan,
-        current_file: Callable[[], Awaitable[ModelFile]],
-    ) -> None:
+    def __init__(self, plan: EncoderPlan, current_file: Callable[[], Awaitable[ModelFile]]) -> None:
         self.plan = plan
         self.entry = plan.entry
         self._queue = CallQueue()
-        self.encoder = EncoderClient(worker, self._queue)
-        self.supervisor = EncoderSupervisor(worker, self._queue, current_file)
+        self.encoder = EncoderClient(plan, self._queue)
+        self.supervisor = EncoderSupervisor(plan, self._queue, current_file)
         # It stays ready over a restart of the worker, for which requests wait.
         self.is_ready = False
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from sdcpd.models.identity import ModelFile
-from sdcpd.planning.encoder_plan import EncoderWorkerPlan
+from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.planning.worker_plan import PASS_LIMIT_S
 from sdcpd.processes.child import GAVE_UP, Child, Launch
 from sdcpd.processes.supervisor import Supervisor
@@ -22,12 +22,12 @@ class EncoderSupervisor(Supervisor):
 
     def __init__(
         self,
-        plan: EncoderWorkerPlan,
+        plan: EncoderPlan,
         queue: CallQueue,
         current_file: Callable[[], Awaitable[ModelFile]],
     ) -> None:
         """`current_file` says where the model lies now, or raises FileChanged."""
-        super().__init__(f"worker for {plan.name}")
+        super().__init__(f"worker for {plan.entry.name}")
         self.plan = plan
         self._queue = queue
         self._current_file = current_file

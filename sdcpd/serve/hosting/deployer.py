@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import secrets
@@ -11,7 +12,7 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sdcpd.api.answers.answer import Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
@@ -77,7 +78,9 @@ class Deployer:
         """Pulls what is missing, and then asks how much memory the model may have."""
         target = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
         if target.kind != "chat":
-            return await asyncio.to_thread(plan_encoder, entry, target, memory_bytes())
+            return await asyncio.to_thread(
+                plan_encoder, self._config, entry, target, memory_bytes()
+            )
         drafters = [await self._obtain(spec) for spec in entry.named_drafts]
         if entry.drafts == "auto":
             drafters = await self._find_drafter(target)
@@ -85,7 +88,7 @@ class Deployer:
         cached_bytes = self._resources.prefix_cache.index.memory.used_bytes
         memory = memory_bytes(), cached_bytes, held_gpu_bytes()
         layout = await asyncio.to_thread(lay_out, self._config, entry, [target, *drafters], *memory)
-        return DeploymentPlan(entry, layout, defaults)
+        return DeploymentPlan(**asdict(layout), entry=entry, defaults=defaults)
 
     async def _obtain(self, spec: str, with_drafter: bool = False) -> ModelFile:
         async with self._pulling[spec]:
@@ -119,23 +122,22 @@ class Deployer:
 
     @contextlib.asynccontextmanager
     async def _deploy_encoder(self, plan: EncoderPlan) -> AsyncIterator[EncoderDeployment]:
-        worker = plan.for_worker(self._config, self._resources.core_share.descriptor)
+        plan = dataclasses.replace(plan, core_share=self._resources.core_share.descriptor)
         with contextlib.closing(HeldFile(plan.file)) as held:
-            yield EncoderDeployment(plan, worker, held.current)
+            yield EncoderDeployment(plan, held.current)
 
     @contextlib.asynccontextmanager
     async def _deploy_chat_model(self, plan: DeploymentPlan) -> AsyncIterator[Deployment]:
         resources = self._resources
-        layout = plan.layout
-        target = layout.target.file
+        target = plan.file
         async with contextlib.AsyncExitStack() as exit_stack:
-            files = _HeldFiles(layout, exit_stack)
+            files = _HeldFiles(plan, exit_stack)
             preparer = await exit_stack.enter_async_context(
                 _started(
-                    PreparerClient(partial(files.current, target), layout.context, plan.defaults)
+                    PreparerClient(partial(files.current, target), plan.context, plan.defaults)
                 )
             )
-            workers = _WorkerFactory(resources, layout, files, exit_stack)
+            workers = _WorkerFactory(resources, plan, files, exit_stack)
             verifier = workers.verifier()
             drafters = workers.drafters()
             store = Store(resources.logs, SharedMemory(workers.arenas), resources.prefix_cache)
@@ -144,7 +146,7 @@ class Deployer:
                 workers.registry,
                 store,
                 exit_stack.enter_context(contextlib.closing(Client(resources.credentials))),
-                layout.sessions,
+                plan.sessions,
                 secrets.token_bytes,
                 forced_rule=None if self._config.rule == "auto" else Rule(int(self._config.rule)),
                 preferred_verifier=verifier.uri,

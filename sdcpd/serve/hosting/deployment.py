@@ -18,37 +18,19 @@ from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.tasks import first_of
 
 
-@dataclass(frozen=True)
-class DeploymentPlan:
-    """All that is settled about a model before any other is unloaded for it."""
+class DeploymentPlan(Layout, frozen=True, kw_only=True):
+    """All that is settled about a chat model before any other is unloaded for it."""
 
     entry: ModelSettings
-    layout: Layout
     defaults: ModelDefaults
 
     @property
     def file(self) -> ModelFile:
-        return self.layout.target.file
-
-    @property
-    def context(self) -> int:
-        return self.layout.context
-
-    @property
-    def needed_bytes(self) -> int:
-        return self.layout.needed_bytes
-
-    @property
-    def gpu_bytes(self) -> int:
-        return self.layout.gpu_bytes
-
-    @property
-    def total_bytes(self) -> int:
-        return self.layout.total_bytes
+        return self.target.file
 
     @property
     def needs_gpu_alone(self) -> bool:
-        return any(model.gpu_layers for model in self.layout.models)
+        return any(model.gpu_layers for model in self.models)
 
 
 @dataclass(frozen=True)
@@ -82,7 +64,6 @@ class Deployment:
     ) -> None:
         self.plan = plan
         self.entry = plan.entry
-        self.layout = plan.layout
         self.served = served
         self.router = router
         self.verifier = verifier

@@ -8,8 +8,7 @@ from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import Spec, parse_spec
 from sdcpd.models.store import ModelStore
-from sdcpd.planning.pull_plan import PullPlan
-from sdcpd.processes.child import ChildEnded, started
+from sdcpd.processes.child import ChildEnded, Launch, started
 from sdcpd.prompting.request import Json
 
 
@@ -32,8 +31,8 @@ async def pull_in_child(
     spec: Spec, models_path: Path, with_drafter: bool, report: Callable[[Json], None] | None = None
 ) -> None:
     """Pulls a model, and gives its progress to `report` or else the log. Raises UserError."""
-    plan = PullPlan(spec, models_path, with_drafter, sends_progress=report is not None)
-    async with started(plan.launch()) as puller:
+    plan = (spec, models_path, with_drafter, report is not None)
+    async with started(Launch("sdcpd.puller.main", plan)) as puller:
         try:
             while (step := await puller.receive()) and report:
                 report(step)

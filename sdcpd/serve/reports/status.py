@@ -125,34 +125,33 @@ def report_status(
         for worker in _workers(deployment)
     ]
     workers += _encoders(loader)
-    if not chat_models:
-        return StatusReport(
-            status=health,
-            problem=problem,
-            sessions=SessionsReport(failovers=failovers),
-            models=_models(loader),
-            instances=[own, *workers],
-            cache={"live": TierReport(), **saved_kv},
-        )
-    deployment = chat_models[0]
-    router = deployment.router
-    target = deployment.layout.target.file
-    return StatusReport(
+    report = StatusReport(
         status=health,
         problem=problem,
+        sessions=SessionsReport(failovers=failovers),
+        models=_models(loader),
+        instances=[own, *workers],
+        cache={"live": TierReport(), **saved_kv},
+    )
+    if not chat_models:
+        return report
+    deployment = chat_models[0]
+    router = deployment.router
+    target = deployment.plan.file
+    return replace(
+        report,
         model=deployment.entry.name,
-        context=deployment.layout.context,
+        context=deployment.plan.context,
         target_digest=target.digest.hex(),
         tokenizer_digest=target.tokenizer_digest.hex(),
         vocabulary_size=target.vocabulary_size,
         tool_format=deployment.served.preparer.format_name,
         sessions=SessionsReport(
-            limit=deployment.layout.sessions,
+            limit=deployment.plan.sessions,
             active=router.num_active,
             queued=router.num_queued,
             failovers=failovers,
         ),
-        models=_models(loader),
         instances=[replace(own, model=deployment.entry.name), *workers],
         cache={"live": _live_kv(deployment), **saved_kv},
     )
@@ -201,7 +200,7 @@ def _encoders(loader: ModelLoader) -> list[InstanceReport]:
 
 def _workers(deployment: Deployment) -> list[InstanceReport]:
     registry = deployment.router.registry
-    target = deployment.layout.target.file
+    target = deployment.plan.file
     reports = [_own_worker(supervisor, registry, target) for supervisor in deployment.supervisors]
     own_uris = {supervisor.uri for supervisor in deployment.supervisors}
     for uri, instance in registry.instances.items():
@@ -282,8 +281,8 @@ def _why_not(status: Status) -> dict[str, str]:
 
 
 def _live_kv(deployment: Deployment) -> TierReport:
-    token_bytes = deployment.layout.target.kv_bytes_per_token
-    context = deployment.layout.context
+    token_bytes = deployment.plan.target.kv_bytes_per_token
+    context = deployment.plan.context
     instance = deployment.verifier.instance
     if instance is None:
         return TierReport(budget_bytes=token_bytes * context)
