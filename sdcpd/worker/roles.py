@@ -77,7 +77,16 @@ class WorkerBuilder:
         check_files: Callable[[], None],
     ) -> None:
         self._plan = plan
-        self._uri = credentials.identity.uri
+        self._cores = CoreShare(plan.inherited.core_share)
+        self._status = Status(
+            instance=credentials.identity.uri,
+            role=StatusRole[plan.role.name],
+            load=0,
+            queue=0,
+            ttl_ms=STATUS_TTL_MS,
+            x_boot=secrets.token_bytes(16),
+            x_pid=os.getpid(),
+        )
         self._model_thread = model_thread
         self._check_files = check_files
         self._router = Peer(Client(credentials), plan.router)
@@ -99,14 +108,10 @@ class WorkerBuilder:
 
     def _verifier(self, placement: ModelPlacement) -> Worker:
         plan = self._plan
-        loaded, status = self._load(placement, StatusRole.VERIFIER)
+        loaded, status = self._load(placement)
         pass_us = plan.pass_us or loaded.measure_pass_costs(min(M_MAX + 1, plan.context))
-        scheduler = self._scheduler(
-            loaded.model,
-            loaded.kernels,
-            waits_for_room=True,
-            prefill_row_s=pass_us[-1] / len(pass_us) / 1e6,
-        )
+        row_s = pass_us[-1] / len(pass_us) / 1e6
+        scheduler = self._scheduler(loaded.model, loaded.kernels, row_s)
         if plan.inherited.hidden_rows is not None:
             table = HiddenRows(plan.inherited.hidden_rows, is_writer=True)
             loaded.llama.hand_out_hidden_rows(RowPublisher(table, scheduler.pool.slots).publish)
@@ -133,18 +138,16 @@ class WorkerBuilder:
                 if not placement.is_optional:
                     raise
                 log.warning("Drafts come from lookup alone: %s", error)
-        return self._lookup_drafter()
+        status = replace(self._status, x_name="lookup", x_model=LOOKUP_DIGEST)
+        return self._drafter(status, None, DrafterStats(0, 0), None)
 
     def _model_drafter(self, placement: ModelPlacement) -> Worker:
-        loaded, status = self._load(placement, StatusRole.DRAFTER)
+        loaded, status = self._load(placement)
         if not loaded.can_go_back:
             raise UserError(
                 f"{placement.file.name} cannot draft: its state cannot be cut back. Leave it out."
             )
-        stats = self._first_stats(loaded.llama)
-        scheduler = self._scheduler(
-            loaded.model, loaded.kernels, waits_for_room=False, prefill_row_s=stats.row_s.value
-        )
+        scheduler, stats = self._timed_scheduler(loaded.model, loaded.llama, loaded.kernels)
         prefix_cache = self._prefix_cache(placement, loaded, status, scheduler)
         return self._drafter(status, scheduler, stats, prefix_cache)
 
@@ -153,31 +156,21 @@ class WorkerBuilder:
         if plan.inherited.hidden_rows is None:
             raise UserError("The MTP head has no shared memory to read the target's rows from.")
         kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
+        rows = HiddenRows(plan.inherited.hidden_rows, is_writer=False)
         head = load_head(
-            placement,
-            kernels,
-            plan.context,
-            plan.sessions,
-            plan.threads,
-            CoreShare(plan.inherited.core_share).of,
-            HiddenRows(plan.inherited.hidden_rows, is_writer=False),
+            placement, kernels, plan.context, plan.sessions, plan.threads, self._cores.of, rows
         )
-        stats = self._first_stats(head)
-        scheduler = self._scheduler(
-            head, kernels, waits_for_room=False, prefill_row_s=stats.row_s.value
-        )
-        status = self._loaded_status(placement.file, kernels, StatusRole.DRAFTER)
-        return self._drafter(status, scheduler, stats, None)
+        scheduler, stats = self._timed_scheduler(head, head, kernels)
+        return self._drafter(self._loaded_status(placement.file, kernels), scheduler, stats, None)
 
-    def _first_stats(self, model: LlamaModel | MtpHead) -> DrafterStats:
+    def _timed_scheduler(
+        self, model: Model, timed: LlamaModel | MtpHead, kernels: KernelPath
+    ) -> tuple[Scheduler, DrafterStats]:
+        """Times a draft model's passes, and builds its scheduler."""
         rows = min(TIMED_PREFILL_ROWS, self._plan.context)
-        step_s = min(model.time_pass(1, 1) for _ in range(TIMED_PASSES))
-        row_s = min(model.time_pass(rows, 1) for _ in range(TIMED_PASSES)) / rows
-        return DrafterStats(step_s, row_s)
-
-    def _lookup_drafter(self) -> Worker:
-        status = replace(self._status(StatusRole.DRAFTER), x_name="lookup", x_model=LOOKUP_DIGEST)
-        return self._drafter(status, None, DrafterStats(0, 0), None)
+        step_s = min(timed.time_pass(1, 1) for _ in range(TIMED_PASSES))
+        row_s = min(timed.time_pass(rows, 1) for _ in range(TIMED_PASSES)) / rows
+        return self._scheduler(model, kernels, row_s), DrafterStats(step_s, row_s)
 
     def _drafter(
         self,
@@ -199,34 +192,23 @@ class WorkerBuilder:
         )
         return Worker(drafter, prefix_cache)
 
-    def _status(self, role: StatusRole) -> Status:
-        return Status(
-            instance=self._uri,
-            role=role,
-            load=0,
-            queue=0,
-            ttl_ms=STATUS_TTL_MS,
-            x_boot=secrets.token_bytes(16),
-            x_pid=os.getpid(),
-        )
-
-    def _load(self, placement: ModelPlacement, role: StatusRole) -> tuple[LoadedModel, Status]:
+    def _load(self, placement: ModelPlacement) -> tuple[LoadedModel, Status]:
         """Loads a model, and returns it with the part of the worker's status that never changes."""
         plan = self._plan
         kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
-        share_of = CoreShare(plan.inherited.core_share).of
+        share_of = self._cores.of
         loaded = load_model(placement, kernels, plan.context, plan.sessions, plan.threads, share_of)
-        status = self._loaded_status(placement.file, kernels, role)
+        status = self._loaded_status(placement.file, kernels)
         if not loaded.can_go_back:
             log.warning("Speculation and the cache are off: %s.", CANNOT_GO_BACK)
         if loaded.model.capabilities.can_save:
             status = replace(status, x_binding=kv_fingerprint(placement, kernels, plan.context))
         return loaded, status
 
-    def _loaded_status(self, file: ModelFile, kernels: KernelPath, role: StatusRole) -> Status:
+    def _loaded_status(self, file: ModelFile, kernels: KernelPath) -> Status:
         log.info("Loaded %s; kernels: %s; threads: %d", file.name, kernels, self._plan.threads)
         return replace(
-            self._status(role),
+            self._status,
             x_name=file.name,
             x_model=file.digest,
             x_tokenizer=file.tokenizer_digest,
@@ -236,10 +218,10 @@ class WorkerBuilder:
             x_context=self._plan.context,
         )
 
-    def _scheduler(
-        self, model: Model, kernels: KernelPath, waits_for_room: bool, prefill_row_s: float
-    ) -> Scheduler:
+    def _scheduler(self, model: Model, kernels: KernelPath, prefill_row_s: float) -> Scheduler:
         runner = PassRunner(model, self._model_thread, self._check_files, kernels.does_all_work)
+        # A drafter that finds no room for a session does without its model instead.
+        waits_for_room = self._plan.role == Role.VERIFIER
         return Scheduler(model, runner.forward, waits_for_room, prefill_row_s)
 
     def _prefix_cache(
