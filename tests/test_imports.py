@@ -1,6 +1,7 @@
 """Importing a module starts nothing. `make lint` checks which modules may import which."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -54,3 +55,15 @@ def test_serve_has_loaded_none_of_the_native_code_that_its_children_run(tiny_dae
     serve = tiny_daemon.processes()[0]
     assert native_code([serve]) == set()
     assert native_code(serve.children()) == {"libllama", "libggml", "llguidance"}
+
+
+def test_the_architecture_names_every_folder_and_only_files_that_exist():
+    root = Path(__file__).parents[1]
+    named = set(
+        re.findall(r"`([\w/]+(?:/|\.py|\.[ch]))`", (root / "docs/architecture.md").read_text())
+    )
+    package = root / "sdcpd"
+    assert {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
+    paths = [f"{path}/" if path.is_dir() else str(path) for path in (package, *package.rglob("*"))]
+    missing = {name for name in named if not any(path.endswith(f"/{name}") for path in paths)}
+    assert missing == {"v1/"}  # a folder of the model store

@@ -95,10 +95,10 @@ class EncoderService:
 
     def _known_tokens(self, data: bytes, index: int) -> list[int]:
         tokens = np.frombuffer(data, np.int32)
-        size = self._encoder.inputs.vocabulary_size
+        name, size = self._plan.entry.name, self._encoder.inputs.vocabulary_size
         if len(unknown := tokens[(tokens < 0) | (tokens >= size)]):
             raise ApiError(
-                f"Input {index} holds the token id {unknown[0]}, but {self._plan.entry.name} has only "
+                f"Input {index} holds the token id {unknown[0]}, but {name} has only "
                 f"{size} tokens. Send text, or this model's own ids. LangChain's OpenAIEmbeddings "
                 "sends OpenAI's ids unless it is given check_embedding_ctx_length=False.",
                 "input",
