@@ -1,3 +1,3 @@
 """A local language-model server that speculates through SDCP."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
