@@ -51,7 +51,7 @@ async def test_after_a_restart_a_prompt_starts_from_its_last_whole_checkpoint(tm
 
     async with caching(tmp_path) as cluster:
         index = cluster.store.prefix_cache.index
-        for name, entry in list(index._tree.entries.items()):
+        for name, entry in list(index.tree.entries.items()):
             if entry.block.tokens[-1] == LAST_PIECE:
                 index.discard(name)
         await cluster.joined(cluster.start_verifier(hybrid()))

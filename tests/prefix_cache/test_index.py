@@ -49,14 +49,14 @@ class Cache(PrefixIndex):
             parent = name
 
     def found(self, text):
-        chain = self.find(ROOT, text.encode())
+        chain = self.tree.find(ROOT, text.encode())
         if chain:
             self.note_use(chain[-1].name)
         return "".join(bytes(block.tokens).decode() for block in chain)
 
     def last(self, text):
         self.found(text)
-        return self.entry(self.find(ROOT, text.encode())[-1].name, "verifier", SCOPE)
+        return self.entry(self.tree.find(ROOT, text.encode())[-1].name, "verifier", SCOPE)
 
     def count(self, name):
         return [tier[name] for tier in self.stats().values()]
@@ -84,7 +84,7 @@ def test_the_longest_start_is_found_and_a_growing_conversation_is_kept_once(open
     assert cache.found("aaaabbbbccZ") == "aaaabbbbcccc"
     assert cache.found("aaaabxZ") == "aaaabxxx"
     assert cache.found("Zaaa") == ""
-    assert cache.find(root_name("verifier", bytes(32), "other"), b"aaaa") == []
+    assert cache.tree.find(root_name("verifier", bytes(32), "other"), b"aaaa") == []
     for role, scope in (("drafter", SCOPE), ("verifier", "other")):
         with pytest.raises(Problem):
             cache.entry(cache.last("aaaa").block.name, role, scope)
@@ -135,7 +135,7 @@ def test_budgets_hold_and_every_block_found_is_whole(open_cache, tmp_path, memor
             pass
         else:
             assert cache.found(text).startswith(text)
-        for block in cache.find(ROOT, text.encode()):
+        for block in cache.tree.find(ROOT, text.encode()):
             entry = cache.entry(block.name, "verifier", SCOPE)
             cache.lease(entry, "reader")
             assert cache.read(entry) == content(block.name)
@@ -146,7 +146,7 @@ def test_budgets_hold_and_every_block_found_is_whole(open_cache, tmp_path, memor
         assert len(list(tmp_path.glob("cache/blocks/*"))) == cache.count("blocks")[1]
         held = {*cache.memory.pages, *(path.name for path in tmp_path.glob("cache/blocks/*"))}
         if not (memory and disk):  # Otherwise a restart may lose the start of a chain.
-            assert all(cache.chain(name)[0].parent == ROOT for name in held)
+            assert all(cache.tree.chain(name)[0].parent == ROOT for name in held)
         if step % 100 == 99:
             cache = open_cache(memory=memory, disk=disk)
 
@@ -180,10 +180,10 @@ def test_searching_and_adding_to_a_full_cache_cost_the_same_however_much_it_hold
         for number in range(size + 5):
             cache.save(f"{number:04}")
         cache.save("long" * size)
-        parent = cache.find(ROOT, b"long" * size)[-1].name
+        parent = cache.tree.find(ROOT, b"long" * size)[-1].name
         block = Block(parent=parent, tokens=(1, 2, 3, 4), size=SIZE, checksum=0)
         counts = [
-            count_calls(lambda: cache.find(ROOT, b"0019")),
+            count_calls(lambda: cache.tree.find(ROOT, b"0019")),
             count_calls(lambda: cache.save("new!")),
             count_calls(lambda: cache.add(block, bytes(SIZE), ROOT, "verifier", SCOPE)),
         ]

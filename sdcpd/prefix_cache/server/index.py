@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 
 from sdcpd.prefix_cache.blocks import Block, block_name, is_piece
 from sdcpd.prefix_cache.memory_tier import MemoryTier
@@ -33,9 +33,9 @@ class PrefixIndex:
     - A block leaves the tree only with, or after, the blocks that follow it.
     - A leased block stays where it is, unless it is found to be damaged or the cache is cleared.
 
-    A tier that fails costs one warning, and is tried again with the next block. `entry`, the
-    searches, `chain` and `stats` use no file and may be called from any thread. The others may wait
-    for the disk, and one thread must call them all.
+    A tier that fails costs one warning, and is tried again with the next block. `entry`,
+    `stats` and searches of `tree` use no file and may be called from any thread. The others may
+    wait for the disk, and one thread must call them all. Only this class may change `tree`.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class PrefixIndex:
         self._disk = disk
         self._retention_s = retention_s
         self._clock = clock
-        self._tree = BlockTree()
+        self.tree = BlockTree()
         self._queues: dict[Tier, EvictionQueue] = {memory: EvictionQueue(), disk: EvictionQueue()}
         self._leases: dict[tuple[str, str], float] = {}  # (block, holder) -> seconds left
         self._hits: Counter[str] = Counter()
@@ -67,7 +67,7 @@ class PrefixIndex:
             stored = self._disk.open()
         for entry in sorted(stored, key=lambda entry: entry.used_at):
             name = entry.block.name
-            self._tree.add(name, entry)
+            self.tree.add(name, entry)
             self._queues[self._disk].note_use(name)
         self.age(0)
         self._make_room(self._disk, 0, kept=())
@@ -83,29 +83,20 @@ class PrefixIndex:
 
     def entry(self, name: str, role: str, scope: str) -> Entry:
         """Returns a block's entry, or raises NOT_FOUND, also for another role's or scope's."""
-        entry = self._tree.entries.get(name)
+        entry = self.tree.entries.get(name)
         if entry is None or (entry.role, entry.scope) != (role, scope):
             raise Problem(Code.NOT_FOUND, "there is no such block")
         return entry
-
-    def chain(self, name: str) -> list[Block]:
-        return self._tree.chain(name)
-
-    def find(self, root: str, tokens: Sequence[int]) -> list[Block]:
-        return self._tree.find(root, tokens)
-
-    def find_checkpoint(self, root: str, tokens: Sequence[int]) -> list[Block]:
-        return self._tree.find_checkpoint(root, tokens)
 
     def note_use(self, name: str) -> None:
         """Makes the chain that ends in the named block the last to be evicted or to expire."""
         now = int(self._clock())
         outdated = []
-        for each in self._tree.lineage(name):
+        for each in self.tree.lineage(name):
             for tier, queue in self._queues.items():
                 if each in tier:
                     queue.note_use(each)
-            entry = self._tree.entries[each]
+            entry = self.tree.entries[each]
             if abs(now - entry.used_at) > USE_RESOLUTION_S:
                 entry.used_at = now
                 outdated.append(entry)
@@ -119,15 +110,15 @@ class PrefixIndex:
         if block.parent != root:
             self.entry(block.parent, role, scope)
         name = block.name
-        if name in self._tree.entries:
+        if name in self.tree.entries:
             return
         # A conversation's short last block gives way to the longer one of its next turn.
-        if self._tree.has_children(block.parent) and not is_piece(block):
+        if self.tree.has_children(block.parent) and not is_piece(block):
             for length in range(1, len(block.tokens)):
                 self._discard_unless_leased(block_name(block.parent, block.tokens[:length]))
         # The parent's own ancestors are safe, because each of them has a child.
         kept = {block.parent, *self._leased()}
-        while len(self._tree.entries) >= MAX_BLOCKS:
+        while len(self.tree.entries) >= MAX_BLOCKS:
             if not (self._evict_one(self._disk, kept) or self._evict_one(self.memory, kept)):
                 raise Problem(Code.STORAGE_FAILED, "the index has no room for the block")
         entry = Entry(block, role, scope, int(self._clock()))
@@ -139,7 +130,7 @@ class PrefixIndex:
             self._write_to_memory(name, data)
         if name not in self.memory and name not in self._disk:
             raise Problem(Code.STORAGE_FAILED, "no tier has room for the block")
-        self._tree.add(name, entry)
+        self.tree.add(name, entry)
 
     def _write_to_memory(self, name: str, data: bytes) -> None:
         with self._tolerating("shared-memory"):
@@ -162,9 +153,9 @@ class PrefixIndex:
             is_only_copy = not (name in self.memory and name in self._disk)
             # After a restart only the disk is left, so a chain must have no gap there either.
             leaves_gap = tier is self._disk and any(
-                child in self._disk for child in self._tree.children(name)
+                child in self._disk for child in self.tree.children(name)
             )
-            if leaves_gap or (is_only_copy and self._tree.has_children(name)):
+            if leaves_gap or (is_only_copy and self.tree.has_children(name)):
                 queue.park(name)
                 continue
             if is_only_copy:
@@ -178,7 +169,7 @@ class PrefixIndex:
         with self._tolerating("disk"):
             tier.drop(name)
         self._queues[tier].remove(name)
-        self._queues[tier].unpark(self._tree.entries[name].block.parent)
+        self._queues[tier].unpark(self.tree.entries[name].block.parent)
 
     def _leased(self) -> set[str]:
         return {name for name, _ in self._leases}
@@ -218,13 +209,13 @@ class PrefixIndex:
 
     def discard(self, name: str) -> None:
         """Deletes a block and all that follow it from both tiers, even if some are leased."""
-        for each in reversed(self._tree.subtree(name)):
+        for each in reversed(self.tree.subtree(name)):
             for tier in self._queues:
                 self._drop(tier, each)
-            self._tree.remove(each)
+            self.tree.remove(each)
 
     def _discard_unless_leased(self, name: str) -> None:
-        if name in self._tree.entries and self._leased().isdisjoint(self._tree.subtree(name)):
+        if name in self.tree.entries and self._leased().isdisjoint(self.tree.subtree(name)):
             self.discard(name)
 
     def age(self, seconds: float) -> None:
@@ -233,7 +224,7 @@ class PrefixIndex:
         now = self._clock()
         expired = [
             name
-            for name, entry in self._tree.entries.items()
+            for name, entry in self.tree.entries.items()
             if abs(now - entry.used_at) > self._retention_s
         ]
         for name in expired:
@@ -243,7 +234,7 @@ class PrefixIndex:
         """Deletes every block. Workers may still offer KV of the retired scopes; it is refused."""
         self._retired_scopes |= set(retired_scopes)
         self._disk.wipe()
-        for name in list(self._tree.entries):
+        for name in list(self.tree.entries):
             self.discard(name)
 
     def stats(self) -> dict[str, dict[str, int]]:

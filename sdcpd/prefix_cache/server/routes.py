@@ -70,17 +70,17 @@ class PrefixCacheServer:
     ) -> str | None:
         """Returns a reference to the last block that a verifier could load for `tokens`."""
         root = root_name(Role.VERIFIER, kv_fingerprint, to_base64url(scope))
-        blocks = self._using(self.index.find(root, tokens))
+        blocks = self._using(self.index.tree.find(root, tokens))
         return str(Reference.within(scope, blocks[-1].name)) if blocks else None
 
     async def clear(self, retired_scopes: Collection[bytes]) -> None:
         await self._run(lambda: self.index.clear([to_base64url(s) for s in retired_scopes]))
 
     async def _search(self, call: Call, search: Search) -> list[Block]:
-        return self._using(self.index.find(self._root(call, search), search.tokens))
+        return self._using(self.index.tree.find(self._root(call, search), search.tokens))
 
     async def _search_checkpoint(self, call: Call, search: Search) -> list[Block]:
-        return self._using(self.index.find_checkpoint(self._root(call, search), search.tokens))
+        return self._using(self.index.tree.find_checkpoint(self._root(call, search), search.tokens))
 
     def _root(self, call: Call, search: Search) -> str:
         if not self.index.is_on:
@@ -107,7 +107,7 @@ class PrefixCacheServer:
     async def _chain(self, call: Call) -> list[Block]:
         scope, name = call.names
         self.index.entry(name, call.caller.role, scope)
-        return self.index.chain(name)
+        return self.index.tree.chain(name)
 
     async def _lease(self, call: Call) -> Lease:
         pages = await self._with_entry(call, lambda e: self.index.lease(e, call.caller.uri))
