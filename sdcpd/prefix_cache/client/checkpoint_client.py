@@ -47,7 +47,7 @@ class CheckpointClient(PrefixCacheClient):
         """Returns only the whole blocks, since a checkpoint hangs on the whole block before it."""
         chain = await super().saved_chain(scope, tokens)
         stored = [token for block in chain for token in block.tokens]
-        num_whole = common_length(stored, list(tokens)) // self._block_tokens
+        num_whole = common_length(stored, list(tokens)) // self.block_tokens
         return list(takewhile(lambda block: not is_piece(block), chain[:num_whole]))
 
     async def save_next(self, slot: Slot) -> None:
@@ -61,7 +61,7 @@ class CheckpointClient(PrefixCacheClient):
             await self._save_checkpoint(slot, position)
 
     def _last_block_start(self, position: int) -> int:
-        return max(0, position - 1) // self._block_tokens * self._block_tokens
+        return max(0, position - 1) // self.block_tokens * self.block_tokens
 
     def _unsaved_checkpoints(self, slot: Slot) -> set[int]:
         return self._pool.saveable_checkpoints(slot) - slot.saved_checkpoints
@@ -81,9 +81,8 @@ class CheckpointClient(PrefixCacheClient):
     ) -> None:
         position = self._position(scope, tokens, chain)
         # What the slot holds cannot be joined to a later checkpoint, so all is loaded anew.
-        gain_s = (
-            position - self._pool.usable_length(claim, tokens)
-        ) * self._scheduler.prefill_row_s
+        num_gained = position - self._pool.usable_length(claim, tokens)
+        gain_s = num_gained * self.scheduler.prefill_row_s
         if gain_s <= self._expected_load_s(sum(block.size for block in chain)):
             return
         async with self._pool.lock:
@@ -107,7 +106,7 @@ class CheckpointClient(PrefixCacheClient):
     async def _save_checkpoint(self, slot: Slot, position: int) -> None:
         start = self._last_block_start(position)
         scope, tokens = slot.scope or b"", slot.tokens[:position]
-        parent = slot.saved[start // self._block_tokens - 1].name if start else self._root(scope)
+        parent = slot.saved[start // self.block_tokens - 1].name if start else self._root(scope)
 
         def is_unchanged() -> bool:  # the slot may be cut back or reused at any wait
             return slot.scope == scope and slot.tokens[:position] == tokens

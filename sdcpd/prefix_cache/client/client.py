@@ -58,6 +58,7 @@ class _UnsavedBlock:
         return self.start + len(self.tokens)
 
 
+@dataclass(eq=False)
 class PrefixCacheClient:
     """Moves KV between a worker's pool and the store, in blocks of `block_tokens`.
 
@@ -71,25 +72,17 @@ class PrefixCacheClient:
     saving runs, and how blocks travel, is decided here for every model.
     """
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        objects: ObjectClient,
-        store: Peer,
-        role: Role,
-        kv_fingerprint: bytes,
-        block_tokens: int,
-        pages: int | None,
-    ) -> None:
-        self._scheduler = scheduler
-        self._pool = scheduler.pool
-        self._allowance = SavingAllowance(scheduler)
-        self._objects = objects
-        self._store = store
-        self._role = role
-        self._kv_fingerprint = kv_fingerprint
-        self._block_tokens = block_tokens
-        self._pages = pages
+    scheduler: Scheduler
+    objects: ObjectClient
+    store: Peer
+    role: Role
+    kv_fingerprint: bytes
+    block_tokens: int
+    pages: int | None
+
+    def __post_init__(self) -> None:
+        self._pool = self.scheduler.pool
+        self._allowance = SavingAllowance(self.scheduler)
         self._load_rate = FIRST_LOAD_RATE
         self._saving = asyncio.Lock()
         self._retry_at: dict[Slot, float] = {}
@@ -103,7 +96,7 @@ class PrefixCacheClient:
         with contextlib.suppress(Problem):
             if reference:
                 path = f"{route_of(Reference.parse(reference, claim.scope))}/chain"
-                chain = await self._store.ask(list[Block], "GET", path, attempts=ATTEMPTS)
+                chain = await self.store.ask(list[Block], "GET", path, attempts=ATTEMPTS)
             else:
                 chain = await self.saved_chain(claim.scope, tokens)
             await self._load_chain(claim, claim.scope, tokens, chain)
@@ -124,7 +117,7 @@ class PrefixCacheClient:
         if slot.owner is None:
             return len(slot.tokens)
         num_settled = max(0, len(slot.tokens) - UNSETTLED_TOKENS)
-        return num_settled - num_settled % self._block_tokens
+        return num_settled - num_settled % self.block_tokens
 
     async def save_next(self, slot: Slot) -> None:
         """Saves the slot's next block, or raises Problem. The caller holds the saving lock."""
@@ -144,17 +137,17 @@ class PrefixCacheClient:
             await self._offer(block.scope, block.parent, block.tokens, data)
         if block == self._next_block(slot):
             saved = SavedBlock(block_name(block.parent, block.tokens), block.end)
-            self._pool.mark_saved(slot, block.start // self._block_tokens, [saved])
+            self._pool.mark_saved(slot, block.start // self.block_tokens, [saved])
 
     # What is the same for every model.
 
     async def _ask_for_chain(self, route: str, scope: bytes, tokens: Sequence[int]) -> list[Block]:
         path = f"cache/kv/{to_base64url(scope)}/{route}"
-        search = Search(kv_fingerprint=self._kv_fingerprint, tokens=tuple(tokens))
-        return await self._store.ask(list[Block], "POST", path, search, attempts=ATTEMPTS)
+        search = Search(kv_fingerprint=self.kv_fingerprint, tokens=tuple(tokens))
+        return await self.store.ask(list[Block], "POST", path, search, attempts=ATTEMPTS)
 
     def _root(self, scope: bytes) -> str:
-        return root_name(self._role, self._kv_fingerprint, to_base64url(scope))
+        return root_name(self.role, self.kv_fingerprint, to_base64url(scope))
 
     async def _load_chain(
         self, claim: Claim, scope: bytes, tokens: list[int], chain: list[Block]
@@ -171,7 +164,7 @@ class PrefixCacheClient:
             parent, end = block.name, min(usable, start + len(block.tokens))
             if end <= held:
                 continue
-            gain_s = (end - max(start, held)) * self._scheduler.prefill_row_s
+            gain_s = (end - max(start, held)) * self.scheduler.prefill_row_s
             load_s = block.size * byte_s
             overlaps_held_and_more_follow = start < held and end < usable
             if gain_s <= load_s and not overlaps_held_and_more_follow:
@@ -197,19 +190,19 @@ class PrefixCacheClient:
         path = route_of(reference)
         data: bytes | bytearray
         try:
-            lease = await self._store.ask(Lease, "PUT", f"{path}/lease", attempts=ATTEMPTS)
-            if lease.pages and self._pages is not None:
-                data = read_pages(self._pages, lease.pages, block.size)
+            lease = await self.store.ask(Lease, "PUT", f"{path}/lease", attempts=ATTEMPTS)
+            if lease.pages and self.pages is not None:
+                data = read_pages(self.pages, lease.pages, block.size)
             else:
-                data = await self._store.call("GET", path, attempts=ATTEMPTS)
+                data = await self.store.call("GET", path, attempts=ATTEMPTS)
         finally:
-            await self._store.call("DELETE", f"{path}/lease", attempts=ATTEMPTS)
+            await self.store.call("DELETE", f"{path}/lease", attempts=ATTEMPTS)
         if block.size >= MEASURABLE_BYTES:
             self._load_rate += (block.size / (now() - started) - self._load_rate) / 8
         if checksum(block.name, data) == block.checksum:
             return data
         log.warning("A block of saved KV was damaged, and is computed again.")
-        await self._store.call("DELETE", path, attempts=ATTEMPTS)
+        await self.store.call("DELETE", path, attempts=ATTEMPTS)
         return None
 
     def last_saved(self, claim: Claim) -> str | None:
@@ -239,7 +232,7 @@ class PrefixCacheClient:
         placement = self._pool.plan(claim, tokens, len(tokens))
         if placement is None:
             return
-        prefill_s = (len(tokens) - placement.num_reused) * self._scheduler.prefill_row_s
+        prefill_s = (len(tokens) - placement.num_reused) * self.scheduler.prefill_row_s
         deadline = now() + RESCUE_SHARE * prefill_s
         slots = placement.overwritten
         # Asked first without the lock, so that a prompt with nothing in its way never waits.
@@ -280,10 +273,10 @@ class PrefixCacheClient:
         if slot.scope is None or slot.num_saved >= self.saveable_length(slot):
             return None
         # A short last block is saved again when there is more to put in it.
-        index = slot.num_saved // self._block_tokens
+        index = slot.num_saved // self.block_tokens
         parent = slot.saved[index - 1].name if index else self._root(slot.scope)
-        start = index * self._block_tokens
-        end = min(self.saveable_length(slot), start + self._block_tokens)
+        start = index * self.block_tokens
+        end = min(self.saveable_length(slot), start + self.block_tokens)
         return _UnsavedBlock(slot.scope, parent, start, tuple(slot.tokens[start:end]))
 
     async def _find_saved(self, slot: Slot) -> None:
@@ -293,16 +286,16 @@ class PrefixCacheClient:
         stored = [token for block in chain for token in block.tokens]
         length = common_length(stored, slot.tokens) if slot.scope == scope else 0
         saved = []
-        for block, start in zip(chain, range(0, length, self._block_tokens), strict=False):
+        for block, start in zip(chain, range(0, length, self.block_tokens), strict=False):
             saved.append(SavedBlock(block.name, min(length, start + len(block.tokens))))
         self._pool.mark_saved(slot, 0, saved)
 
     async def _offer(self, scope: bytes, parent: str, tokens: tuple[int, ...], data: bytes) -> None:
         name = block_name(parent, tokens)
         block = Block(parent=parent, tokens=tokens, size=len(data), checksum=checksum(name, data))
-        staged = await self._objects.put(Reference.within(scope, f"{name}.{block.checksum}"), data)
+        staged = await self.objects.put(Reference.within(scope, f"{name}.{block.checksum}"), data)
         try:
-            offer = Offer(kv_fingerprint=self._kv_fingerprint, block=block, data=str(staged))
-            await self._store.call("POST", f"cache/kv/{staged.scope}", offer, attempts=ATTEMPTS)
+            offer = Offer(kv_fingerprint=self.kv_fingerprint, block=block, data=str(staged))
+            await self.store.call("POST", f"cache/kv/{staged.scope}", offer, attempts=ATTEMPTS)
         finally:
-            await self._objects.end_lease(staged)
+            await self.objects.end_lease(staged)
