@@ -128,13 +128,8 @@ class LmdbLogs:
         return results
 
     async def _probe(self) -> None:
-        def probe() -> None:
-            if self._file.is_damaged:
-                self._file.replace()
-            self._file.probe()
-
         def with_both_threads() -> None:
-            self._writer.submit(probe).result()
+            self._writer.submit(self._file.probe).result()
 
         self._is_probing = True
         try:
@@ -173,7 +168,7 @@ def _close_open_logs(transaction: FileTransaction) -> None:
             record = codec.encode(Record(epoch=epoch, x_end=ending))
             rules.append(transaction, log, transaction.tail(log).length, epoch, record)
             # The request ended with the earlier run, so its retention does not begin again.
-            transaction.set_time_stamp(log, time_stamp)
+            transaction.put_tail(log, transaction.tail(log), time_stamp)
 
 
 def _delete_some(logs: list[str], transaction: FileTransaction) -> None:

@@ -66,12 +66,9 @@ class FileTransaction:
 
     def add(self, log: str, record: bytes, tail: Tail) -> None:
         self._handle.put(_record_key(log, tail.length - 1), record, db=self._records)
-        self._put_tail(log, tail, int(time.time()))
+        self.put_tail(log, tail, int(time.time()))
 
-    def set_time_stamp(self, log: str, time_stamp: int) -> None:
-        self._put_tail(log, self.tail(log), time_stamp)
-
-    def _put_tail(self, log: str, tail: Tail, time_stamp: int) -> None:
+    def put_tail(self, log: str, tail: Tail, time_stamp: int) -> None:
         stored = _TAIL.pack(tail.length, tail.epoch, time_stamp)
         self._handle.put(log.encode(), stored, db=self._tails)
 
@@ -133,7 +130,7 @@ class LogFile:
         # Why the last write or flush failed, until a probe succeeds.
         self.failure: str | None = None
         # Once set, nothing more is read or written until the file has been replaced.
-        self.is_damaged = False
+        self._is_damaged = False
         self._folder = folder
         self._map_bytes = map_bytes
         self._flushes_each_commit = flushes_each_commit
@@ -230,12 +227,17 @@ class LogFile:
                 self._environment.sync(True)
             except lmdb.Error:
                 # Linux forgets the pages that it could not write, and the next flush succeeds.
-                self.is_damaged = True
+                self._is_damaged = True
                 raise
             self._last_flushed = last
 
     def probe(self) -> None:
-        """Tries a write and a flush, and clears `failure` if they work. Raises Problem if not."""
+        """Tries a write and a flush, and clears `failure` if they work. Raises Problem if not.
+
+        A damaged file is first swapped for an empty one, so nothing else may be running.
+        """
+        if self._is_damaged:
+            self._replace()
         with self._noting_failure():
             with self._environment.begin(self._meta, write=True) as handle:
                 handle.put(b"probe", bytes(PROBE_BYTES))
@@ -245,19 +247,18 @@ class LogFile:
         self.failure = None
         logger.info("The commit log can be written again.")
 
-    def replace(self) -> None:
-        """Swaps a damaged file for an empty one. Nothing else may be running. Raises Problem."""
+    def _replace(self) -> None:
         self._environment.close()
         try:
             self._delete_damaged(str(self.failure))
             self._open()
         except (OSError, lmdb.Error, _Damaged) as error:
             raise Problem(Code.STORAGE_FAILED, str(error)) from None
-        self.is_damaged = False
+        self._is_damaged = False
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
-        if self.is_damaged:
+        if self._is_damaged:
             raise Problem(Code.STORAGE_FAILED, self.failure or "the commit log is damaged")
         try:
             yield
@@ -267,7 +268,7 @@ class LogFile:
                 logger.warning("Requests fail because %s. Check %s.", failure, self._folder)
             self.failure = failure
             if isinstance(error, _DAMAGE_ERRORS):
-                self.is_damaged = True
+                self._is_damaged = True
             raise Problem(Code.STORAGE_FAILED, failure) from None
 
     def close(self) -> None:
