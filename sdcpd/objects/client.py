@@ -33,12 +33,9 @@ class ObjectClient:
                 await self._store.call("DELETE", f"cache/objects/{reference.key}", attempts=1)
 
     async def get(self, reference: Reference) -> bytes:
-        data = self._shared_memory.get(reference)
-        if data is None:
-            data = await self._store.call(
-                "GET", f"cache/objects/{reference.key}", attempts=ATTEMPTS
-            )
-        return data
+        if (data := self._shared_memory.get(reference)) is not None:
+            return data
+        return await self._store.call("GET", f"cache/objects/{reference.key}", attempts=ATTEMPTS)
 
     async def tokens(self, given: tuple[int, ...] | str, scope: bytes) -> tuple[int, ...]:
         """Returns the tokens of a member that holds either them or a reference to them."""

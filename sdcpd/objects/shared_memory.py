@@ -31,16 +31,11 @@ def create_nameless_file(purpose: str, num_bytes: int) -> int:
     Its first `num_bytes` are reserved now, since running out under a mapping would be a bus error.
     Writing past them makes it grow.
     """
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create(f"sdcpd-{purpose}")
-        try:
-            if num_bytes:
-                os.posix_fallocate(descriptor, 0, num_bytes)
-        except OSError:
-            os.close(descriptor)
-            raise
-        return descriptor
-    with tempfile.TemporaryFile() as file:
+    with (
+        open(os.memfd_create(f"sdcpd-{purpose}"), "r+b")
+        if hasattr(os, "memfd_create")
+        else tempfile.TemporaryFile()
+    ) as file:
         file.write(bytes(num_bytes))
         file.flush()
         return os.dup(file.fileno())
