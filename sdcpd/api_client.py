@@ -50,12 +50,9 @@ class ApiClient:
         headers = {b"Content-Type": b"application/json"}
         if key:
             headers[b"Authorization"] = f"Bearer {key}".encode(errors="surrogateescape")
-        verify: ssl.SSLContext | bool = False
-        if checks_certificate:
-            verify = ssl.create_default_context()
         self._http = httpx2.AsyncClient(
             headers=headers,
-            verify=verify,
+            verify=ssl.create_default_context() if checks_certificate else False,
             trust_env=False,
             follow_redirects=True,
             timeout=httpx2.Timeout(SILENCE_LIMIT_S, connect=CONNECT_LIMIT_S),

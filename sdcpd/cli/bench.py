@@ -5,7 +5,7 @@ import dataclasses
 import json
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -18,10 +18,6 @@ from sdcpd.cli.options import (
     state_option,
     threads_option,
 )
-from sdcpd.cli.system_service import settings
-
-if TYPE_CHECKING:
-    from sdcpd.bench.measure import Server, Workload
 
 Positive = click.IntRange(min=1)
 
@@ -118,9 +114,11 @@ def bench(
     """
     from rich.console import Console
 
-    from sdcpd.bench.measure import Workload, describe_servers, run_benchmark
+    from sdcpd.bench.measure import Server, Workload, describe_servers, run_benchmark
     from sdcpd.bench.prompts import OWN_PROMPTS, REWRITE_PROMPTS, read_prompts
     from sdcpd.bench.report import as_table, summarise
+    from sdcpd.bench.suites import SUITES
+    from sdcpd.cli.client import daemon_named_by
 
     if servers and suite:
         raise click.UsageError("Give servers as NAME=URL, or --suite, but not both.")
@@ -141,11 +139,17 @@ def bench(
             flags.append(f"--model={model}")
         if threads:
             flags.append(f"--threads={threads}")
-        figures = asyncio.run(_run_suite(suite, flags, workload))
+        with tempfile.TemporaryDirectory() as folder:
+            figures = asyncio.run(SUITES[suite](flags, Path(folder), workload))
         lines = "\n".join(f"{value:10.2f}  {name}" for name, value in figures.items())
         click.echo(json.dumps(figures, indent=1) if as_json else lines)
         return
-    compared = describe_servers(servers, extras, keys) or _running_daemon(file, state_dir)
+    compared = describe_servers(servers, extras, keys)
+    if not compared:
+        daemon = daemon_named_by(file, state_dir)
+        daemon.ask("GET", "/v1/models")  # for its advice, if the daemon is absent or wants a key
+        plain = Server("plain", daemon.api, {"speculative": False})
+        compared = [plain, Server("sdcpd", daemon.api)]
     samples = asyncio.run(run_benchmark(compared, workload))
     rows = summarise(samples, [server.name for server in compared])
     if as_json:
@@ -154,20 +158,3 @@ def bench(
         )
     else:
         Console(width=200).print(as_table(rows))
-
-
-def _running_daemon(file: Path | None, state_dir: str | None) -> list["Server"]:
-    from sdcpd.bench.measure import Server
-    from sdcpd.cli.client import DaemonClient
-
-    with settings(file, {"state_dir": state_dir}) as config:
-        daemon = DaemonClient(config)
-    daemon.ask("GET", "/v1/models")  # for its advice, if the daemon is absent or wants a key
-    return [Server("plain", daemon.api, {"speculative": False}), Server("sdcpd", daemon.api)]
-
-
-async def _run_suite(name: str, flags: list[str], workload: "Workload") -> dict[str, float]:
-    from sdcpd.bench.suites import SUITES
-
-    with tempfile.TemporaryDirectory() as folder:
-        return await SUITES[name](flags, Path(folder), workload)

@@ -1,5 +1,6 @@
 """`sdcpd cache`."""
 
+import asyncio
 import contextlib
 import json
 from pathlib import Path
@@ -60,8 +61,6 @@ def describe_tiers(tiers: dict[str, dict[str, int]]) -> str:
 
 
 def _without_daemon(config: Config, clears: bool) -> Any:
-    import asyncio
-
     from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
     from sdcpd.planning.cache_budgets import disk_use, open_prefix_index
 

@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from sdcpd.cli.options import config_option, state_option, threads_option
-from sdcpd.cli.system_service import settings
 
 system_option = click.option(
     "--system", metavar="TEXT", help="Instructions for the whole conversation."
@@ -45,11 +44,10 @@ def chat(
     With WORDS, with text piped in, or with both, it answers once. Otherwise Ctrl-C stops an
     answer, and /bye or Ctrl-D ends the chat.
     """
-    from sdcpd.cli.client import DaemonClient
+    from sdcpd.cli.client import daemon_named_by
     from sdcpd.cli.conversation import Conversation, single_question
 
-    with settings(file, {"state_dir": state_dir}) as config:
-        daemon = DaemonClient(config)
+    daemon = daemon_named_by(file, state_dir)
     Conversation(daemon, system, fields).hold(single_question(words))
 
 
@@ -82,6 +80,3 @@ def run(
 
     with daemon_for(spec, file, state_dir, threads) as (daemon, name):
         Conversation(daemon, system, fields | {"model": name}).hold(single_question(words))
-
-
-COMMANDS = [chat, run]

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 from sdcpd.api_client import ApiClient, Json, NotUnderstood, Refused, Unreachable
-from sdcpd.cli.system_service import RUNTIME
+from sdcpd.cli.system_service import RUNTIME, settings
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.serve.state import DaemonAddress
@@ -57,6 +58,12 @@ class DaemonClient:
             if refusal.status == HTTPStatus.UNAUTHORIZED:
                 raise UserError(f"{refusal} Put one in SDCPD_API_KEYS, or use sudo.") from None
             raise
+
+
+def daemon_named_by(file: Path | None, state_dir: str | None) -> DaemonClient:
+    """Returns a client of the daemon that --config and --state-dir lead to."""
+    with settings(file, {"state_dir": state_dir}) as config:
+        return DaemonClient(config)
 
 
 def _find_daemon(config: Config) -> DaemonAddress:

@@ -54,18 +54,15 @@ def daemon_for(
 
 
 def _running_daemon(config: Config) -> DaemonClient | None:
+    """Returns the running daemon, if there is one, once it has finished starting."""
+    deadline = time.monotonic() + START_LIMIT_S
     try:
         daemon = DaemonClient(config)
-        _wait_until_started(daemon)
+        while daemon.ask("GET", "/status")["status"] == "loading" and time.monotonic() < deadline:
+            time.sleep(10 * POLL_S)
     except NotRunning:
         return None
     return daemon
-
-
-def _wait_until_started(daemon: DaemonClient) -> None:
-    deadline = time.monotonic() + START_LIMIT_S
-    while daemon.ask("GET", "/status")["status"] == "loading" and time.monotonic() < deadline:
-        time.sleep(10 * POLL_S)
 
 
 def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:

@@ -32,26 +32,21 @@ def pull(file: Path | None, drafter: bool | None, as_json: bool, spec: str) -> N
     With --json each line is an object: progress, and at the end `path` or `error`.
     """
     from sdcpd.models.progress import LISTENER
+    from sdcpd.models.spec import parse_spec
+    from sdcpd.models.store import ModelStore
+    from sdcpd.puller import pull as puller
 
     if as_json:
         LISTENER.set(lambda step: click.echo(json.dumps(step)))
     try:
-        path = _pull(file, drafter, spec)
+        with settings(file) as config:
+            with_drafter = config.drafts != () if drafter is None else drafter
+            path = puller.pull(ModelStore(config.models_path), parse_spec(spec), with_drafter).path
     except UserError as error:
         if as_json:
             click.echo(json.dumps({"error": str(error)}))
         raise
     click.echo(json.dumps({"path": path}) if as_json else path)
-
-
-def _pull(file: Path | None, drafter: bool | None, spec: str) -> str:
-    from sdcpd.models.spec import parse_spec
-    from sdcpd.models.store import ModelStore
-    from sdcpd.puller import pull as puller
-
-    with settings(file) as config:
-        with_drafter = config.drafts != () if drafter is None else drafter
-        return puller.pull(ModelStore(config.models_path), parse_spec(spec), with_drafter).path
 
 
 @click.group(invoke_without_command=True)
@@ -131,10 +126,9 @@ def show(file: Path | None, as_json: bool, name: str) -> None:
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 def unload(file: Path | None, state_dir: str | None, names: tuple[str, ...]) -> None:
     """Free the memory of these models, or of all. One that is answering goes when it is done."""
-    from sdcpd.cli.client import DaemonClient
+    from sdcpd.cli.client import daemon_named_by
 
-    with settings(file, {"state_dir": state_dir}) as config:
-        daemon = DaemonClient(config)
+    daemon = daemon_named_by(file, state_dir)
 
     def loaded() -> list[str]:
         return [model["name"] for model in daemon.ask("GET", "/status")["models"]]
@@ -177,6 +171,3 @@ def import_model(file: Path | None, gguf: Path) -> None:
         with settings(file) as config:
             name = ModelStore(config.models_path).add(parts)
     click.echo(f'Imported. Requests with "model": "{name}" now get it.')
-
-
-COMMANDS = [pull, models]

@@ -28,10 +28,9 @@ _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 @json_option
 def status(file: Path | None, state_dir: str | None, as_json: bool) -> None:
     """Show the running daemon's model, workers and cache. Exits with 1 unless it can answer."""
-    from sdcpd.cli.client import DaemonClient
+    from sdcpd.cli.client import daemon_named_by
 
-    with settings(file, {"state_dir": state_dir}) as config:
-        report = DaemonClient(config).ask("GET", "/status")
+    report = daemon_named_by(file, state_dir).ask("GET", "/status")
     click.echo(json.dumps(report, indent=1) if as_json else _describe(report))
     raise SystemExit(0 if report["status"] == "ok" else 1)
 
@@ -104,6 +103,3 @@ def doctor(
         click.echo(json.dumps(findings, default=dataclasses.asdict, indent=1))
     if any(finding.verdict == "problem" for finding in findings):
         raise SystemExit(1)
-
-
-COMMANDS = [status, doctor]
