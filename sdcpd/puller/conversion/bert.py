@@ -5,16 +5,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from gguf import GGUFWriter, PoolingType
-from numpy.typing import NDArray
 
-from sdcpd.errors import UserError
 from sdcpd.models.checkpoint_files import POOLING_FOLDER
 from sdcpd.models.identity import USUAL_CONTEXT_KEY
-from sdcpd.puller.conversion.architectures import MAX_LAYERS, USE_GGUF, cannot_convert
 from sdcpd.puller.conversion.bert_vocabulary import BertVocabulary
 from sdcpd.puller.conversion.checkpoint import StoredTensor, read_json, read_text
+from sdcpd.puller.conversion.recipe import (
+    MAX_LAYERS,
+    Recipe,
+    cannot_convert,
+    missing_tensor,
+    unknown_tensor,
+)
 
 _POOLINGS = {
     "mean": PoolingType.MEAN,
@@ -45,7 +48,7 @@ _LAYER = {
 _HEAD = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 
-class Bert:
+class Bert(Recipe):
     """The Recipe for BERT. It refuses a model that llama.cpp would not compute as transformers."""
 
     architecture = "bert"
@@ -100,9 +103,6 @@ class Bert:
         writer.add_token_type_count(tensors["token_types.weight"].shape[0])
         self._vocabulary.write(writer, tensors["token_embd.weight"].shape[0])
 
-    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
-        return {}
-
     def named(self, stored: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
         stems = {"embeddings.LayerNorm": "token_embd_norm"} | (_HEAD if self._is_reranker else {})
         for layer in range(self._config["num_hidden_layers"]):
@@ -117,19 +117,11 @@ class Bert:
             if name in names:
                 tensors[names[name]] = tensor
             elif not name.startswith("pooler."):  # sentence-transformers never uses it
-                raise UserError(
-                    f"The tensor {tensor.name} is not part of the model that config.json "
-                    f"describes. {USE_GGUF}"
-                )
+                raise unknown_tensor(tensor.name)
         for name in names.values():
             if name not in tensors:
-                raise UserError(
-                    f"The safetensors lack {name}; fetch every model*.safetensors file."
-                )
+                raise missing_tensor(name)
         return tensors
-
-    def arranged(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        return values
 
 
 def _read_pooling(folder: Path) -> PoolingType:

@@ -14,8 +14,8 @@ from sdcpd.models.word_piece_format import (
     STRIP_ACCENTS_KEY,
     WORD_START,
 )
-from sdcpd.puller.conversion.architectures import cannot_convert
 from sdcpd.puller.conversion.checkpoint import read_json
+from sdcpd.puller.conversion.recipe import cannot_convert
 from sdcpd.puller.conversion.vocabulary import steps_of
 
 

@@ -3,9 +3,9 @@
 import contextlib
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from gguf import GGUFWriter, LlamaFileType
@@ -15,10 +15,10 @@ from sdcpd.engine.library import quantise
 from sdcpd.errors import UserError
 from sdcpd.models.checkpoint_files import weight_files
 from sdcpd.models.progress import progress
-from sdcpd.puller.conversion.architectures import USE_GGUF
 from sdcpd.puller.conversion.bert import Bert
 from sdcpd.puller.conversion.checkpoint import StoredTensor, list_tensors, read_json
 from sdcpd.puller.conversion.decoder import Decoder
+from sdcpd.puller.conversion.recipe import USE_GGUF, Recipe
 
 # Each with an upper bound on its size, as a share of the 16-bit weights.
 QUANTISATIONS = {"F16": 1.0, "Q8_0": 0.55, "Q4_0": 0.4, "Q4_K_M": 0.45}
@@ -28,24 +28,6 @@ _FOUR_BIT_ADVICE = (
     "In {}, a model this small gives results that differ a little from the original's. To get the "
     "same ones, as an index that was built elsewhere needs, end the model's name with :F16."
 )
-
-
-class Recipe(Protocol):
-    """How one family's checkpoint is written. Its constructor refuses what it cannot write."""
-
-    architecture: str
-
-    def named(self, stored: Iterable[StoredTensor]) -> dict[str, StoredTensor]:
-        """Returns the tensors by their GGUF names. Raises UserError for one missing or unknown."""
-
-    def write(self, writer: GGUFWriter, tensors: dict[str, StoredTensor]) -> None:
-        """Writes the settings and the vocabulary."""
-
-    def computed_tensors(self) -> dict[str, NDArray[np.float32]]:
-        """Returns the tensors that llama.cpp needs and a checkpoint does not hold."""
-
-    def arranged(self, name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Returns a tensor's values in the order in which llama.cpp expects them."""
 
 
 def space_needed(weight_bytes: int, quantisation: str) -> int:
