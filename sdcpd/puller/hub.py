@@ -1,6 +1,7 @@
 """Lists and downloads the files of a Hugging Face repository."""
 
 import contextlib
+import functools
 import hashlib
 import io
 import re
@@ -40,7 +41,7 @@ class HubRepository:
 
     def __init__(self, repository: str) -> None:
         self.id = repository
-        self._metadata_by_name: dict[str, HfFileMetadata] = {}
+        self._metadata = functools.cache(self._fetch_metadata)
         with self._explaining():
             # `HfApi.model_info` never retries. Having no network is reported at once.
             response = http_backoff(
@@ -81,10 +82,9 @@ class HubRepository:
 
     def _fetch_the_rest(self, name: str, path: Path) -> None:
         size = self.size_of(name)
-        with self._explaining(), contextlib.ExitStack() as stack:
-            report: Report | None = None
-            if size > MIN_BYTES_FOR_PROGRESS:
-                report = stack.enter_context(progress(f"Downloading {name}"))
+        is_large = size > MIN_BYTES_FOR_PROGRESS
+        shown = progress(f"Downloading {name}") if is_large else contextlib.nullcontext()
+        with self._explaining(), shown as report:
             bar = _bar_class(report, size)
             if size > constants.MAX_HTTP_DOWNLOAD_SIZE:
                 # The hub serves so large a file only over its Xet protocol, which cannot resume.
@@ -103,13 +103,10 @@ class HubRepository:
                     tqdm_class=bar,
                 )
 
-    def _metadata(self, name: str) -> HfFileMetadata:
-        if name not in self._metadata_by_name:
-            with self._explaining():
-                url = hf_hub_url(self.id, name, revision=self._revision)
-                metadata = get_hf_file_metadata(url, timeout=TIMEOUT_S, retry_on_errors=True)
-            self._metadata_by_name[name] = metadata
-        return self._metadata_by_name[name]
+    def _fetch_metadata(self, name: str) -> HfFileMetadata:
+        with self._explaining():
+            url = hf_hub_url(self.id, name, revision=self._revision)
+            return get_hf_file_metadata(url, timeout=TIMEOUT_S, retry_on_errors=True)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
