@@ -1,14 +1,22 @@
 """What the two kinds of model that go back by checkpoints have in common."""
 
-from abc import ABC, abstractmethod
+import struct
+from abc import abstractmethod
 from collections.abc import Collection
 
+import numpy as np
+
 from sdcpd.engine.llama import LlamaModel
-from sdcpd.engine.model import Capabilities
-from sdcpd.engine.rollback.kept_states import Checkpoint, KeptStates, unpack
+from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
+from sdcpd.engine.rollback.checkpoints import CheckpointedModel
+from sdcpd.engine.rollback.kept_states import Checkpoint, KeptStates
+from sdcpd.protocol.sampling import Logits
+
+# A saved checkpoint is this length of its attention KV, then that KV, and then the state.
+_LENGTH = struct.Struct(">Q")
 
 
-class CheckpointKeeper(ABC):
+class CheckpointKeeper(CheckpointedModel):
     """The part of a CheckpointedModel that keeps, saves and loads lasting checkpoints.
 
     It holds at most `max_checkpoints` of them.
@@ -55,11 +63,55 @@ class CheckpointKeeper(ABC):
         return self._model.load(sequence, data)
 
     def save_checkpoint(self, sequence: int, start: int, end: int) -> bytes | None:
-        return self._lasting.pack(sequence, end, self.save(sequence, start, end))
+        attention = self.save(sequence, start, end)
+        position, checkpoint = self._lasting.last(sequence, end)
+        if attention is None or checkpoint is None or position != end:
+            return None
+        return b"".join((_LENGTH.pack(len(attention)), attention, checkpoint.state))
 
     def load_checkpoint(self, sequence: int, end: int, data: bytes | bytearray) -> bool:
-        attention, checkpoint = unpack(data)
+        state_at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        attention = data[_LENGTH.size : state_at]
+        checkpoint = Checkpoint(bytes(memoryview(data)[state_at:]))
         if not (self.load(sequence, attention) and self._return_to(sequence, end, checkpoint)):
             return False
         self._lasting.keep(sequence, end, checkpoint)
         return True
+
+    def passes_self_check(self) -> bool:
+        """Checks that each way back to a position gives its logits.
+
+        llama.cpp has more kinds of memory than we can test. Sequences 0 and 1 must be empty.
+        """
+
+        def logits_after(sequence: int, length: int) -> Logits:
+            if self.truncate(sequence, length) != length:
+                raise ModelFailed("a position was lost")
+            return self.forward([Chunk(sequence, length, [7], 1)])[0]
+
+        try:
+            self.forward([Chunk(0, 0, [1, 2, 3, 4], 0)])
+            self.forward([Chunk(0, 4, [5], 0)])
+            self.keep_end(0)
+            expected = logits_after(0, 5)
+            saved = (self.save(0, 0, 2), self.save_checkpoint(0, 2, 5))
+            self.share_prefix(0, 1, 5)
+            results = [logits_after(1, 5), logits_after(0, 5)]
+            self.truncate(1, 0)
+            if not (saved[0] and saved[1] and self.load(1, saved[0])):
+                return False
+            self.load_checkpoint(1, 5, saved[1])
+            results.append(logits_after(1, 5))
+            if not self._model.is_recurrent or self._model.num_snapshots:  # it can drop a last row
+                self.truncate(1, 0)
+                self.forward([Chunk(1, 0, [1, 2, 3, 4], 0)])
+                self.forward([Chunk(1, 4, [5, 6], 0)])
+                results.append(logits_after(1, 5))
+        except ModelFailed:
+            return False
+        finally:
+            self.truncate(0, 0)
+            self.truncate(1, 0)
+        # llama.cpp's own kernels round differently in another batch, but by far less than this.
+        allowed = 0 if self.capabilities.is_exact else 0.1 * np.std(expected)
+        return all(np.std(result - expected) <= allowed for result in results)

@@ -1,11 +1,8 @@
-"""The lasting checkpoints of a model's sequences, and their form in the prefix cache."""
+"""The lasting checkpoints of a model's sequences."""
 
 import itertools
-import struct
 from collections.abc import Collection
 from dataclasses import dataclass
-
-_LENGTH = struct.Struct(">Q")
 
 
 @dataclass(eq=False)
@@ -53,16 +50,3 @@ class KeptStates:
 
     def drop_after(self, sequence: int, length: int) -> None:
         self.inherit(sequence, sequence, length)
-
-    def pack(self, sequence: int, position: int, attention: bytes | None) -> bytes | None:
-        """Joins a checkpoint to the attention KV before it, or returns None if either is gone."""
-        checkpoint = self._kept[sequence].get(position)
-        if checkpoint is None or attention is None:
-            return None
-        return b"".join((_LENGTH.pack(len(attention)), attention, checkpoint.state))
-
-
-def unpack(data: bytes | bytearray) -> tuple[bytes | bytearray, Checkpoint]:
-    """Splits what `KeptStates.pack` made into the attention KV and the checkpoint."""
-    state_at = _LENGTH.size + _LENGTH.unpack_from(data)[0]
-    return data[_LENGTH.size : state_at], Checkpoint(bytes(memoryview(data)[state_at:]))

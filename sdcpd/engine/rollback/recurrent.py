@@ -20,7 +20,6 @@ from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk, ModelFailed
 from sdcpd.engine.rollback.keeper import CheckpointKeeper
 from sdcpd.engine.rollback.kept_states import Checkpoint
-from sdcpd.engine.rollback.self_check import comes_back_whole
 from sdcpd.models.kv_sizes import MAX_PASS_ROWS
 from sdcpd.protocol.sampling import Logits
 
@@ -175,6 +174,3 @@ class RecurrentModel(CheckpointKeeper):
             cost + pass_us[index // 2] * (index > self._model.num_snapshots)
             for index, cost in enumerate(pass_us)
         )
-
-    def passes_self_check(self) -> bool:
-        return comes_back_whole(self, can_drop_last_row=self._model.num_snapshots > 0)

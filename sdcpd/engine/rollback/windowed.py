@@ -18,7 +18,6 @@ from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk, ModelFailed
 from sdcpd.engine.rollback.keeper import CheckpointKeeper
 from sdcpd.engine.rollback.kept_states import Checkpoint
-from sdcpd.engine.rollback.self_check import comes_back_whole
 from sdcpd.models.kv_sizes import MARGIN_TOKENS
 from sdcpd.protocol.sampling import Logits
 
@@ -108,6 +107,3 @@ class WindowedModel(CheckpointKeeper):
 
     def _take_checkpoint(self, sequence: int) -> Checkpoint:
         return self._copy_window(sequence, self._length(sequence))
-
-    def passes_self_check(self) -> bool:
-        return comes_back_whole(self, can_drop_last_row=True)
