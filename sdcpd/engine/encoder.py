@@ -41,7 +41,7 @@ class LlamaEncoder:
         self._ours = ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
         self._model = model = open_model(path, use_extra_bufts=not ours, n_gpu_layers=gpu_layers)
-        self.inputs = EncoderInputs(Tokenizer(path), model)
+        self.inputs = EncoderInputs(Tokenizer(path))
         # An encoder has no KV memory to continue from, so an input must fit in one pass.
         self._pack_tokens = min(context, GPU_PACK_TOKENS if gpu_layers else PACK_TOKENS)
         self._max_tokens = context

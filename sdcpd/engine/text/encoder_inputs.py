@@ -1,10 +1,8 @@
 """Turns a text, or a query and a document, into the tokens that an encoder expects."""
 
-import ctypes
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from sdcpd.engine.library import llama
 from sdcpd.engine.text.deep_stack import with_stack_for
@@ -29,14 +27,14 @@ class Framed:
 class EncoderInputs:
     """Tokenises, frames and cuts an encoder's inputs. A special token in users' text stays text."""
 
-    def __init__(self, tokenizer: Tokenizer, model: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.vocabulary_size = tokenizer.size
         vocabulary = tokenizer.vocabulary
         separator: int = llama.llama_vocab_sep(vocabulary)
         self._encode: Callable[[str], list[int]]
         if llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_WPM:
-            self._encode = _word_pieces(tokenizer, model)
+            self._encode = _word_pieces(tokenizer)
             # BERT has one frame, and older files lack the flags that would describe it.
             self._opening, self._closing, self._between = [tokenizer.bos], [separator], [separator]
         else:
@@ -46,10 +44,7 @@ class EncoderInputs:
             self._closing = [end] if llama.llama_vocab_get_add_eos(vocabulary) else []
             adds_separator = llama.llama_vocab_get_add_sep(vocabulary) and separator >= 0
             self._between = self._closing + ([separator] if adds_separator else [])
-        template = llama.llama_model_chat_template(model, b"rerank")
-        self._template = self._split_at_markers(
-            template.decode(errors="replace") if template else ""
-        )
+        self._template = self._split_at_markers(tokenizer.template(b"rerank"))
 
     def text(self, text: str, limit: int) -> Framed:
         """Returns a text's tokens between the model's special ones, cut to `limit`."""
@@ -108,7 +103,7 @@ class EncoderInputs:
             for token in (encode(part) if isinstance(part, str) else [part])
         ]
 
-    def _split_at_markers(self, template: str) -> list[str | int]:
+    def _split_at_markers(self, template: str | None) -> list[str | int]:
         if not template:
             return []
         markers = self._tokenizer.markers
@@ -128,18 +123,13 @@ def _cut_longer(first: list[int], second: list[int], room: int) -> tuple[list[in
     return first[:shorter], second[: room - shorter]
 
 
-def _word_pieces(tokenizer: Tokenizer, model: Any) -> Callable[[str], list[int]]:
-    def stated(key: str, default: str) -> str:
-        value = ctypes.create_string_buffer(32)
-        llama.llama_model_meta_val_str(model, key.encode(), value, len(value))
-        return value.value.decode(errors="replace") or default
-
+def _word_pieces(tokenizer: Tokenizer) -> Callable[[str], list[int]]:
     pieces = {tokenizer.spelling(token): token for token in range(tokenizer.size)}
     # The defaults are llama.cpp's, for files that are older than these keys.
-    lowercases = stated(LOWERCASE_KEY, "true")
+    lowercases = tokenizer.setting(LOWERCASE_KEY, "true")
     return word_piece_encoder(
         {piece: token for piece, token in pieces.items() if piece not in tokenizer.markers},
-        unknown=int(stated("tokenizer.ggml.unknown_token_id", "100")),
+        unknown=int(tokenizer.setting("tokenizer.ggml.unknown_token_id", "100")),
         lowercases=lowercases == "true",
-        strips_accents=stated(STRIP_ACCENTS_KEY, lowercases) == "true",
+        strips_accents=tokenizer.setting(STRIP_ACCENTS_KEY, lowercases) == "true",
     )

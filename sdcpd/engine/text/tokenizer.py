@@ -42,9 +42,9 @@ class Tokenizer:
             for token in (suppressed[: count.value] if suppressed else ())
             if 0 <= token < self.size
         )
-        self.chat_template = self._template(None)
+        self.chat_template = self.template(None)
         # Some files have a second template, for requests that offer tools.
-        self.tool_use_template = self._template(b"tool_use")
+        self.tool_use_template = self.template(b"tool_use")
 
         infill = tuple(
             getattr(llama, f"llama_vocab_fim_{part}")(vocabulary) for part in ("pre", "suf", "mid")
@@ -78,7 +78,13 @@ class Tokenizer:
                 )
                 yield self.spelling(token), marker, bool(is_control)
 
-    def _template(self, name: bytes | None) -> str | None:
+    def setting(self, key: str, default: str) -> str:
+        """Returns a short value of the file's metadata, as llama.cpp prints it."""
+        value = ctypes.create_string_buffer(32)
+        llama.llama_model_meta_val_str(self._model, key.encode(), value, len(value))
+        return value.value.decode(errors="replace") or default
+
+    def template(self, name: bytes | None) -> str | None:
         source = llama.llama_model_chat_template(self._model, name)
         return str(source.decode(errors="replace")) if source else None
 
