@@ -4,9 +4,9 @@ import ctypes
 import platform
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
-from sdcpd.engine.library import llama, start_backend
+from sdcpd.engine.library import ggml_function, start_backend
 from sdcpd.models.identity import EXPERT_TENSORS
 
 Kind = Literal["cpu", "dedicated", "integrated"]
@@ -22,14 +22,10 @@ class ExpertsOnCpu:
         self._pattern = ctypes.create_string_buffer(
             rf"^blk\.({numbers})\.{EXPERT_TENSORS}".encode()
         )
-        cpu = _ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+        cpu = ggml_function("backend_cpu_buffer_type", ctypes.c_void_p)()
         # Pairs of a pattern and a type of buffer, of which an empty one is the last.
         self._pairs = (ctypes.c_void_p * 4)(ctypes.addressof(self._pattern), cpu)
         self.address = ctypes.addressof(self._pairs)
-
-
-def _ggml(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama._lib))
 
 
 def list_devices() -> list[tuple[Kind, int, int]]:
@@ -42,11 +38,11 @@ def list_devices() -> list[tuple[Kind, int, int]]:
     # ggml calls the GPU of Apple's processors dedicated, but it has no memory of its own.
     is_unified = sys.platform == "darwin" and platform.machine() == "arm64"
     devices = []
-    for index in range(_ggml("ggml_backend_dev_count", size)()):
-        device = _ggml("ggml_backend_dev_get", pointer, size)(index)
-        if kind := KINDS.get(_ggml("ggml_backend_dev_type", ctypes.c_int, pointer)(device)):
+    for index in range(ggml_function("backend_dev_count", size)()):
+        device = ggml_function("backend_dev_get", pointer, size)(index)
+        if kind := KINDS.get(ggml_function("backend_dev_type", ctypes.c_int, pointer)(device)):
             free, total = size(), size()
-            ask = _ggml("ggml_backend_dev_memory", None, pointer, pointer, pointer)
+            ask = ggml_function("backend_dev_memory", None, pointer, pointer, pointer)
             ask(device, ctypes.byref(free), ctypes.byref(total))
             kind = "integrated" if kind == "dedicated" and is_unified else kind
             devices.append((kind, free.value, total.value))

@@ -3,12 +3,11 @@
 import contextlib
 import ctypes
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcpd.engine.library import llama
+from sdcpd.engine.library import ggml_function
 from sdcpd.engine.model import ModelFailed
 
 _FLOAT32 = 0
@@ -24,20 +23,16 @@ class _ContextParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-def _function(name: str, result: Any, *arguments: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", llama._lib))
-
-
-_init = _function("init", c_void_p, _ContextParams)
-_free = _function("free", None, c_void_p)
-_new_matrix = _function("new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
-_mul_mat = _function("mul_mat", c_void_p, c_void_p, c_void_p, c_void_p)
-_new_graph = _function("new_graph_custom", c_void_p, c_void_p, c_size_t, c_bool)
-_add_to_graph = _function("build_forward_expand", None, c_void_p, c_void_p)
-_compute = _function("graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
-_buffer_over = _function("backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)
-_free_buffer = _function("backend_buffer_free", None, c_void_p)
-_place_tensor = _function("backend_tensor_alloc", c_int, c_void_p, c_void_p, c_void_p)
+_init = ggml_function("init", c_void_p, _ContextParams)
+_free = ggml_function("free", None, c_void_p)
+_new_matrix = ggml_function("new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
+_mul_mat = ggml_function("mul_mat", c_void_p, c_void_p, c_void_p, c_void_p)
+_new_graph = ggml_function("new_graph_custom", c_void_p, c_void_p, c_size_t, c_bool)
+_add_to_graph = ggml_function("build_forward_expand", None, c_void_p, c_void_p)
+_compute = ggml_function("graph_compute_with_ctx", c_int, c_void_p, c_void_p, c_int)
+_buffer_over = ggml_function("backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)
+_free_buffer = ggml_function("backend_buffer_free", None, c_void_p)
+_place_tensor = ggml_function("backend_tensor_alloc", c_int, c_void_p, c_void_p, c_void_p)
 
 
 def matmul(

@@ -52,6 +52,11 @@ def start_backend() -> None:
     llama.llama_backend_init()
 
 
+def ggml_function(name: str, result: Any, *arguments: Any) -> Any:
+    """Returns the C function `ggml_<name>`, which the bindings lack, given its ctypes."""
+    return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", llama._lib))
+
+
 def last_errors() -> str:
     """Returns llama.cpp's latest error messages as one line, and forgets them."""
     text = "; ".join(_recent_errors) or "llama.cpp gave no reason"

@@ -188,7 +188,7 @@ class LlamaModel:
             oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
             if removed and 0 <= oldest <= max(0, length - self.window):
                 return length
-        if not llama.llama_memory_seq_rm(self._memory, sequence, -1, -1):
+        if not self.remove_from(sequence, -1):
             raise ModelFailed("llama.cpp could not clear a sequence")
         return 0
 

@@ -1,3 +1,4 @@
+from ctypes import c_char_p, c_void_p
 from hashlib import sha256
 from pathlib import Path
 
@@ -190,11 +191,12 @@ def test_anything_amiss_falls_back_and_says_why(monkeypatch, owner, name, value,
 def attach_after_a_rival(variants):
     """This llama.cpp has no BLAS, so a variant of ours stands in as the accelerator before us."""
     count_devices = library.llama._lib.ggml_backend_dev_count
+    registry_named = library.ggml_function("backend_reg_by_name", c_void_p, c_char_p)
     choice.attach_kernels(variants[0])
-    before, rival = count_devices(), choice._registry_named(b"sdcpd")
+    before, rival = count_devices(), registry_named(b"sdcpd")
     choice.RIVAL_BACKEND = b"sdcpd"
     choice.attach_kernels(variants[1])
-    return count_devices() == before and choice._registry_named(b"sdcpd") not in (None, rival)
+    return count_devices() == before and registry_named(b"sdcpd") not in (None, rival)
 
 
 @pytest.mark.skipif(len(native.supported_variants()) < 2, reason="this processor runs one variant")

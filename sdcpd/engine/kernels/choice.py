@@ -1,9 +1,9 @@
 """Decides whether a worker runs on our kernels or on llama.cpp's, and attaches ours."""
 
-import ctypes
 import logging
 import os
 from collections.abc import Sequence
+from ctypes import c_char_p, c_void_p
 from dataclasses import dataclass
 
 from sdcpd.config.settings import SLOWER
@@ -65,10 +65,6 @@ class KernelPath:
         return f"sdcpd {self.ours.variant}" if self.ours else f"llama.cpp ({self.reason})"
 
 
-class _Unusable(Exception):
-    """Our kernels cannot be used here. The message says why."""
-
-
 def attach_kernels(setting: str, uses_gpu: bool = False) -> KernelPath:
     """Chooses the kernels of this process. Call it once, before the model loads.
 
@@ -92,7 +88,7 @@ def attach_kernels(setting: str, uses_gpu: bool = False) -> KernelPath:
     try:
         kernels = _first_that_works(variants)
         _register_with_ggml(kernels)
-    except _Unusable as error:
+    except OSError as error:
         return KernelPath(None, str(error))
     return KernelPath(kernels)
 
@@ -102,42 +98,29 @@ def _first_that_works(variants: Sequence[str]) -> Kernels:
     for variant in faster:
         try:
             return _checked(variant)
-        except _Unusable as error:
+        except OSError as error:
             log.warning("Trying slower kernels than %s: %s", variant, error)
     return _checked(slowest)
 
 
 def _checked(variant: str) -> Kernels:
-    try:
-        kernels = Kernels(variant)
-    except OSError as error:
-        raise _Unusable(str(error)) from None
+    """Opens a variant, or raises OSError with the reason why it cannot be used here."""
+    kernels = Kernels(variant)
     if not kernels.passes_self_check():
-        raise _Unusable("ours failed their self-check")
+        raise OSError("ours failed their self-check")
     return kernels
-
-
-def _registry_named(name: bytes) -> int | None:
-    find = library.llama._lib.ggml_backend_reg_by_name
-    find.restype = ctypes.c_void_p
-    address: int | None = find(name)
-    return address
 
 
 def _register_with_ggml(kernels: Kernels) -> None:
     library.start_backend()
-    libllama = library.llama._lib
-    rival = _registry_named(RIVAL_BACKEND)
-    load = libllama.ggml_backend_load
-    load.restype = ctypes.c_void_p
-    load.argtypes = [ctypes.c_char_p]
-    if not (kernels.bind(libllama._handle) and load(os.fsencode(kernels.path))):
-        raise _Unusable("this ggml's binary interface is not the one ours were written for")
+    rival = library.ggml_function("backend_reg_by_name", c_void_p, c_char_p)(RIVAL_BACKEND)
+    load = library.ggml_function("backend_load", c_void_p, c_char_p)
+    if not (kernels.bind(library.llama._lib._handle) and load(os.fsencode(kernels.path))):
+        raise OSError("this ggml's binary interface is not the one ours were written for")
     # A Mac's llama.cpp comes with BLAS, which would take the matrices of large passes before we
     # were asked. Logits would then depend on the batch, and we would not know.
     if rival:
-        libllama.ggml_backend_unload.restype = None
-        libllama.ggml_backend_unload(ctypes.c_void_p(rival))
+        library.ggml_function("backend_unload", None, c_void_p)(rival)
     # When sessions share a pass, llama.cpp would give attention a list of KV rows for each, a form
     # that our kernel does not take. Its only switch for that is a variable. Unlike `os.environ`,
     # `putenv` shows it to C alone, so what our modules see does not depend on this call.
