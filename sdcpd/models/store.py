@@ -88,12 +88,9 @@ class ModelStore:
             return spec.path
         return min(_ggufs_in(self._place(spec)), default=None)
 
-    def imported(self) -> list[GgufFile]:
-        folders = sorted(self._root.glob("v1/.imported/[!.]*"))
-        return [GgufFile(parts[0]) for folder in folders if (parts := _ggufs_in(folder))]
-
     def stored(self) -> list[Stored]:
-        models = [Stored(file.name, _ggufs_in(file.path.parent)) for file in self.imported()]
+        imported = map(_ggufs_in, sorted(self._root.glob("v1/.imported/[!.]*")))
+        models = [Stored(GgufFile(parts[0]).name, parts) for parts in imported if parts]
         for folder in sorted(self._root.glob("v1/*/*/[!.]*")):
             owner, repository, quantisation = folder.parts[-3:]
             if parts := _ggufs_in(folder):
@@ -127,22 +124,18 @@ class ModelStore:
         names = {model.name.lower(): model for model in removable}
         if (model := names.get(name.lower())) is None:
             nearest = difflib.get_close_matches(name.lower(), names, n=1)
-            hint = (
-                f" Did you mean {names[nearest[0]].name}?"
-                if nearest
-                else " `sdcpd models` lists them."
-            )
-            raise UserError(f"No stored model is named {name}.{hint}")
+            if nearest:
+                hint = f"Did you mean {names[nearest[0]].name}?"
+            else:
+                hint = "`sdcpd models` lists them."
+            raise UserError(f"No stored model is named {name}. {hint}")
         num_bytes = model.num_bytes
         place = model.place
-        try:
-            with _lock(place, name), _filling(place) as unnamed:
-                # Moving it before it is deleted means that no half of it ever looks whole.
-                for folder in (place, _beside(place, "downloads")):
-                    if folder.exists():
-                        folder.rename(unnamed / folder.name)
-        except OSError as error:
-            raise UserError(f"{name} could not be removed: {error}") from None
+        with _locked(place, name, "removed"), _filling(place) as unnamed:
+            # Moving it before it is deleted means that no half of it ever looks whole.
+            for folder in (place, _beside(place, "downloads")):
+                if folder.exists():
+                    folder.rename(unnamed / folder.name)
         return num_bytes
 
     def add(self, parts: Mapping[str, BinaryIO]) -> str:
@@ -151,21 +144,17 @@ class ModelStore:
         place = self._root / "v1" / ".imported" / name
         if not min(parts).endswith(".gguf") or name[:1] in ("", "."):
             raise UserError(f"{min(parts)} must have a name such as model.gguf.")
-        try:
-            place.parent.mkdir(parents=True, exist_ok=True)
-            with _lock(place, name), _filling(place) as output:
-                if place.exists():
-                    raise UserError(
-                        f"{name} is stored already. `sdcpd models remove {name}` deletes it."
-                    )
-                check_space(output, sum(os.fstat(file.fileno()).st_size for file in parts.values()))
-                for part, source in parts.items():
-                    with (output / part).open("wb") as copy:
-                        shutil.copyfileobj(source, copy)
-                identify(output / min(parts), name, self._root / "digests")
-                _finish(output, place)
-        except OSError as error:
-            raise UserError(f"{name} could not be stored in {self._root}: {error}") from None
+        with _locked(place, name, f"stored in {self._root}"), _filling(place) as output:
+            if place.exists():
+                raise UserError(
+                    f"{name} is stored already. `sdcpd models remove {name}` deletes it."
+                )
+            check_space(output, sum(os.fstat(file.fileno()).st_size for file in parts.values()))
+            for part, source in parts.items():
+                with (output / part).open("wb") as copy:
+                    shutil.copyfileobj(source, copy)
+            self.identify_file(output / min(parts), name)
+            _finish(output, place)
         return name
 
     def identify(self, spec: Spec) -> ModelFile:
@@ -183,17 +172,13 @@ class ModelStore:
         """
         place = self._place(spec)
         downloads = _beside(place, "downloads")
-        try:
-            place.parent.mkdir(parents=True, exist_ok=True)
-            with _lock(place, spec.name):
-                if self.find(spec):
-                    return
-                with _filling(place) as output:
-                    write(downloads, output)
-                    _finish(output, place)
-                shutil.rmtree(downloads, ignore_errors=True)
-        except OSError as error:
-            raise UserError(f"{spec.name} could not be stored in {self._root}: {error}") from None
+        with _locked(place, spec.name, f"stored in {self._root}"):
+            if self.find(spec):
+                return
+            with _filling(place) as output:
+                write(downloads, output)
+                _finish(output, place)
+            shutil.rmtree(downloads, ignore_errors=True)
 
     def _place(self, spec: Repository | Folder) -> Path:
         if isinstance(spec, Repository):
@@ -226,14 +211,21 @@ def _finish(output: Path, place: Path) -> None:
     output.rename(place)
 
 
-def _lock(place: Path, name: str) -> FileLock:
-    lock = FileLock(_beside(place, "lock"), timeout=LOCK_WAIT_S)
+@contextlib.contextmanager
+def _locked(place: Path, name: str, outcome: str) -> Iterator[None]:
+    """Holds a model's lock. An OSError becomes a UserError: `name` could not be `outcome`."""
     try:
-        with lock.acquire(timeout=0):
-            pass
-    except Timeout:
-        print(f"Waiting for another pull of {name}", file=sys.stderr, flush=True)
-    return lock
+        place.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(_beside(place, "lock"), timeout=LOCK_WAIT_S)
+        try:
+            held = lock.acquire(timeout=0)
+        except Timeout:
+            print(f"Waiting for another pull of {name}", file=sys.stderr, flush=True)
+            held = lock.acquire()
+        with held:
+            yield
+    except OSError as error:
+        raise UserError(f"{name} could not be {outcome}: {error}") from None
 
 
 def check_space(folder: Path, needed_bytes: int) -> None:
