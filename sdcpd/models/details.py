@@ -11,7 +11,7 @@ from gguf import LlamaFileType
 
 from sdcpd.errors import UserError
 from sdcpd.models.gguf_header import read_header
-from sdcpd.models.gguf_names import parts_of
+from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.stamps import FileStamp, stamps_of
 
 MAX_REMEMBERED_FILES = 1024
@@ -45,7 +45,7 @@ class ModelDetails:
 
 def read_details(path: Path) -> ModelDetails:
     """Returns a model's details, or raises UserError. A first reading takes up to a second."""
-    parts = tuple(path.with_name(part) for part in parts_of(path.name))
+    parts = part_paths(path)
     try:
         return _read(parts, stamps_of(parts))
     except OSError as error:

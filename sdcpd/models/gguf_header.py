@@ -116,18 +116,11 @@ def read_header(path: Path) -> GgufHeader:
                     f"{path} is not a GGUF file. Give a .gguf file, a Hugging Face repository or "
                     "a folder of safetensors."
                 )
-            cursor = _Cursor(file)
-            header, needed_bytes = _parse(cursor, path)
+            return _parse(_Cursor(file), path)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     except _DAMAGE:
         raise UserError(f"{path} is truncated or damaged. Delete it and fetch it again.") from None
-    if cursor.file_bytes < needed_bytes:
-        raise UserError(
-            f"{path} is truncated: it has {cursor.file_bytes:,} of {needed_bytes:,} bytes. "
-            "Delete it and fetch it again."
-        )
-    return header
 
 
 def read_trained_context(path: Path) -> int | None:
@@ -161,8 +154,8 @@ def without_weights(path: Path) -> bytes:
     return b"".join([magic_and_version, struct.pack("<2Q", 0, len(entries)), *entries])
 
 
-def _parse(cursor: _Cursor, path: Path) -> tuple[GgufHeader, int]:
-    """Reads on from after the magic number. Also returns how long the whole file must be."""
+def _parse(cursor: _Cursor, path: Path) -> GgufHeader:
+    """Reads on from after the magic number."""
     version = cursor.number("I")
     if version not in (2, 3):
         raise UserError(f"{path} has GGUF version {version}; fetch a copy in version 2 or 3.")
@@ -179,7 +172,13 @@ def _parse(cursor: _Cursor, path: Path) -> tuple[GgufHeader, int]:
         data_bytes = max(data_bytes, offset + tensors[-1].num_bytes)
     padding = -cursor.position % metadata.get("general.alignment", 32) if tensors else 0
     data_start = cursor.position + padding
-    return GgufHeader(metadata, tensors, data_start), data_start + data_bytes
+    needed_bytes = data_start + data_bytes
+    if cursor.file_bytes < needed_bytes:
+        raise UserError(
+            f"{path} is truncated: it has {cursor.file_bytes:,} of {needed_bytes:,} bytes. "
+            "Delete it and fetch it again."
+        )
+    return GgufHeader(metadata, tensors, data_start)
 
 
 def _size_of(kind: int, num_values: int) -> int:

@@ -1,7 +1,7 @@
 """What the names of GGUF files tell: which are parts of one model, and which model to pull."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from sdcpd.errors import UserError
 
@@ -18,6 +18,10 @@ def parts_of(name: str) -> list[str]:
     if split is None or int(split[3]) == 0:
         return [name]
     return [f"{split[1]}-{i:05}-of-{split[3]}.gguf" for i in range(1, int(split[3]) + 1)]
+
+
+def part_paths(path: Path) -> tuple[Path, ...]:
+    return tuple(map(path.with_name, parts_of(path.name)))
 
 
 def file_tag(path: str) -> str:

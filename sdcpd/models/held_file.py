@@ -21,7 +21,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sdcpd.errors import UserError
-from sdcpd.models.gguf_names import parts_of
+from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.stamps import FileStamp, stamps_of
 
@@ -43,19 +43,15 @@ def check_unchanged(file: ModelFile) -> None:
 
 def _is_unchanged(file: ModelFile) -> bool:
     try:
-        return stamps_of(_part_paths(file.path)) == file.stamps
+        return stamps_of(_cached_paths(file.path)) == file.stamps
     except OSError:
         return False
 
 
 @functools.lru_cache(maxsize=16)
-def _part_paths(path: str) -> tuple[str, ...]:
+def _cached_paths(path: str) -> tuple[str, ...]:
     """Returns the parts' paths, cached since building them costs more than the system call."""
-    return tuple(map(str, _parts(Path(path))))
-
-
-def _parts(path: Path) -> list[Path]:
-    return [path.with_name(name) for name in parts_of(path.name)]
+    return tuple(map(str, part_paths(Path(path))))
 
 
 class HeldFile:
@@ -99,7 +95,7 @@ class HeldFile:
 
     async def _adopt(self, path: Path) -> bool:
         """Makes `path` the current one if it has the right digest."""
-        parts = _parts(path)
+        parts = part_paths(path)
         stamps = stamps_of(parts)
         if stamps in self._wrong or sum(s.size for s in stamps) != self._original.file_bytes:
             return False
@@ -113,7 +109,7 @@ class HeldFile:
         self.close()
         # Holding only spares users an error, and whatever is held is hashed before it is trusted.
         with contextlib.suppress(OSError):
-            for part in _parts(Path(self._original.path)):
+            for part in part_paths(Path(self._original.path)):
                 self._descriptors.append(self._holding.enter_context(part.open("rb")).fileno())
 
     def _link_to_held(self) -> Path:
@@ -121,7 +117,7 @@ class HeldFile:
 
         The links have the parts' own names, since llama.cpp finds the other parts by name.
         """
-        parts = _parts(Path(self._original.path))
+        parts = part_paths(Path(self._original.path))
         if self._links is None or not self._links.exists():
             folder = self._holding.enter_context(tempfile.TemporaryDirectory(prefix="sdcpd-"))
             for part, descriptor in zip(parts, self._descriptors, strict=False):
@@ -135,7 +131,7 @@ class HeldFile:
         self._links = None
 
 
-async def _digest(parts: list[Path]) -> bytes:
+async def _digest(parts: tuple[Path, ...]) -> bytes:
     """Computes the digest that `identify` gives, off the event loop."""
     hasher = hashlib.sha256()
     for part in parts:

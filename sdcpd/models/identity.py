@@ -16,7 +16,7 @@ from msgspec.structs import astuple
 
 from sdcpd.errors import UserError
 from sdcpd.models.gguf_header import TensorInfo, read_header, read_leading_metadata
-from sdcpd.models.gguf_names import parts_of
+from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.memory_needs import Layers
 from sdcpd.models.stamps import FileStamp, stamps_of
 from sdcpd.protocol.codec import encode
@@ -84,7 +84,6 @@ class ModelFile(Struct, frozen=True):
     # What one token holds in a layer at once, which sizes an encoder's memory for a pass.
     hidden_size: int = 0
     feed_forward_size: int = 0
-    num_heads: int = 0
     mtp_head: MtpHeadFacts | None = None
     # Whether these facts are about that head alone, as a drafter runs it.
     is_head: bool = False
@@ -101,7 +100,7 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
 
     It hashes them, which takes seconds, unless the folder `digest_cache` has their digest.
     """
-    parts = [path.with_name(part) for part in parts_of(path.name)]
+    parts = part_paths(path)
     try:
         stamps = stamps_of(parts)
     except OSError as error:
@@ -134,13 +133,12 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
         short_rope_context=short_rope_context,
         vocabulary_size=len(metadata["tokenizer.ggml.tokens"]),
         pass_bytes=_pass_bytes(metadata, tensors),
-        table_bytes=sum(tensor.num_bytes for tensor in _tables(tensors)),
+        table_bytes=_table_bytes(tensors),
         state_bytes=layers.state_bytes(),
         kind=_kind(metadata, tensors),
         usual_context=usual_context if isinstance(usual_context, int) else None,
         hidden_size=_number(metadata, "embedding_length", 0),
         feed_forward_size=_number(metadata, "feed_forward_length", 0),
-        num_heads=_number(metadata, "attention.head_count", 0),
         mtp_head=_mtp_head(metadata, tensors, layers),
         window=layers.window(),
         window_bytes_per_token=layers.window_bytes_per_token(),
@@ -165,7 +163,7 @@ def _read_kind(path: Path, stamps: tuple[FileStamp, ...]) -> ModelKind:
     if f"{architecture}.context_length" in leading and architecture not in ENCODER_ARCHITECTURES:
         return _kind(leading, ())
     # An encoder may show what it is only by its tensors, which are listed after the vocabulary.
-    headers = [read_header(path.with_name(part)) for part in parts_of(path.name)]
+    headers = [read_header(part) for part in part_paths(path)]
     return _kind(headers[0].metadata, {t.name for header in headers for t in header.tensors})
 
 
@@ -205,19 +203,18 @@ def _bytes_by_layer(tensors: dict[str, TensorInfo], pattern: str) -> tuple[int, 
     return tuple(sizes[layer] for layer in range(max(sizes, default=-1) + 1))
 
 
-def _tables(tensors: dict[str, TensorInfo]) -> list[TensorInfo]:
+def _table_bytes(tensors: dict[str, TensorInfo]) -> int:
     # Without an output matrix, the embedding serves as that too.
     names = LOOKED_UP_TENSORS if "output.weight" in tensors else LOOKED_UP_TENSORS[1:]
-    return [tensors[name] for name in names if name in tensors]
+    return sum(tensors[name].num_bytes for name in names if name in tensors)
 
 
 def _pass_bytes(metadata: dict[str, Any], tensors: dict[str, TensorInfo]) -> int:
     matrix_bytes = sum(tensor.num_bytes for tensor in tensors.values() if len(tensor.shape) == 2)
     expert_bytes = sum(tensor.num_bytes for tensor in tensors.values() if len(tensor.shape) > 2)
-    table_bytes = sum(tensor.num_bytes for tensor in _tables(tensors))
     num_experts = max(1, _number(metadata, "expert_count", 1))
     num_used = _number(metadata, "expert_used_count", num_experts)
-    return matrix_bytes - table_bytes + expert_bytes * num_used // num_experts
+    return matrix_bytes - _table_bytes(tensors) + expert_bytes * num_used // num_experts
 
 
 def _tokenizer_digest(metadata: dict[str, Any]) -> bytes:
@@ -241,7 +238,7 @@ def _number(metadata: dict[str, Any], key: str, default: int) -> int:
     return int(max(value) if isinstance(value, list) else value)
 
 
-def _file_digest(parts: list[Path], stamps: tuple[FileStamp, ...], cache: Path) -> bytes:
+def _file_digest(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...], cache: Path) -> bytes:
     """Returns the parts' SHA-256. That takes seconds, so it is kept by their paths and stamps."""
     facts = [
         (os.fsencode(part.resolve()), *astuple(stamp))
