@@ -33,7 +33,11 @@ class Stream:
                 "X-Accel-Buffering": "no",
             }
         )
+        self._spell = _as_event if content_type == EVENTS else as_line
         self._is_silent = True
+
+    async def send(self, value: Json) -> None:
+        await self.write(self._spell(value))
 
     async def write(self, text: str) -> None:
         self._is_silent = False
@@ -47,13 +51,17 @@ class Stream:
     async def opened(
         self,
         request: web.Request,
-        keep_alive: Callable[[], Awaitable[None]],
-        report: Callable[[ApiError], Awaitable[None]],
+        failure: Callable[[ApiError], Json],
+        filler: Callable[[], Json] | None = None,
     ) -> AsyncIterator[None]:
-        """Keeps the response open for the block, calling `keep_alive` whenever it falls silent.
+        """Keeps the response open for the block. `filler`, or else a comment, breaks its silences.
 
-        `report` sends a failure, since a stream that merely ended would pass for finished.
+        `failure` words an error, since a stream that merely ended would pass for finished.
         """
+
+        async def keep_alive() -> None:
+            await (self.send(filler()) if filler else self.write(": waiting\n\n"))
+
         if early := request.get(EARLY_STREAM):
             self.response = early.response
         await self.response.prepare(request)
@@ -62,12 +70,12 @@ class Stream:
             try:
                 yield
             except ApiError as error:
-                await report(error)
+                await self.send(failure(error))
             except ConnectionError:
                 raise
             except Exception:
                 log.exception("A stream failed")
-                await report(internal_error())
+                await self.send(failure(internal_error()))
         except ConnectionError:
             if request.transport:
                 request.transport.abort()
@@ -83,24 +91,8 @@ class Stream:
                     await keep_alive()
 
 
-class EventStream(Stream):
-    def __init__(self) -> None:
-        super().__init__(EVENTS)
-
-    async def send(self, event: Json, is_named: bool = False) -> None:
-        await self.write(as_event(event, is_named))
-
-
-class LineStream(Stream):
-    def __init__(self) -> None:
-        super().__init__(JSON_LINES)
-
-    async def send(self, line: Json) -> None:
-        await self.write(as_line(line))
-
-
-def as_event(event: Json, is_named: bool = False) -> str:
-    name = f"event: {event['type']}\n" if is_named else ""
+def _as_event(event: Json) -> str:
+    name = f"event: {event['type']}\n" if "type" in event else ""
     return f"{name}data: {as_line(event)}\n"
 
 
@@ -115,7 +107,7 @@ class EarlyStream(Stream):
     It begins only after a long wait, because until then a failure can still have its own status.
     """
 
-    def __init__(self, content_type: str, filler: str, failure: Callable[[ApiError], str]) -> None:
+    def __init__(self, content_type: str, filler: str, failure: Callable[[ApiError], Json]) -> None:
         super().__init__(content_type)
         self._filler = filler
         self._failure = failure
@@ -137,7 +129,7 @@ class EarlyStream(Stream):
 
     async def fail(self, error: ApiError) -> web.StreamResponse:
         with contextlib.suppress(ConnectionError):
-            await self.write(self._failure(error))
+            await self.send(self._failure(error))
         return self.response
 
 

@@ -19,10 +19,8 @@ async def test_a_silent_stream_is_kept_alive_and_a_failure_is_an_event(
     was_heard = asyncio.Event()
 
     async def handle(request):
-        stream = streams.EventStream()
-        async with stream.opened(
-            request, lambda: stream.write(": waiting\n\n"), lambda error: stream.send(error.body())
-        ):
+        stream = streams.Stream(streams.EVENTS)
+        async with stream.opened(request, ApiError.body):
             await was_heard.wait()
             raise failure
         return stream.response

@@ -8,7 +8,7 @@ from sdcpd.api.dialects.common.blocks import ContentBlock, changes, whole_blocks
 from sdcpd.api.dialects.common.bodies import TURN_CONTROLS, read_json
 from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.tools import parsed_arguments
-from sdcpd.api.streams import EventStream
+from sdcpd.api.streams import EVENTS, Stream
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Json
 
@@ -58,15 +58,12 @@ class MessagesCall(ApiCall):
     async def _stream(
         self, request: web.Request, answer: Answer, model_name: str
     ) -> web.StreamResponse:
-        stream = EventStream()
+        stream = Stream(EVENTS)
 
         async def send(kind: str, **members: object) -> None:
-            await stream.send({"type": kind, **members}, is_named=True)
+            await stream.send({"type": kind, **members})
 
-        async def report(error: ApiError) -> None:
-            await stream.send(self.error_body(error), is_named=True)
-
-        async with stream.opened(request, lambda: send("ping"), report):
+        async with stream.opened(request, self.error_body, lambda: {"type": "ping"}):
             await send("message_start", message=self._message(answer, model_name, []))
             async for change, block, added in changes(answer):
                 if self._only_warms_cache:

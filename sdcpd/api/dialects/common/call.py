@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from aiohttp import web
 
 from sdcpd.api.answers.answer import Answer
-from sdcpd.api.streams import EVENTS, EarlyStream, as_event
+from sdcpd.api.streams import EVENTS, EarlyStream
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import GenerationRequest, Json
 
@@ -43,10 +43,9 @@ class ApiCall(ABC):
         """Returns the stream that keeps the client waiting while its model loads."""
         return EarlyStream(EVENTS, ": loading\n\n", self.early_failure)
 
-    def early_failure(self, error: ApiError) -> str:
-        """Returns the text that ends a stream that fails before its answer has begun."""
-        body = self.error_body(error)
-        return as_event(body, is_named="type" in body)
+    def early_failure(self, error: ApiError) -> Json:
+        """Returns the event that ends a stream that fails before its answer has begun."""
+        return self.error_body(error)
 
     def log_dropped(self) -> None:
         kinds = list(dict.fromkeys(self.dropped))

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Annotated
 
 from aiohttp import web
@@ -12,7 +11,7 @@ from sdcpd.api.answers.answer import Answer, joined
 from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.fields import CommonFields, StopString, StopStrings
-from sdcpd.api.streams import EventStream
+from sdcpd.api.streams import EVENTS, Stream
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Infill, Json, Prompt
 
@@ -109,12 +108,8 @@ class NativeCompletion(ApiCall):
             tokens = [token for _, some in pieces for token in some if self._returns_tokens]
             text = "".join(text for text, _ in pieces)
             return web.json_response(self._last(answer, model_name, text, tokens))
-        stream = EventStream()
-
-        async def report(error: ApiError) -> None:
-            await stream.send(self.error_body(error))
-
-        async with stream.opened(request, partial(stream.write, ": waiting\n\n"), report):
+        stream = Stream(EVENTS)
+        async with stream.opened(request, self.error_body):
             async for text, tokens in self._pieces(answer):
                 await stream.send(_piece(answer, text, tokens))
             await stream.send(self._last(answer, model_name, "", []))

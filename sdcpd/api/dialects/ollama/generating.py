@@ -12,7 +12,7 @@ from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.tools import parsed_arguments
 from sdcpd.api.dialects.ollama.bodies import ChatBody, GenerateBody, GeneratingBody
 from sdcpd.api.dialects.openai.chat import logprobs_in
-from sdcpd.api.streams import JSON_LINES, EarlyStream, LineStream, as_line
+from sdcpd.api.streams import JSON_LINES, EarlyStream, Stream, as_line
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.formats import Piece
 from sdcpd.prompting.request import Json
@@ -45,10 +45,7 @@ class OllamaCall(ApiCall):
 
     def early_stream(self) -> EarlyStream:
         # JSON lines have no comments, so a piece without text stands in for one.
-        return EarlyStream(JSON_LINES, as_line(self._piece()), self.early_failure)
-
-    def early_failure(self, error: ApiError) -> str:
-        return as_line(self.error_body(error))
+        return EarlyStream(JSON_LINES, as_line(self._piece()), self.error_body)
 
     def only_done(self, reason: str) -> Json:
         return self._piece() | {"done": True, "done_reason": reason}
@@ -62,12 +59,8 @@ class OllamaCall(ApiCall):
             whole = await answer.whole()
             piece = self._of_step(answer, whole, _whole_calls(whole.pieces, answer))
             return web.json_response(piece | self._totals(answer, load_ns))
-        stream = LineStream()
-
-        async def report(error: ApiError) -> None:
-            await stream.send(self.error_body(error))
-
-        async with stream.opened(request, lambda: stream.send(self._piece()), report):
+        stream = Stream(JSON_LINES)
+        async with stream.opened(request, self.error_body, self._piece):
             # Calls go out whole, with their arguments as objects, so they wait for the end.
             held: list[Piece] = []
             async for step in answer.steps():

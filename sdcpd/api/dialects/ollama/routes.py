@@ -16,8 +16,7 @@ from sdcpd.api.dialects.ollama.bodies import Named
 from sdcpd.api.dialects.ollama.descriptions import as_running, as_shown, as_tag
 from sdcpd.api.dialects.ollama.embedding import OllamaEmbed, OllamaEmbedOne
 from sdcpd.api.dialects.ollama.generating import OllamaCall, OllamaChat, OllamaGenerate
-from sdcpd.api.streams import LineStream
-from sdcpd.api_errors import ApiError
+from sdcpd.api.streams import JSON_LINES, Stream
 from sdcpd.prompting.request import Json
 from sdcpd.tasks import first_of
 
@@ -83,7 +82,7 @@ class OllamaRoutes:
         if body.stream is False:
             await self._library.pull(name, lambda progress: None)
             return web.json_response({"status": "success"})
-        stream = LineStream()
+        stream = Stream(JSON_LINES)
         latest: Json = {"status": "pulling manifest"}
         has_news = asyncio.Event()
 
@@ -100,10 +99,7 @@ class OllamaRoutes:
                 await stream.send(latest)
                 await has_news.wait()
 
-        async def report(error: ApiError) -> None:
-            await stream.send(OllamaCall.error_body(error))
-
-        async with stream.opened(request, lambda: stream.send(latest), report):
+        async with stream.opened(request, OllamaCall.error_body, lambda: latest):
             await first_of(send_news(), self._library.pull(name, note))
             await stream.send({"status": "success"})
         return stream.response

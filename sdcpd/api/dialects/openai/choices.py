@@ -5,7 +5,6 @@ import time
 from abc import abstractmethod
 from collections.abc import Coroutine, Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
@@ -16,7 +15,7 @@ from sdcpd.api.answers.answer import Answer, Step, joined
 from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.constraints import schema_in
 from sdcpd.api.dialects.common.fields import CommonFields, Limit, StopString, StopStrings
-from sdcpd.api.streams import EventStream
+from sdcpd.api.streams import EVENTS, Stream
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import GenerationRequest, Json, Prompt, seed_of_choice
 
@@ -133,7 +132,7 @@ class Choices(ApiCall):
     async def _stream(
         self, request: web.Request, answers: list[Answer], head: Json
     ) -> web.StreamResponse:
-        stream = EventStream()
+        stream = Stream(EVENTS)
         unfinished = set(answers)
 
         def event(index: int, answer: Answer, step: Step, finish_reason: str | None) -> Json:
@@ -152,10 +151,7 @@ class Choices(ApiCall):
                 last["timings"] = answers[0].timings()
             await stream.send(last)
 
-        async def report(error: ApiError) -> None:
-            await stream.send(self.error_body(error))
-
-        async with stream.opened(request, partial(stream.write, ": waiting\n\n"), report):
+        async with stream.opened(request, self.error_body):
             await _together(send_choice(*each) for each in enumerate(answers))
             if self._streams_usage:
                 await stream.send(head | {"choices": []} | self._totals(answers))

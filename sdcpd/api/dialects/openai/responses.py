@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from functools import partial
 
 from aiohttp import web
 
@@ -13,7 +14,7 @@ from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.reasoning import ReasoningObject
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, custom_input, parsed_arguments
 from sdcpd.api.dialects.openai.responses_body import ResponsesBody
-from sdcpd.api.streams import EventStream, as_event
+from sdcpd.api.streams import EVENTS, Stream
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Json
 from sdcpd.protocol.messages import LogitOptions
@@ -40,11 +41,10 @@ class ResponsesCall(ApiCall):
         self._client_names = toolbox.client_names
         self._settings = _echoed_settings(body)
 
-    def early_failure(self, error: ApiError) -> str:
+    def early_failure(self, error: ApiError) -> Json:
         # No response exists yet that could be said to have failed.
         members = {"code": error.code, "message": str(error), "param": error.param}
-        event = {"type": "error", "sequence_number": 0} | members | error.body()
-        return as_event(event, is_named=True)
+        return {"type": "error", "sequence_number": 0} | members | error.body()
 
     async def reply(
         self, request: web.Request, answers: list[Answer], model_name: str
@@ -72,34 +72,31 @@ class ResponsesCall(ApiCall):
     async def _stream(
         self, request: web.Request, answer: Answer, begun: Json
     ) -> web.StreamResponse:
-        stream = EventStream()
+        stream = Stream(EVENTS)
         numbers = itertools.count()
         output = []
 
-        async def send(kind: str, **members: object) -> None:
-            event = {"type": f"response.{kind}", "sequence_number": next(numbers), **members}
-            await stream.send(event, is_named=True)
+        def event(kind: str, **members: object) -> Json:
+            return {"type": f"response.{kind}", "sequence_number": next(numbers), **members}
 
-        async def keep_alive() -> None:
-            # This API's clients do not count a comment as a sign of life.
-            await send("in_progress", response=begun)
-
-        async def report(error: ApiError) -> None:
+        def failure(error: ApiError) -> Json:
             # Clients send a request again after a `server_error`, which cannot cure a bad one.
             code = "invalid_prompt" if error.status == 400 else "server_error"
-            failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
-            await send("failed", response=begun | failure)
+            failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
+            return event("failed", response=begun | failed)
 
-        async with stream.opened(request, keep_alive, report):
-            await send("created", response=begun)
-            await keep_alive()
+        # This API's clients do not count a comment as a sign of life.
+        in_progress = partial(event, "in_progress", response=begun)
+        async with stream.opened(request, failure, in_progress):
+            await stream.send(event("created", response=begun))
+            await stream.send(in_progress())
             async for change in changes(answer):
                 for kind, members in self._events(answer, change):
-                    await send(kind, output_index=change[1].index, **members)
+                    await stream.send(event(kind, output_index=change[1].index, **members))
                     if kind == "output_item.done":
                         output.append(members["item"])
             outcome = _outcome(answer, output)
-            await send(outcome["status"], response=begun | outcome)
+            await stream.send(event(outcome["status"], response=begun | outcome))
         return stream.response
 
     def _events(self, answer: Answer, change: Change) -> Iterator[tuple[str, Json]]:
