@@ -11,13 +11,12 @@ from pathlib import Path
 from aiohttp import web
 
 from sdcpd.api.access import Access
-from sdcpd.api.answering import answer
 from sdcpd.api.backend import Backend, Library, ModelListing
 from sdcpd.api.body_reader import MAX_BODY_BYTES, BodyReader
 from sdcpd.api.dialects.anthropic.messages import MessagesCall
 from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.common.call import ApiCall
-from sdcpd.api.dialects.common.sampling import SamplingFields
+from sdcpd.api.dialects.common.sampling import SamplingFields, temperature_and_top_p
 from sdcpd.api.dialects.llama_server.completion import NativeCompletion, NativeInfill
 from sdcpd.api.dialects.llama_server.tokens import Detokenize, Tokenize
 from sdcpd.api.dialects.ollama import routes as ollama
@@ -29,7 +28,7 @@ from sdcpd.api.dialects.openai.responses import ResponsesCall
 from sdcpd.api.page_files import PAGE_PATHS, page_routes
 from sdcpd.api.streams import EARLY_STREAM
 from sdcpd.api_errors import ApiError, internal_error, unsupported
-from sdcpd.prompting.request import GenerationRequest, Json
+from sdcpd.prompting.request import Json
 
 # llama-server also answers without the /v1, so some clients' base URLs lack it. Anthropic's
 # clients add one of their own to a base URL that may have it already.
@@ -133,7 +132,7 @@ class FrontEnd:
         self, adapter: Callable[[bytes], ApiCall], request: web.Request
     ) -> web.StreamResponse:
         call = await self._bodies.read(request, adapter)
-        return await answer(call, request, self._backend, self._access.scope_of(request))
+        return await call.run(request, self._backend, self._access.scope_of(request))
 
     async def _embed(self, request: web.Request) -> web.StreamResponse:
         call = await self._bodies.read(request, EmbeddingsCall)
@@ -149,22 +148,19 @@ class FrontEnd:
         call = await self._bodies.read(request, MessagesCall)
         call.log_dropped()
         async with self._backend.use_text(call.model) as preparer:
-            count = await preparer.count_tokens(preparer.with_defaults(call.requests[0]))
+            count = await preparer.count_tokens(call.requests[0])
         return web.json_response({"input_tokens": count})
 
     async def _apply_template(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, ChatCompletion)
         call.log_dropped()
         async with self._backend.use_text(call.model) as preparer:
-            return _json(await preparer.apply_template(preparer.with_defaults(call.requests[0])))
+            return _json(await preparer.apply_template(call.requests[0]))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, Tokenize)
         async with self._backend.use_text(call.model) as preparer:
-            source = call.source
-            if isinstance(source, GenerationRequest):
-                source = preparer.with_defaults(source)
-            return _json(await preparer.tokenize(source, call.with_pieces))
+            return _json(await preparer.tokenize(call.source, call.with_pieces))
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         body = await self._bodies.read(request, partial(read_json, kind=Detokenize))
@@ -179,13 +175,7 @@ class FrontEnd:
             raise ApiError("No running request has this id.", status=404)
         scope = self._access.scope_of(request)
         profile = await served.change_sampling(answer_id, scope, fields.profile())
-        temperature, top_p = (
-            1.0 if milli is None else milli / 1000
-            for milli in (profile.temperature_milli, profile.top_p_milli)
-        )
-        return web.json_response(
-            {"temperature": temperature, "top_p": top_p, "top_k": profile.top_k or 0}
-        )
+        return web.json_response(temperature_and_top_p(profile) | {"top_k": profile.top_k or 0})
 
     async def _models(self, request: web.Request) -> web.Response:
         models = {each.name: self._describe(each) for each in await self._library.listings()}

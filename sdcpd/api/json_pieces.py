@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import msgspec
 from aiohttp import web
@@ -24,9 +25,10 @@ async def reply_in_pieces(
     response = web.StreamResponse(headers={"Content-Type": "application/json; charset=utf-8"})
     try:
         await response.prepare(request)
-        await _write(response, first)
-        for piece in pieces:
-            await _write(response, piece)
+        for piece in chain([first], pieces):
+            async with asyncio.timeout(WRITE_LIMIT_S):
+                await response.write(piece)
+            await asyncio.sleep(0)  # a write to a quick reader does not yield by itself
     except (TimeoutError, ConnectionError):
         # An orderly end would pass for a whole reply.
         if request.transport:
@@ -34,17 +36,10 @@ async def reply_in_pieces(
     return response
 
 
-async def _write(response: web.StreamResponse, piece: bytes) -> None:
-    async with asyncio.timeout(WRITE_LIMIT_S):
-        await response.write(piece)
-    await asyncio.sleep(0)  # a write to a quick reader does not yield by itself
-
-
 def _pieces(fields: Json, name: str, items: Iterable[object]) -> Iterator[bytes]:
     """Yields the object's JSON in pieces. Only the last can be shorter than PIECE_BYTES."""
     encoder = msgspec.json.Encoder()
-    others = {key: value for key, value in fields.items() if key != name}
-    piece = bytearray(encoder.encode(others | {name: []}).removesuffix(b"]}"))
+    piece = bytearray(encoder.encode(fields | {name: []}).removesuffix(b"]}"))
     for index, item in enumerate(items):
         if index:
             piece += b","

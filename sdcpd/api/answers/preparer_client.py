@@ -66,7 +66,7 @@ class PreparerClient:
         await self._pool.close()
 
     def with_defaults(self, request: GenerationRequest) -> GenerationRequest:
-        """Applies the model's defaults to a request, as the methods below expect."""
+        """Applies the model's defaults to a request, as `prepare` expects."""
         return self._defaults.applied_to(request)
 
     async def prepare(self, request: GenerationRequest) -> PreparedRequest:
@@ -76,14 +76,16 @@ class PreparerClient:
 
     async def count_tokens(self, request: GenerationRequest) -> int:
         """Counts a prompt's tokens, even if it does not fit: clients ask to learn by how much."""
-        return int(await self._pool.call("count_tokens", request))
+        return int(await self._pool.call("count_tokens", self.with_defaults(request)))
 
     # These give a whole JSON body, which may be too large for `serve` to write in one go.
 
     async def apply_template(self, request: GenerationRequest) -> bytes:
-        return bytes(await self._pool.call("apply_template", request))
+        return bytes(await self._pool.call("apply_template", self.with_defaults(request)))
 
     async def tokenize(self, source: RawText | GenerationRequest, with_pieces: bool) -> bytes:
+        if isinstance(source, GenerationRequest):
+            source = self.with_defaults(source)
         return bytes(await self._pool.call("tokenize", source, with_pieces))
 
     async def detokenize(self, tokens: tuple[int, ...]) -> bytes:

@@ -2,10 +2,12 @@
 
 import logging
 from abc import ABC, abstractmethod
+from contextlib import AsyncExitStack, nullcontext
 
 from aiohttp import web
 
 from sdcpd.api.answers.answer import Answer
+from sdcpd.api.backend import Backend
 from sdcpd.api.streams import EVENTS, EarlyStream
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import GenerationRequest, Json
@@ -29,6 +31,16 @@ class ApiCall(ABC):
     is_streamed: bool
     # How long the model is to stay loaded afterwards. None leaves that as it is.
     keep_s: float | None = None
+
+    async def run(self, request: web.Request, backend: Backend, scope: bytes) -> web.StreamResponse:
+        """Takes the call from its model's loading to its reply."""
+        self.log_dropped()
+        waiting = self.early_stream().waiting(request) if self.is_streamed else nullcontext()
+        async with AsyncExitStack() as stack:
+            with waiting:
+                served = await stack.enter_async_context(backend.use(self.model, self.keep_s))
+                answers = await stack.enter_async_context(served.answers(self.requests, scope))
+            return await self.reply(request, answers, served.name)
 
     @abstractmethod
     async def reply(

@@ -22,3 +22,9 @@ class SamplingFields(Struct, kw_only=True):
             top_k=None if self.top_k is None else max(0, self.top_k),
             seed=None if self.seed is None else self.seed % (1 << 64),
         )
+
+
+def temperature_and_top_p(sampling: Sampling) -> dict[str, float]:
+    """Returns these two as clients write them."""
+    thousandths = {"temperature": sampling.temperature_milli, "top_p": sampling.top_p_milli}
+    return {name: 1.0 if milli is None else milli / 1000 for name, milli in thousandths.items()}

@@ -2,13 +2,13 @@
 
 import asyncio
 import hashlib
+from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
 
 from sdcpd import __version__
 from sdcpd.api.access import Access
-from sdcpd.api.answering import answer
 from sdcpd.api.backend import Backend, Library
 from sdcpd.api.body_reader import BodyReader
 from sdcpd.api.dialects.common.bodies import read_json
@@ -25,14 +25,12 @@ PREFIX = "/api/"
 OLLAMA_VERSION = "0.33.0"
 
 
+@dataclass(frozen=True)
 class OllamaRoutes:
-    def __init__(
-        self, backend: Backend, library: Library, access: Access, bodies: BodyReader
-    ) -> None:
-        self._backend = backend
-        self._library = library
-        self._access = access
-        self._bodies = bodies
+    backend: Backend
+    library: Library
+    access: Access
+    bodies: BodyReader
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -49,38 +47,38 @@ class OllamaRoutes:
         ]
 
     async def _generate(self, kind: type[OllamaCall], request: web.Request) -> web.StreamResponse:
-        call = await self._bodies.read(request, kind)
+        call = await self.bodies.read(request, kind)
         if not call.requests and call.keep_s == 0:
-            await self._library.unload(call.model)
+            await self.library.unload(call.model)
             return web.json_response(call.only_done("unload"))
-        call.model = self._library.resolve(call.model)
+        call.model = self.library.resolve(call.model)
         if not call.requests:
-            await self._backend.load(call.model, call.keep_s)
+            await self.backend.load(call.model, call.keep_s)
             return web.json_response(call.only_done("load"))
-        return await answer(call, request, self._backend, self._access.scope_of(request))
+        return await call.run(request, self.backend, self.access.scope_of(request))
 
     async def _embed(self, kind: type[OllamaEmbed], request: web.Request) -> web.StreamResponse:
-        call = await self._bodies.read(request, kind)
-        name = self._library.resolve(call.model)
-        async with self._backend.use_encoder(name, "embedding", call.keep_s) as encoder:
+        call = await self.bodies.read(request, kind)
+        name = self.library.resolve(call.model)
+        async with self.backend.use_encoder(name, "embedding", call.keep_s) as encoder:
             return await call.reply(request, encoder)
 
     async def _tags(self, request: web.Request) -> web.Response:
-        return web.json_response({"models": list(map(as_tag, await self._library.cards()))})
+        return web.json_response({"models": list(map(as_tag, await self.library.cards()))})
 
     async def _show(self, request: web.Request) -> web.Response:
         body = await self._read_named(request)
-        return web.json_response(as_shown(await self._library.card(body.model_name())))
+        return web.json_response(as_shown(await self.library.card(body.model_name())))
 
     async def _running(self, request: web.Request) -> web.Response:
-        return web.json_response({"models": list(map(as_running, await self._library.loaded()))})
+        return web.json_response({"models": list(map(as_running, await self.library.loaded()))})
 
     async def _pull(self, request: web.Request) -> web.StreamResponse:
         """Pulls a model. If the client leaves the pull ends, and the next goes on from there."""
         body = await self._read_named(request)
         name = body.model_name()
         if body.stream is False:
-            await self._library.pull(name, lambda progress: None)
+            await self.library.pull(name, lambda progress: None)
             return web.json_response({"status": "success"})
         stream = Stream(JSON_LINES)
         latest: Json = {"status": "pulling manifest"}
@@ -100,17 +98,17 @@ class OllamaRoutes:
                 await has_news.wait()
 
         async with stream.opened(request, OllamaCall.error_body, lambda: latest):
-            await first_of(send_news(), self._library.pull(name, note))
+            await first_of(send_news(), self.library.pull(name, note))
             await stream.send({"status": "success"})
         return stream.response
 
     async def _delete(self, request: web.Request) -> web.Response:
         body = await self._read_named(request)
-        await self._library.delete(body.model_name())
+        await self.library.delete(body.model_name())
         return web.Response()
 
     async def _read_named(self, request: web.Request) -> Named:
-        return await self._bodies.read(request, partial(read_json, kind=Named))
+        return await self.bodies.read(request, partial(read_json, kind=Named))
 
 
 async def _version(request: web.Request) -> web.Response:

@@ -12,6 +12,7 @@ from sdcpd.api.dialects.common.blocks import Change, ContentBlock, changes, whol
 from sdcpd.api.dialects.common.bodies import TURN_CONTROLS, Refusals, read_json
 from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.reasoning import ReasoningObject
+from sdcpd.api.dialects.common.sampling import temperature_and_top_p
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, custom_input, parsed_arguments
 from sdcpd.api.dialects.openai.responses_body import ResponsesBody
 from sdcpd.api.streams import EVENTS, Stream
@@ -204,11 +205,8 @@ def _echoed_settings(body: ResponsesBody) -> Json:
 
 def _sampling_used(answer: Answer) -> Json:
     """Returns the sampling that an answer really has, which may be the operator's default."""
-    sampling = answer.job.sampling
     options = answer.job.logit_options or LogitOptions()
-    thousandths = {"temperature": sampling.temperature_milli, "top_p": sampling.top_p_milli}
-    return {
-        **{name: 1.0 if milli is None else milli / 1000 for name, milli in thousandths.items()},
+    return temperature_and_top_p(answer.job.sampling) | {
         "presence_penalty": options.presence_penalty,
         "frequency_penalty": options.frequency_penalty,
     }
