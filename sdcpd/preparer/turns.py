@@ -1,6 +1,5 @@
 """Turns a chat's messages into the turns that its template is given."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -8,7 +7,7 @@ from typing import Any
 
 from sdcpd.preparer.template_traits import TemplateTraits, template_call, with_reasoning
 from sdcpd.prompting.formats import DecodedCall, OutputFormat
-from sdcpd.prompting.request import ChatMessage, Json, ToolCall
+from sdcpd.prompting.request import ChatMessage, Json, ToolCall, json_object, write_json
 
 # Makes a copy of a JSON value in which no string can become a marker.
 Guard = Callable[[Any], Any]
@@ -80,20 +79,14 @@ class TurnWriter:
         return self._format.adjusted_turn(turn)
 
     def _call(self, call: ToolCall) -> DecodedCall:
-        try:
-            arguments = json.loads(call.arguments or "{}")
-        except (ValueError, RecursionError):
-            arguments = None
-        if not isinstance(arguments, dict):
+        if (arguments := json_object(call.arguments or "{}")) is None:
             # A call that was cut short stays in the history, and templates take only objects.
             arguments = {"raw_arguments": call.arguments}
         call_id = self._format.template_call_id(call.id)
         return DecodedCall(self._guard(call.name), self._guard(arguments), self._guard(call_id))
 
     def _describe(self, definitions: Sequence[Json]) -> str:
-        listing = "\n".join(
-            json.dumps(each["function"], ensure_ascii=False) for each in definitions
-        )
+        listing = "\n".join(write_json(each["function"]) for each in definitions)
         return (
             f"You have these tools:\n{listing}\n\n"
             "When a tool would help, call it by writing exactly this:\n"

@@ -1,7 +1,10 @@
 """The one request type that every API is translated into."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import structs
 
 from sdcpd.protocol.messages import FixedDraft, LogitOptions, Sampling
 
@@ -101,6 +104,21 @@ class GenerationRequest:
     is_from_ollama: bool = False
 
 
-def seed_of_choice(seed: int, index: int) -> int:
-    """Derives the seed of one of a prompt's choices. The first keeps the request's own."""
-    return (seed + index * _SEED_STRIDE) % (1 << 64)
+def sampling_of_choice(sampling: Sampling, index: int) -> Sampling:
+    """Gives one of a prompt's choices its own seed, if any. The first keeps the request's."""
+    if sampling.seed is None:
+        return sampling
+    return structs.replace(sampling, seed=(sampling.seed + index * _SEED_STRIDE) % (1 << 64))
+
+
+def write_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def json_object(text: str) -> Json | None:
+    """Decodes `text` if it is a whole JSON object, and otherwise returns None."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

@@ -1,10 +1,9 @@
 """A loaded model as the front end sees it: requests go in, and answers come out."""
 
 import contextlib
-import dataclasses
 from collections.abc import AsyncIterator, Sequence
-
-from msgspec.structs import replace
+from dataclasses import replace
+from itertools import groupby
 
 from sdcpd.api.answers.answer import Answer, Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
@@ -12,7 +11,7 @@ from sdcpd.api_errors import ApiError
 from sdcpd.prompting.formats import OutputParser
 from sdcpd.prompting.marks import StopFilter
 from sdcpd.prompting.prepared_request import PreparedRequest
-from sdcpd.prompting.request import GenerationRequest, seed_of_choice
+from sdcpd.prompting.request import GenerationRequest, sampling_of_choice
 from sdcpd.protocol.messages import Sampling
 from sdcpd.protocol.problems import Problem
 from sdcpd.router.contracts import Job
@@ -41,10 +40,9 @@ class ServedModel:
 
         Raises ApiError before yielding if a request is bad.
         """
-        groups = [
-            [self.preparer.with_defaults(choice) for choice in choices]
-            for choices in _choices_by_prompt(requests)
-        ]
+        # Neighbours that differ in their sampling alone are prepared only once.
+        alike = groupby(requests, lambda request: replace(request, sampling=Sampling()))
+        groups = [list(map(self.preparer.with_defaults, choices)) for _, choices in alike]
         prompts = [await self.preparer.prepare(choices[0]) for choices in groups]
         with contextlib.ExitStack() as stack:
             first_by_prompt: dict[tuple[int, ...], Generation] = {}
@@ -113,25 +111,9 @@ class ServedModel:
         profiles = []
         try:
             for index, answer in unfinished:
-                seed = None if changes.seed is None else seed_of_choice(changes.seed, index)
-                profiles.append(
-                    await answer.generation.change_sampling(replace(changes, seed=seed))
-                )
+                own = sampling_of_choice(changes, index)
+                profiles.append(await answer.generation.change_sampling(own))
         except Problem as problem:
             status = 503 if problem.code.is_temporary else 409
             raise ApiError(f"The sampling was not changed: {problem}.", status=status) from None
         return profiles[0]
-
-
-def _choices_by_prompt(requests: Sequence[GenerationRequest]) -> list[list[GenerationRequest]]:
-    """Groups neighbours that differ in their sampling alone, which are prepared only once."""
-    groups: list[list[GenerationRequest]] = []
-    for request in requests:
-        if (
-            groups
-            and dataclasses.replace(request, sampling=groups[-1][0].sampling) == groups[-1][0]
-        ):
-            groups[-1].append(request)
-        else:
-            groups.append([request])
-    return groups

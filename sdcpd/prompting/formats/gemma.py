@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sdcpd.prompting.formats.json_calls import write_json
 from sdcpd.prompting.formats.lark import LarkWriter
 from sdcpd.prompting.formats.literals import LiteralCalls, ObjectSyntax
 from sdcpd.prompting.formats.reasoning import GEMMA_THOUGHT
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.formats.values import Alternative, raw_string
+from sdcpd.prompting.request import write_json
 
 _OBJECT = ObjectSyntax("{", ":", "}")
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat, Start
-from sdcpd.prompting.formats.json_calls import arguments_rule, copy_object, write_json
+from sdcpd.prompting.formats.json_calls import arguments_rule, copy_object
 from sdcpd.prompting.formats.lark import LarkWriter, literal, one_of
 from sdcpd.prompting.formats.reasoning import ReasoningMarks
 from sdcpd.prompting.formats.stream import Kind, OutputStream, Parsing
-from sdcpd.prompting.request import Json
+from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas import Arguments
 
 _CHANNEL = "<|channel|>"

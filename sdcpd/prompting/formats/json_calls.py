@@ -1,20 +1,16 @@
 """Calls whose arguments are one JSON object: Hermes, Llama 3 and their kin."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat
 from sdcpd.prompting.formats.lark import LarkWriter, literal
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
+from sdcpd.prompting.request import write_json
 from sdcpd.prompting.schemas import Arguments
 
 BEFORE_NAME = '{"name": "'
 BEFORE_ARGUMENTS = '", "arguments": '
-
-
-def write_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def arguments_rule(lark: LarkWriter, arguments: Arguments) -> str:

@@ -6,12 +6,12 @@ reading it as text. And of several sets of ids that hold a token, it follows onl
 can come at the same place must be equal or have nothing in common.
 """
 
-import json
 from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 
 from sdcpd.prompting.formats.stream import MAX_LEADING_SPACE
 from sdcpd.prompting.marks import split_at_tokens
+from sdcpd.prompting.request import write_json
 from sdcpd.protocol.logit_processor import CompileGrammar, GrammarFailed
 
 ANY_TEXT = "/(?s:.*)/"
@@ -23,7 +23,7 @@ CHARACTERS_PER_TOKEN = 4
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""
+    return write_json(text) if text else ""
 
 
 def one_of(choices: Iterable[str]) -> str:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat
-from sdcpd.prompting.formats.json_calls import write_json
 from sdcpd.prompting.formats.lark import LarkWriter, literal, one_of, times
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.formats.values import JSON_WORDS, Alternative, alternatives_of, members_rule
-from sdcpd.prompting.request import Json
+from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas import Arguments, Signature, json_rule
 from sdcpd.prompting.schemas.normalising import split, standalone
 from sdcpd.prompting.schemas.signatures import signatures_of

@@ -5,15 +5,10 @@ import re
 from dataclasses import dataclass
 
 from sdcpd.prompting.formats.base import AnswerForm, DecodedCall
-from sdcpd.prompting.formats.json_calls import (
-    BEFORE_NAME,
-    JsonCalls,
-    arguments_rule,
-    copy_object,
-    write_json,
-)
+from sdcpd.prompting.formats.json_calls import BEFORE_NAME, JsonCalls, arguments_rule, copy_object
 from sdcpd.prompting.formats.lark import LarkWriter, literal
 from sdcpd.prompting.formats.stream import OutputEnded, OutputStream, Parsing
+from sdcpd.prompting.request import write_json
 from sdcpd.prompting.schemas import Arguments
 
 # Mistral's templates take no other ids than these.

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sdcpd.prompting.formats.json_calls import write_json
 from sdcpd.prompting.formats.lark import LarkWriter, literal, one_of, times
 from sdcpd.prompting.formats.literals import LiteralCalls, ObjectSyntax
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.formats.values import Alternative
+from sdcpd.prompting.request import write_json
 
 _QUOTES = "\"'"
 # Python's escapes that JSON lacks, with the number of hexadecimal digits that each takes.

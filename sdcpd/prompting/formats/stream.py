@@ -1,13 +1,13 @@
 """A model's output as its parsers see it: text that may not all have arrived yet."""
 
 import codecs
-import json
 import re
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 from sdcpd.prompting.marks import split_at_mark, split_at_tokens, stop_stand_in
+from sdcpd.prompting.request import write_json
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class OutputStream:
 
     def emit_in_string(self, text: str) -> None:
         """Adds raw text to a JSON string of the arguments that has been opened."""
-        self.emit_json(json.dumps(self.printed(text), ensure_ascii=False)[1:-1])
+        self.emit_json(write_json(self.printed(text))[1:-1])
 
     def _encoded(self, mark: str) -> str:
         if mark not in self._encoded_marks:

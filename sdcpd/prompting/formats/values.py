@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sdcpd.prompting.formats.json_calls import write_json
 from sdcpd.prompting.formats.lark import ANY_TEXT, LarkWriter, one_of, times
-from sdcpd.prompting.request import Json
+from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas import Signature, any_order, types_of
 from sdcpd.prompting.schemas.normalising import definition_name, split, standalone
 

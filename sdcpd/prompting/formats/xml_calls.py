@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from sdcpd.prompting.formats.base import OTHER_ARGUMENTS, AnswerForm, DecodedCall, OutputFormat
-from sdcpd.prompting.formats.json_calls import copy_rest_of_string, write_json
+from sdcpd.prompting.formats.json_calls import copy_rest_of_string
 from sdcpd.prompting.formats.lark import ANY_TEXT, LarkWriter, literal, one_of
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.formats.values import (
@@ -20,7 +20,7 @@ from sdcpd.prompting.formats.values import (
     members_rule,
     raw_string,
 )
-from sdcpd.prompting.request import Json
+from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas import Arguments, types_of, value_rules
 from sdcpd.prompting.schemas.normalising import TYPES
 

@@ -8,7 +8,7 @@ arguments of tools we therefore write the rules for objects ourselves, and leave
 import json
 from collections.abc import Sequence
 
-from sdcpd.prompting.request import Json
+from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas.normalising import all_parts, definition_name, split, standalone
 from sdcpd.prompting.schemas.signatures import Signature, signatures_of, types_of
 
@@ -101,10 +101,7 @@ class ObjectRules:
         return f"{self._name}_v{self._num_names}"
 
     def _object(self, signature: Signature, depth: int) -> str:
-        keys = {
-            key: json.dumps(json.dumps(key, ensure_ascii=False), ensure_ascii=False)
-            for key in signature.members
-        }
+        keys = {key: write_json(write_json(key)) for key in signature.members}
         members = [
             (f"{keys[key]} {_COLON} {self._value(schema, depth)}", key in signature.required)
             for key, schema in signature.members.items()

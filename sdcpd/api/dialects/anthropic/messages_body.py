@@ -1,6 +1,5 @@
 """The body of a request to /v1/messages."""
 
-import json
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -13,7 +12,15 @@ from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolChoice, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
+from sdcpd.prompting.request import (
+    Chat,
+    ChatMessage,
+    GenerationRequest,
+    Json,
+    Tool,
+    ToolCall,
+    write_json,
+)
 
 
 class _Message(Struct):
@@ -30,7 +37,7 @@ class _Message(Struct):
         if not own:
             return
         calls = tuple(
-            ToolCall(use.id or "", use.name or "", json.dumps(use.input or {}, ensure_ascii=False))
+            ToolCall(use.id or "", use.name or "", write_json(use.input or {}))
             for use in own
             if use.type == "tool_use"
         )
@@ -96,7 +103,7 @@ class MessagesBody(CommonFields, kw_only=True):
         schema = schema_in(output.format or self.output_format, "output_config")
         # A limit of 0 only warms the cache. A session makes at least one token, which is not sent.
         limit = 1 if self.max_tokens == 0 else self.limit("max_tokens")
-        return self.request(chat, limit, self.stop_sequences or (), schema)
+        return self.request(chat, limit, self.stop_sequences, schema)
 
     def _toolbox(self, dropped: list[str]) -> Toolbox:
         toolbox = Toolbox()

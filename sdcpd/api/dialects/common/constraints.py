@@ -1,6 +1,5 @@
 """The fields that say what form an answer's text must have: a schema or a grammar."""
 
-import json
 import re
 from dataclasses import replace
 from typing import Annotated
@@ -9,7 +8,7 @@ from msgspec import Meta, Struct
 
 from sdcpd.api.dialects.common.reasoning import ReasoningFields
 from sdcpd.api_errors import ApiError, unsupported
-from sdcpd.prompting.request import GenerationRequest, Json
+from sdcpd.prompting.request import GenerationRequest, Json, json_object, write_json
 
 MAX_GRAMMAR_LENGTH = 1 << 20
 MAX_OPTIONS = 10_000
@@ -59,7 +58,7 @@ class ConstraintFields(ReasoningFields, kw_only=True):
         for regex in filter(None, (given.regex, self.guided_regex)):
             stated.append(replace(request, grammar=f"start: {_lark_regex(regex)}"))
         for options in filter(None, (given.choice, self.guided_choice)):
-            literals = (json.dumps(option, ensure_ascii=False) for option in options)
+            literals = map(write_json, options)
             # As one terminal, thousands of options cost the parser no more than one.
             stated.append(replace(request, grammar=f"start: OPTION\nOPTION: {'|'.join(literals)}"))
         if len(stated) > 1:
@@ -70,11 +69,7 @@ class ConstraintFields(ReasoningFields, kw_only=True):
 def _parsed(schema: Json | str | None, param: str) -> Json | None:
     if not isinstance(schema, str):
         return schema
-    try:
-        parsed = json.loads(schema)
-    except (ValueError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
+    if (parsed := json_object(schema)) is None:
         raise ApiError(f"The schema in `{param}` is not a JSON object.", param)
     return parsed
 

@@ -1,6 +1,5 @@
 """The fields that all the generating routes share, and the request that they make."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -40,16 +39,21 @@ class CommonFields(ConstraintFields, kw_only=True):
     cache_prompt: bool | None = None
 
     def request(
-        self, prompt: Prompt, max_tokens: int | None, stops: Iterable[str], schema: Json | None
+        self,
+        prompt: Prompt,
+        max_tokens: int | None,
+        stops: str | list[str] | None = None,
+        schema: Json | None = None,
+        top_logprobs: int | None = None,
     ) -> GenerationRequest:
         options = self._stated_options()
         request = GenerationRequest(
             self.with_reasoning(prompt) if isinstance(prompt, Chat) else prompt,
             self.profile(),
-            LogitOptions(bias=self._bias(), **options),
+            LogitOptions(bias=self._bias(), top_logprobs=top_logprobs, **options),
             stated_options=frozenset(options),
             max_tokens=max_tokens,
-            stop_strings=tuple(filter(None, stops)),
+            stop_strings=tuple(filter(None, [stops] if isinstance(stops, str) else stops or ())),
             ignores_end=bool(self.ignore_eos),
             speculative=self.speculative is not False,
             fixed_draft=self.fixed_draft,

@@ -1,6 +1,5 @@
 """The tools of a request. The model sees each as a plain function, whatever its kind in the API."""
 
-import json
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.request import Chat, Json, Tool
+from sdcpd.prompting.request import Chat, Json, Tool, json_object, write_json
 
 MAX_TOOLS = 512
 # The namespace of tools that have none.
@@ -47,7 +46,7 @@ class ToolFields(Struct, kw_only=True, omit_defaults=True):
 
 
 def custom_arguments(text: str) -> str:
-    return json.dumps({"input": text}, ensure_ascii=False)
+    return write_json({"input": text})
 
 
 def custom_input(arguments: str) -> str:
@@ -56,11 +55,7 @@ def custom_input(arguments: str) -> str:
 
 def parsed_arguments(arguments: str) -> Json:
     """Decodes a call's arguments. They are empty if it is unfinished or was cut short."""
-    try:
-        parsed = json.loads(arguments)
-    except (ValueError, RecursionError):
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+    return json_object(arguments) or {}
 
 
 @dataclass(frozen=True)
@@ -115,7 +110,7 @@ class Toolbox:
             return f"Found the tool {name}."
         tool = self._offered[name] = replace(self._deferred.pop(name), is_listed=False)
         definition = {"name": name, "description": tool.description, "parameters": tool.parameters}
-        return f"You can now call this tool:\n{json.dumps(definition, ensure_ascii=False)}"
+        return f"You can now call this tool:\n{write_json(definition)}"
 
     def offered_in(self, chat: Chat, choice: ToolChoice, may_call_several: bool) -> Chat:
         """Returns `chat` with the tools and the choice. Raises ApiError if they do not agree."""

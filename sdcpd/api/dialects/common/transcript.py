@@ -1,6 +1,5 @@
 """Turns the messages of any API, whose content comes in typed parts, into plain text."""
 
-import json
 import re
 from collections.abc import Sequence
 
@@ -8,7 +7,7 @@ from msgspec import Struct
 
 from sdcpd.api.dialects.common.tools import Toolbox
 from sdcpd.api_errors import unsupported
-from sdcpd.prompting.request import ChatMessage, Json
+from sdcpd.prompting.request import ChatMessage, Json, write_json
 
 MAX_MESSAGES = 10_000
 
@@ -71,7 +70,7 @@ class ChatTranscript:
         if content is None or isinstance(content, str):
             return content or ""
         if isinstance(content, dict):
-            return json.dumps(content, ensure_ascii=False)
+            return write_json(content)
         texts = [self._text_of_part(part) for part in content if part.type not in _REASONING_TYPES]
         return "\n".join(texts)
 

@@ -90,9 +90,8 @@ class NativeCompletion(ApiCall):
         # Plug-ins ask for no tokens, to have their context cached before the user types.
         self._only_warms_cache = limit == 0
         max_tokens = None if limit is None or limit < 0 else max(1, limit)
-        stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
         self.model = body.model
-        self.requests = [body.request(body.read_prompt(), max_tokens, stops, None)]
+        self.requests = [body.request(body.read_prompt(), max_tokens, body.stop)]
         self.dropped = []
         self.is_streamed = bool(body.stream)
         self._limits = LineLimits(body.n_indent or 0, (body.t_max_predict_ms or 0) / 1000)

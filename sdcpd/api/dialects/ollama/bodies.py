@@ -1,12 +1,11 @@
 """The bodies of Ollama's requests."""
 
-import json
 import math
 import re
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from sdcpd.api.dialects.common.bodies import checked, refuse_unsupported
 from sdcpd.api.dialects.common.fields import CommonFields, StopStrings
@@ -24,6 +23,7 @@ from sdcpd.prompting.request import (
     Json,
     Prompt,
     ToolCall,
+    write_json,
 )
 
 # The units of Go's durations, in seconds. "ms" comes before "m" so that it is matched whole.
@@ -86,16 +86,12 @@ class GeneratingBody(Named, kw_only=True):
         options.think = self.think
         if options.seed == -1:  # Ollama's word for none
             options.seed = None
-        schema = {"type": "object"} if self.format == "json" else self.format
-        request = options.request(
-            prompt,
-            max(0, options.num_predict or 0) or None,
-            options.stop or (),
-            schema if isinstance(schema, dict) else None,
-        )
+        named = {"type": "object"} if self.format == "json" else None
+        schema = self.format if isinstance(self.format, dict) else named
+        max_tokens = max(0, options.num_predict or 0) or None
         alternatives = (self.top_logprobs or 0) if self.logprobs else None
-        logit_options = structs.replace(request.logit_options, top_logprobs=alternatives)
-        return replace(request, logit_options=logit_options, is_from_ollama=True)
+        request = options.request(prompt, max_tokens, options.stop, schema, alternatives)
+        return replace(request, is_from_ollama=True)
 
 
 class GenerateBody(GeneratingBody, kw_only=True):
@@ -154,7 +150,7 @@ class _Calls:
         self._unanswered = []
         for call in message.tool_calls or ():
             self._count += 1
-            arguments = json.dumps(call.function.arguments or {}, ensure_ascii=False)
+            arguments = write_json(call.function.arguments or {})
             call_id = call.id or f"call_{self._count}"
             self._unanswered.append(ToolCall(call_id, call.function.name, arguments))
         return tuple(self._unanswered)

@@ -11,7 +11,7 @@ from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.tools import parsed_arguments
 from sdcpd.api.dialects.ollama.bodies import ChatBody, GenerateBody, GeneratingBody
-from sdcpd.api.dialects.openai.chat import logprobs_in
+from sdcpd.api.dialects.openai.chat import logprobs_in, present
 from sdcpd.api.streams import JSON_LINES, EarlyStream, Stream, as_line
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.formats import Piece
@@ -80,7 +80,7 @@ class OllamaCall(ApiCall):
     def _of_step(self, answer: Answer, step: Step, calls: list[Json]) -> Json:
         text, thinking = joined(step.pieces, "text"), joined(step.pieces, "reasoning")
         logprobs = logprobs_in(answer, step)
-        return self._piece() | self.content(text, thinking, calls) | _present(logprobs=logprobs)
+        return self._piece() | self.content(text, thinking, calls) | present(logprobs=logprobs)
 
     def _totals(self, answer: Answer, load_ns: int) -> Json:
         timings = answer.timings()
@@ -104,14 +104,14 @@ class OllamaChat(OllamaCall):
 
     def content(self, text: str, thinking: str, calls: list[Json]) -> Json:
         message = {"role": "assistant", "content": text}
-        return {"message": message | _present(thinking=thinking, tool_calls=calls)}
+        return {"message": message | present(thinking=thinking, tool_calls=calls)}
 
 
 class OllamaGenerate(OllamaCall):
     body_type = GenerateBody
 
     def content(self, text: str, thinking: str, calls: list[Json]) -> Json:
-        return {"response": text} | _present(thinking=thinking)
+        return {"response": text} | present(thinking=thinking)
 
 
 def _whole_calls(pieces: list[Piece], answer: Answer) -> list[Json]:
@@ -130,7 +130,3 @@ def _whole_calls(pieces: list[Piece], answer: Answer) -> list[Json]:
         }
         for index, call in enumerate(calls)
     ]
-
-
-def _present(**members: object) -> Json:
-    return {name: value for name, value in members.items() if value}

@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
@@ -14,7 +13,7 @@ from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api.dialects.openai.choices import Alternatives, ChoiceFields, Choices
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.request import Chat, ChatMessage, Json, ToolCall
+from sdcpd.prompting.request import Chat, ChatMessage, Json, ToolCall, write_json
 
 
 class _Called(Struct):
@@ -32,7 +31,7 @@ class _ToolCall(Struct):
         if self.function:
             arguments = self.function.arguments
             if not isinstance(arguments, str):
-                arguments = json.dumps(arguments or {}, ensure_ascii=False)
+                arguments = write_json(arguments or {})
             return ToolCall(self.id or "", self.function.name, arguments)
         if self.custom:
             arguments = tools.custom_arguments(self.custom.input or "")
@@ -150,8 +149,8 @@ class ChatCompletion(Choices):
             "refusal": None,
             "annotations": [],
         }
-        extras = {"reasoning_content": joined(step.pieces, "reasoning"), "tool_calls": calls}
-        return {"message": message | _present(extras), "logprobs": self._logprobs(answer, step)}
+        extras = present(reasoning_content=joined(step.pieces, "reasoning"), tool_calls=calls)
+        return {"message": message | extras, "logprobs": self._logprobs(answer, step)}
 
     def _call(self, call: ToolCall) -> Json:
         if call.name in self._custom_names:
@@ -162,12 +161,10 @@ class ChatCompletion(Choices):
 
     def chunk(self, index: int, answer: Answer, step: Step) -> Json:
         progress = self._progress[index]
-        delta = _present(
-            {
-                "content": joined(step.pieces, "text"),
-                "reasoning_content": joined(step.pieces, "reasoning"),
-                "tool_calls": self._call_deltas(progress, step, bool(answer.finish_reason)),
-            }
+        delta = present(
+            content=joined(step.pieces, "text"),
+            reasoning_content=joined(step.pieces, "reasoning"),
+            tool_calls=self._call_deltas(progress, step, bool(answer.finish_reason)),
         )
         if not progress.has_role:
             progress.has_role = True
@@ -218,5 +215,5 @@ def logprobs_in(answer: Answer, step: Step) -> list[Json]:
     ]
 
 
-def _present(members: Json) -> Json:
+def present(**members: object) -> Json:
     return {name: value for name, value in members.items() if value}

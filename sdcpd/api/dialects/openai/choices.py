@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 from aiohttp import web
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct
 
 from sdcpd import __version__
 from sdcpd.api.answers.answer import Answer, Step, joined
@@ -17,7 +17,7 @@ from sdcpd.api.dialects.common.constraints import schema_in
 from sdcpd.api.dialects.common.fields import CommonFields, Limit, StopString, StopStrings
 from sdcpd.api.streams import EVENTS, Stream
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.request import GenerationRequest, Json, Prompt, seed_of_choice
+from sdcpd.prompting.request import GenerationRequest, Json, Prompt, sampling_of_choice
 
 MAX_CHOICES = 32
 
@@ -62,22 +62,11 @@ class ChoiceFields(CommonFields, kw_only=True):
             raise ApiError("`best_of` is not supported unless it equals `n`.", "best_of")
         limits = ("max_completion_tokens", "max_tokens", "n_predict")
         limit_name = next((name for name in limits if getattr(self, name) is not None), limits[0])
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         schema = schema_in(self.response_format, "response_format")
-        first = self.request(prompt, self.limit(limit_name), stops, schema)
-        first = replace(
-            first,
-            logit_options=structs.replace(first.logit_options, top_logprobs=top_logprobs),
-            prediction=self.prediction.text() if self.prediction else "",
-        )
-        return [_with_seed_of_choice(first, index) for index in range(self.n or 1)]
-
-
-def _with_seed_of_choice(request: GenerationRequest, index: int) -> GenerationRequest:
-    if request.sampling.seed is None:
-        return request
-    seed = seed_of_choice(request.sampling.seed, index)
-    return replace(request, sampling=structs.replace(request.sampling, seed=seed))
+        first = self.request(prompt, self.limit(limit_name), self.stop, schema, top_logprobs)
+        first = replace(first, prediction=self.prediction.text() if self.prediction else "")
+        samplings = (sampling_of_choice(first.sampling, index) for index in range(self.n or 1))
+        return [replace(first, sampling=sampling) for sampling in samplings]
 
 
 class Choices(ApiCall):
@@ -101,9 +90,9 @@ class Choices(ApiCall):
         self._streams_origins = bool(body.token_origins)
         self._choices_per_prompt = body.n or 1
 
-    @abstractmethod
     def whole(self, index: int, answer: Answer, step: Step) -> Json:
         """Returns the members of a finished choice that hold its content."""
+        return self.chunk(index, answer, step)
 
     @abstractmethod
     def chunk(self, index: int, answer: Answer, step: Step) -> Json:

@@ -50,9 +50,6 @@ class TextCompletion(Choices):
         self._to_echo = set(range(len(self.requests)) if body.echo else ())
         self._offsets: Counter[int] = Counter()
 
-    def whole(self, index: int, answer: Answer, step: Step) -> Json:
-        return self.chunk(index, answer, step)
-
     def chunk(self, index: int, answer: Answer, step: Step) -> Json:
         text = joined(step.pieces, "text")
         if index in self._to_echo:

@@ -14,9 +14,20 @@ from sdcpd.api.dialects.common.fields import CommonFields, Limit
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api_errors import ApiError, unsupported
-from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
+from sdcpd.prompting.request import (
+    Chat,
+    ChatMessage,
+    GenerationRequest,
+    Json,
+    Tool,
+    ToolCall,
+    write_json,
+)
 
 _LOGPROBS = "message.output_text.logprobs"
+_CALLS = [f"{kind}_call" for kind in ("function", "custom_tool", *client_tools.OPENAI)]
+_CALL_ITEMS = (*_CALLS, "tool_search_call")
+_RESULT_ITEMS = (*(f"{call}_output" for call in _CALLS), "tool_search_output")
 # What OpenAI's servers did in an earlier turn. The answers that came of it are items of their own.
 _HOSTED_ITEMS = (
     *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
@@ -112,7 +123,7 @@ class _Item(Struct):
                 # The API adds members that the model did not write.
                 known = tool.parameters["properties"]
                 given = {k: v for k, v in given.items() if k in known and v is not None}
-            arguments = json.dumps(given, ensure_ascii=False)
+            arguments = write_json(given)
         name = ClientName(self.name or kind, namespace=self.namespace).for_model
         return ToolCall(self.call_id or "", name, arguments)
 
@@ -146,26 +157,11 @@ class _Reader:
                 return ChatMessage(role, text_of(item.content))
             case "reasoning":
                 return ChatMessage("assistant", "", reasoning=text_of(item.content or item.summary))
-            case (
-                "function_call"
-                | "custom_tool_call"
-                | "local_shell_call"
-                | "shell_call"
-                | "apply_patch_call"
-                | "tool_search_call"
-            ):
+            case kind if kind in _CALL_ITEMS:
                 return ChatMessage("assistant", "", (item.call(),))
-            case (
-                "function_call_output"
-                | "custom_tool_call_output"
-                | "local_shell_call_output"
-                | "shell_call_output"
-                | "apply_patch_call_output"
-                | "tool_search_output"
-            ):
-                return ChatMessage(
-                    "tool", self._result(item), call_id=item.call_id or item.id or ""
-                )
+            case kind if kind in _RESULT_ITEMS:
+                call_id = item.call_id or item.id or ""
+                return ChatMessage("tool", self._result(item), call_id=call_id)
             case "additional_tools":
                 return None
             case "item_reference" | None if item.id:
@@ -242,7 +238,7 @@ class ResponsesBody(CommonFields, kw_only=True):
         choice = tools.openai_tool_choice(self.tool_choice)
         chat = toolbox.offered_in(chat, choice, self.parallel_tool_calls is not False)
         schema = schema_in(self.format, "text")
-        return self.request(chat, self.limit("max_output_tokens"), (), schema)
+        return self.request(chat, self.limit("max_output_tokens"), schema=schema)
 
     def _items(self) -> list[_Item]:
         items = [_Item(role="system", content=self.instructions)] if self.instructions else []
