@@ -13,7 +13,7 @@ from sdcpd.prompting.formats.values import JSON_WORDS, Alternative, alternatives
 from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas import Arguments, Signature, json_rule
 from sdcpd.prompting.schemas.normalising import split, standalone
-from sdcpd.prompting.schemas.signatures import signatures_of
+from sdcpd.prompting.schemas.signatures import standalone_signatures
 from sdcpd.protocol.logit_processor import GrammarFailed
 
 # Schemas that refer to one another can combine without end. Past this many, any value is allowed.
@@ -178,25 +178,14 @@ class _ValueRules:
             elif kind == "array":
                 yield self._list(alternative)
             elif kind == "object":
-                yield from self._objects(alternative)
+                for signature in standalone_signatures(alternative.narrowed_to(kind)):
+                    yield self.object(signature, self._format.object_syntax)
             elif kind == "null":
                 yield self._format.choice_rule(self._lark, None)
             elif kind == "boolean":
                 yield from (self._format.choice_rule(self._lark, each) for each in (True, False))
             else:
                 yield self._lark.rule(json_rule(alternative.narrowed_to(kind)))
-
-    def _objects(self, alternative: Alternative) -> Iterator[str]:
-        body, definitions = split(alternative.narrowed_to("object"))
-        for signature in signatures_of(body, definitions):
-            members = {
-                key: standalone(each, definitions) for key, each in signature.members.items()
-            }
-            others = signature.others
-            if others is not None:
-                others = standalone(others, definitions)
-            whole = Signature(members, signature.required, others, signature.is_exact)
-            yield self.object(whole, self._format.object_syntax)
 
     def _list(self, alternative: Alternative) -> str:
         least, most = alternative.bounds("Items")

@@ -1,5 +1,6 @@
 """What a schema allows of one value, for formats that do not spell their values in JSON."""
 
+import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 from sdcpd.prompting.formats.lark import ANY_TEXT, LarkWriter, one_of, times
 from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas import Signature, any_order, types_of
-from sdcpd.prompting.schemas.normalising import definition_name, split, standalone
+from sdcpd.prompting.schemas.normalising import split, standalone
+from sdcpd.prompting.schemas.signatures import BRANCHING_KEYWORDS, ways_to_fit
 
 # Templates are written in Jinja, so many of them print these values as Python does.
 JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -16,7 +18,6 @@ MAX_ALTERNATIVES = 1024
 # How many references and branches are followed, in all, for one value.
 MAX_STEPS = 4096
 
-_BRANCHING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
 _LARK_ESCAPES = {"/": r"\/", "\n": r"\n"}
 # An escape, a class of characters, or any one character.
 _PATTERN_PART = re.compile(r"\\.|\[(?:\\.|[^]\\])*]|.", re.DOTALL)
@@ -66,36 +67,15 @@ class Alternative:
         return least, min(map(int, self.stated(f"max{of}")), default=None)
 
 
-class _TooManyBranches(Exception):
-    pass
-
-
 def alternatives_of(lark: LarkWriter, schema: Json) -> list[Alternative]:
     """Returns the ways to fit a schema that stands alone."""
+
+    def own_ways(part: Json) -> list[list[Json]]:
+        return [[{key: part[key] for key in part if key not in BRANCHING_KEYWORDS}]]
+
     body, definitions = split(schema)
-    steps = iter(range(MAX_STEPS))
-
-    def ways_to_fit(part: Any) -> list[list[Json]]:
-        if next(steps, None) is None:
-            raise _TooManyBranches
-        if not isinstance(part, dict):
-            return [] if part is False else [[]]
-        demands = [ways_to_fit(each) for each in part.get("allOf", ())]
-        if "$ref" in part:
-            demands.append(ways_to_fit(definitions.get(definition_name(part) or "")))
-        for keyword in ("anyOf", "oneOf"):
-            if keyword in part:
-                demands.append([way for each in part[keyword] for way in ways_to_fit(each)])
-        ways = [[{key: part[key] for key in part if key not in _BRANCHING_KEYWORDS}]]
-        for choices in demands:
-            if len(ways) * len(choices) > MAX_ALTERNATIVES:
-                raise _TooManyBranches
-            ways = [way + choice for way in ways for choice in choices]
-        return ways
-
-    try:
-        ways = ways_to_fit(body)
-    except (_TooManyBranches, RecursionError):
+    ways = ways_to_fit(body, definitions, own_ways, operator.add, MAX_ALTERNATIVES, MAX_STEPS)
+    if ways is None:
         lark.omissions.append("a value has too many branches")
         ways = [[]]
     return [Alternative(parts, definitions) for parts in ways]

@@ -3,14 +3,19 @@
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Json, Tool
 from sdcpd.prompting.schemas.loosening import Loosener
-from sdcpd.prompting.schemas.normalising import all_parts, normalised, split, standalone
+from sdcpd.prompting.schemas.normalising import all_parts, normalised, split
 from sdcpd.prompting.schemas.rules import ObjectRules, json_rule, optional_members, value_rules
-from sdcpd.prompting.schemas.signatures import ANY_OBJECT, Signature, signatures_of, types_of
+from sdcpd.prompting.schemas.signatures import (
+    ANY_OBJECT,
+    Signature,
+    standalone_signatures,
+    types_of,
+)
 from sdcpd.prompting.schemas.unions import with_plain_unions
 from sdcpd.protocol.logit_processor import CompileGrammar, GrammarFailed
 
@@ -107,24 +112,13 @@ def arguments_of(tool: Tool, compile_grammar: CompileGrammar) -> Arguments:
         changed = ", ".join(sorted(loosener.changed_keywords)) or "a part that is no schema"
         log.info("%s was loosened, since this cannot be enforced: %s", subject, changed)
 
-    signatures = tuple(_standalone_signatures(schema))
+    signatures = tuple(standalone_signatures(schema))
     arguments = Arguments(schema, signatures)
     if trials.compiles(["start: arguments", *arguments.json_rules("arguments")]):
         return arguments
     # `%json` passes over a member or a branch that no value fits, but a rule for one is an error.
     possible = tuple(_without_impossible_parts(signatures, trials))
     return Arguments(schema, possible or (ANY_OBJECT,))
-
-
-def _standalone_signatures(schema: Json) -> Iterator[Signature]:
-    body, definitions = split(schema)
-    for signature in signatures_of(body, definitions):
-        others = signature.others
-        yield replace(
-            signature,
-            members={key: standalone(part, definitions) for key, part in signature.members.items()},
-            others=None if others is None else standalone(others, definitions),
-        )
 
 
 def _without_impossible_parts(
@@ -148,7 +142,7 @@ def _without_impossible_parts(
 def member_types(tool: Tool) -> dict[str, frozenset[str]]:
     """Returns the JSON types that each of a tool's listed arguments may have, without compiling."""
     types: dict[str, frozenset[str]] = {}
-    for signature in _standalone_signatures(_object_schema(tool)):
+    for signature in standalone_signatures(_object_schema(tool)):
         for name, schema in signature.members.items():
             types[name] = types.get(name, frozenset()) | types_of(schema)
     return types

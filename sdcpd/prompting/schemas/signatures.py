@@ -1,16 +1,18 @@
 """An object's schema seen as a function's signature: named members, some of them required."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from sdcpd.prompting.request import Json
-from sdcpd.prompting.schemas.normalising import TYPES, Schema, definition_name, split
+from sdcpd.prompting.schemas.normalising import TYPES, Schema, definition_name, split, standalone
 
 MAX_SIGNATURES = 64
 # How many references and branches are followed, in all, to find an object's members.
 MAX_STEPS = 1000
 
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-_BRANCHING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
+BRANCHING_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 _TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
@@ -20,6 +22,8 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -81,10 +85,6 @@ class _Form:
         )
 
 
-class _TooManyForms(Exception):
-    pass
-
-
 def _all_of(schemas: list[Schema]) -> Schema:
     if any(schema in (False, {"allOf": [False]}) for schema in schemas):
         return False
@@ -98,49 +98,77 @@ def _listed(value: object) -> list[Schema]:
     return value if isinstance(value, list) else []
 
 
-def _own_form(schema: Json) -> _Form:
-    """Returns what `schema` says itself, apart from its references and branches."""
+def _own_forms(schema: Json) -> list[_Form]:
+    """Returns what `schema` says itself of an object, apart from its references and branches."""
+    if "object" not in _stated_types(schema):
+        return []
     members = schema.get("properties")
     form = _Form(
         members if isinstance(members, dict) else {},
         frozenset(name for name in _listed(schema.get("required")) if isinstance(name, str)),
         schema.get("additionalProperties"),
         lists_members=isinstance(members, dict),
-        is_exact=schema.keys() <= _OBJECT_KEYWORDS | _BRANCHING_KEYWORDS,
+        is_exact=schema.keys() <= _OBJECT_KEYWORDS | BRANCHING_KEYWORDS,
     )
-    return replace(form, others={}) if "patternProperties" in schema else form
+    return [replace(form, others={}) if "patternProperties" in schema else form]
+
+
+def ways_to_fit(
+    schema: Json,
+    definitions: Json,
+    own_ways: Callable[[Json], list[T]],
+    combined: Callable[[T, T], T],
+    max_ways: int,
+    max_steps: int,
+) -> list[T] | None:
+    """Multiplies out a schema's references and branches. Returns None if there are too many.
+
+    `own_ways` reads what a part says itself, and `combined` makes the way that fits two others.
+    """
+    steps = iter(range(max_steps))
+
+    def ways_of(part: Schema) -> list[T]:
+        if next(steps, None) is None:
+            raise OverflowError
+        if not isinstance(part, dict):
+            return [] if part is False else own_ways({})
+        if not (ways := own_ways(part)):
+            return []
+        # A value must fit one way out of each of these lists.
+        demands = [ways_of(each) for each in _listed(part.get("allOf"))]
+        if "$ref" in part:
+            demands.append(ways_of(definitions.get(definition_name(part) or "")))
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in part:
+                demands.append([way for each in _listed(part[keyword]) for way in ways_of(each)])
+        for choices in demands:
+            if len(ways) * len(choices) > max_ways:
+                raise OverflowError
+            ways = [combined(way, choice) for way in ways for choice in choices]
+        return ways
+
+    try:
+        return ways_of(schema)
+    except (OverflowError, RecursionError):
+        return None
 
 
 def signatures_of(schema: Json, definitions: Json) -> list[Signature]:
     """Returns a signature for each branch of `anyOf` and `oneOf` that an object can take."""
-    steps = iter(range(MAX_STEPS))
+    forms = ways_to_fit(schema, definitions, _own_forms, _Form.combined, MAX_SIGNATURES, MAX_STEPS)
+    return list(filter(None, map(_Form.signature, forms or ()))) or [ANY_OBJECT]
 
-    def forms_of(part: Schema) -> list[_Form]:
-        if next(steps, None) is None:
-            raise _TooManyForms
-        if not isinstance(part, dict):
-            return [] if part is False else [_Form({})]
-        if "object" not in _stated_types(part):
-            return []
-        # An object must fit one form out of each of these lists.
-        demands = [forms_of(each) for each in _listed(part.get("allOf"))]
-        if "$ref" in part:
-            demands.append(forms_of(definitions.get(definition_name(part) or "")))
-        for keyword in ("anyOf", "oneOf"):
-            if keyword in part:
-                demands.append([form for each in _listed(part[keyword]) for form in forms_of(each)])
-        forms = [_own_form(part)]
-        for choices in demands:
-            if len(forms) * len(choices) > MAX_SIGNATURES:
-                raise _TooManyForms
-            forms = [form.combined(choice) for form in forms for choice in choices]
-        return forms
 
-    try:
-        found = [form.signature() for form in forms_of(schema)]
-    except (_TooManyForms, RecursionError):
-        return [ANY_OBJECT]
-    return [signature for signature in found if signature is not None] or [ANY_OBJECT]
+def standalone_signatures(schema: Json) -> Iterator[Signature]:
+    """Yields a whole schema's signatures, each member with the definitions that it needs."""
+    body, definitions = split(schema)
+    for signature in signatures_of(body, definitions):
+        others = signature.others
+        yield replace(
+            signature,
+            members={key: standalone(part, definitions) for key, part in signature.members.items()},
+            others=None if others is None else standalone(others, definitions),
+        )
 
 
 def _stated_types(schema: Json) -> frozenset[str]:
