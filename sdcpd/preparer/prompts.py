@@ -135,8 +135,8 @@ class PromptEncoder:
         Raises ApiError for a schema that cannot be enforced.
         """
         controls = [marker.token for marker in self._tokenizer.markers.values()]
-        writer = GrammarWriter(controls, self._tokenizer.end_tokens, compile_grammar)
-        return writer.write(request, spec)
+        writer = GrammarWriter(spec, controls, self._tokenizer.end_tokens, compile_grammar)
+        return writer.write(request)
 
     def checked(self, tokens: tuple[int, ...], param: str) -> list[int]:
         """Returns `tokens` if all are in the vocabulary, and otherwise raises ApiError."""

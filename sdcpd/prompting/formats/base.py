@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, fields, replace
+from dataclasses import astuple, dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Self
 
@@ -89,9 +89,8 @@ class OutputFormat(ABC):
 
     def marks(self) -> Iterator[str]:
         """Yields every text in which the format may have a special token."""
-        for each in fields(self):
-            value = getattr(self, each.name)
-            if isinstance(value, str) and each.name != "name":
+        for key, value in vars(self).items():
+            if isinstance(value, str) and key != "name":
                 yield value
         if self.reasoning:
             yield from astuple(self.reasoning)
@@ -117,8 +116,7 @@ class OutputFormat(ABC):
 
         Returns None if the template writes them in any other way.
         """
-        values = {each.name: getattr(self, each.name) for each in fields(self)}
-        elastic = {key: text for key, text in values.items() if "\n" in str(text)}
+        elastic = {key: text for key, text in vars(self).items() if "\n" in str(text)}
         elastic.pop("signs", None)
         slots: dict[str, Any] = {key: f"\0{key}\0" for key in elastic}
         parts = replace(self, **slots).write_calls(calls).split("\0")
