@@ -12,9 +12,10 @@ from sdcpd.preparer.markers import Flag, MarkerGuard
 from sdcpd.preparer.template import ChatTemplate
 from sdcpd.preparer.template_traits import TemplateTraits, tool_definition
 from sdcpd.preparer.turns import RESULT_CLOSER, RESULT_OPENER, Guard, TurnWriter, alternating
-from sdcpd.prompting.formats import AnswerForm, OutputFormat, OutputSpec, Start
+from sdcpd.prompting.formats.base import AnswerForm, OutputFormat, Start
 from sdcpd.prompting.formats.grammar import GrammarWriter, argument_types
 from sdcpd.prompting.formats.json_calls import GENERIC
+from sdcpd.prompting.formats.parser import OutputSpec
 from sdcpd.prompting.formats.reasoning import ReasoningMarks, marks_for_prompt
 from sdcpd.prompting.marks import MAX_STOP_MARKERS
 from sdcpd.prompting.request import Chat, GenerationRequest, Infill, Json

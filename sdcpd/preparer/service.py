@@ -16,7 +16,7 @@ from sdcpd.preparer import gbnf
 from sdcpd.preparer.prompts import PromptEncoder
 from sdcpd.processes.forking.limits import Activity, doing, extra_time, refund
 from sdcpd.processes.forking.wire import NeedsWarmUp
-from sdcpd.prompting.formats import OutputSpec
+from sdcpd.prompting.formats.parser import OutputSpec
 from sdcpd.prompting.prepared_request import PreparedRequest, RawText
 from sdcpd.prompting.request import Chat, GenerationRequest, Json
 from sdcpd.prompting.token_pieces import TokenPieces

@@ -9,7 +9,7 @@ from typing import Any
 
 from sdcpd.api_errors import ApiError
 from sdcpd.preparer.template import ChatTemplate
-from sdcpd.prompting.formats import DecodedCall, OutputFormat
+from sdcpd.prompting.formats.base import DecodedCall, OutputFormat
 from sdcpd.prompting.formats.detection import format_by_signs, format_of_calls
 from sdcpd.prompting.formats.json_calls import GENERIC
 from sdcpd.prompting.formats.reasoning import find_marks

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from sdcpd.preparer.template_traits import TemplateTraits, template_call, with_reasoning
-from sdcpd.prompting.formats import DecodedCall, OutputFormat
+from sdcpd.prompting.formats.base import DecodedCall, OutputFormat
 from sdcpd.prompting.request import ChatMessage, Json, ToolCall, json_object, write_json
 
 # Makes a copy of a JSON value in which no string can become a marker.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sdcpd.prompting.formats import OutputSpec
+from sdcpd.prompting.formats.parser import OutputSpec
 from sdcpd.protocol.messages import LogitOptions
 
 

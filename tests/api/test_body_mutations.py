@@ -14,9 +14,9 @@ from sdcpd.api.dialects.openai.completions import TextCompletion
 from sdcpd.api.dialects.openai.responses import ResponsesCall
 from sdcpd.api_errors import ApiError
 from sdcpd.preparer import gbnf
-from sdcpd.prompting import schemas
 from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.prompting.request import Chat
+from sdcpd.prompting.schemas.enforcing import member_types
 from sdcpd.protocol import codec
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
@@ -175,7 +175,7 @@ def read(adapter, data):
         request = gbnf.converted(ModelDefaults(system="S").applied_to(request))
         assert codec.decode(codec.encode(request.sampling), type(request.sampling))
         for tool in request.prompt.tools if isinstance(request.prompt, Chat) else ():
-            schemas.member_types(tool)
+            member_types(tool)
 
 
 @pytest.mark.parametrize("adapter", BODIES)

@@ -16,7 +16,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from sdcpd.api.answers.answer import new_call_id
-from sdcpd.prompting.formats import DecodedCall, Start
+from sdcpd.prompting.formats.base import DecodedCall, Start
 from sdcpd.prompting.request import Chat, ChatMessage, Tool, ToolCall
 from tests.support import llama_cpp_files
 from tests.support.chat_models import ChatModel, Vocabulary, vocabulary_for

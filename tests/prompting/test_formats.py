@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.formats import DecodedCall, OutputParser
+from sdcpd.prompting.formats.base import DecodedCall
 from sdcpd.prompting.formats.gemma import GEMMA_4
+from sdcpd.prompting.formats.parser import OutputParser
 from sdcpd.prompting.formats.python_calls import LFM
 from sdcpd.prompting.formats.xml_calls import QWEN_XML
 from sdcpd.prompting.marks import StopFilter

@@ -15,8 +15,9 @@ from sdcpd.api_errors import ApiError
 from sdcpd.engine.text.grammar import Grammars
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.preparer import gbnf
-from sdcpd.prompting import schemas
 from sdcpd.prompting.request import GenerationRequest, Tool
+from sdcpd.prompting.schemas.enforcing import answer_rule, arguments_of, member_types
+from sdcpd.prompting.schemas.rules import value_rules
 from tests.support.tiny_gguf import write_gguf
 
 FLAG, WORD = {"type": "boolean"}, {"type": "string", "maxLength": 3}
@@ -34,11 +35,11 @@ class Judge:
         self.compile = Grammars(lambda: self.tokenizer).compile
 
     def arguments(self, schema, is_strict=False):
-        arguments = schemas.arguments_of(Tool("f", "", schema, is_strict), self.compile)
+        arguments = arguments_of(Tool("f", "", schema, is_strict), self.compile)
         return "\n".join(["start: arguments", *arguments.json_rules("arguments")])
 
     def answer(self, schema):
-        return f"start: {schemas.answer_rule(schema, self.compile)}"
+        return f"start: {answer_rule(schema, self.compile)}"
 
     def accepts(self, grammar, value):
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -198,7 +199,7 @@ def test_the_types_of_arguments_are_found_behind_references_and_branches():
     maybe = {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]}
     schema = record(a=maybe, b={"enum": [1, "1"]}) | {"$defs": {"word": WORD}}
     schema["oneOf"] = [record(c=FLAG), record(c={"type": "array"})]
-    assert schemas.member_types(Tool("f", "", schema)) == {
+    assert member_types(Tool("f", "", schema)) == {
         "a": {"string", "null"},
         "b": {"integer", "string"},
         "c": {"boolean", "array"},
@@ -260,10 +261,10 @@ def test_a_tool_that_is_not_strict_can_be_called_whatever_its_schema(judge):
         if randomness.random() < 0.5 and isinstance(schema["properties"]["v"], dict):
             schema = schema["properties"]["v"]
         schema = schema | {"$defs": {"d": random_schema(randomness, 1, SOUND + BROKEN)}}
-        schemas.member_types(Tool("f", "", schema))
-        for signature in schemas.arguments_of(Tool("f", "", schema), judge.compile).signatures:
+        member_types(Tool("f", "", schema))
+        for signature in arguments_of(Tool("f", "", schema), judge.compile).signatures:
             for member in signature.members.values():
-                judge.compile("\n".join(["start: v", *schemas.value_rules("v", member)]))
+                judge.compile("\n".join(["start: v", *value_rules("v", member)]))
         if text := judge.sample(judge.arguments(schema), randomness):
             assert isinstance(json.loads(text), dict)
             num_checked += 1

@@ -8,7 +8,7 @@ from sdcpd.api.answers.answer import calls_in, joined
 from sdcpd.engine.text.grammar import Grammars
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.preparer.prompts import PromptEncoder
-from sdcpd.prompting.formats import OutputParser
+from sdcpd.prompting.formats.parser import OutputParser
 from sdcpd.prompting.request import GenerationRequest
 from tests.support.tiny_checkpoint import tokenizer_definition
 

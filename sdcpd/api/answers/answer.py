@@ -9,7 +9,8 @@ from itertools import zip_longest
 from typing import Literal, Protocol
 
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.formats import Kind, OutputParser, Piece
+from sdcpd.prompting.formats.parser import OutputParser
+from sdcpd.prompting.formats.stream import Kind, Piece
 from sdcpd.prompting.marks import StopFilter
 from sdcpd.prompting.request import ToolCall
 from sdcpd.prompting.token_pieces import TokenPieces

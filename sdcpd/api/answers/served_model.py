@@ -8,7 +8,7 @@ from itertools import groupby
 from sdcpd.api.answers.answer import Answer, Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.formats import OutputParser
+from sdcpd.prompting.formats.parser import OutputParser
 from sdcpd.prompting.marks import StopFilter
 from sdcpd.prompting.prepared_request import PreparedRequest
 from sdcpd.prompting.request import GenerationRequest, sampling_of_choice

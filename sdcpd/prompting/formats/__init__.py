@@ -4,18 +4,3 @@ An `OutputFormat` knows one of them three times over: how to write a call, the g
 model to it, and how to parse it as it arrives. Nothing here loads native code, since `serve` runs
 the parsers.
 """
-
-from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat, Start
-from sdcpd.prompting.formats.parser import OutputParser, OutputSpec
-from sdcpd.prompting.formats.stream import Kind, Piece
-
-__all__ = [
-    "AnswerForm",
-    "DecodedCall",
-    "Kind",
-    "OutputFormat",
-    "OutputParser",
-    "OutputSpec",
-    "Piece",
-    "Start",
-]

@@ -11,7 +11,7 @@ from sdcpd.prompting.formats.lark import LINE_BREAKS, LarkWriter, one_of
 from sdcpd.prompting.formats.reasoning import ReasoningMarks
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.request import Json
-from sdcpd.prompting.schemas import Arguments
+from sdcpd.prompting.schemas.enforcing import Arguments
 
 # The JSON types that each listed argument of a tool may have.
 ArgumentTypes = Mapping[str, frozenset[str]]

@@ -15,7 +15,7 @@ from sdcpd.prompting.formats.lark import LarkWriter, literal, one_of
 from sdcpd.prompting.formats.reasoning import ReasoningMarks
 from sdcpd.prompting.formats.stream import Kind, OutputStream, Parsing
 from sdcpd.prompting.request import Json, write_json
-from sdcpd.prompting.schemas import Arguments
+from sdcpd.prompting.schemas.enforcing import Arguments
 
 _CHANNEL = "<|channel|>"
 _CONSTRAIN = "<|constrain|>"

@@ -7,7 +7,7 @@ from sdcpd.prompting.formats.base import AnswerForm, DecodedCall, OutputFormat
 from sdcpd.prompting.formats.lark import LarkWriter, literal
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.request import write_json
-from sdcpd.prompting.schemas import Arguments
+from sdcpd.prompting.schemas.enforcing import Arguments
 
 BEFORE_NAME = '{"name": "'
 BEFORE_ARGUMENTS = '", "arguments": '

@@ -11,9 +11,10 @@ from sdcpd.prompting.formats.lark import LarkWriter, literal, one_of, times
 from sdcpd.prompting.formats.stream import OutputStream, Parsing
 from sdcpd.prompting.formats.values import JSON_WORDS, Alternative, alternatives_of, members_rule
 from sdcpd.prompting.request import Json, write_json
-from sdcpd.prompting.schemas import Arguments, Signature, json_rule
+from sdcpd.prompting.schemas.enforcing import Arguments
 from sdcpd.prompting.schemas.normalising import split, standalone
-from sdcpd.prompting.schemas.signatures import standalone_signatures
+from sdcpd.prompting.schemas.rules import json_rule
+from sdcpd.prompting.schemas.signatures import Signature, standalone_signatures
 from sdcpd.protocol.logit_processor import GrammarFailed
 
 # Schemas that refer to one another can combine without end. Past this many, any value is allowed.

@@ -9,7 +9,7 @@ from sdcpd.prompting.formats.json_calls import BEFORE_NAME, JsonCalls, arguments
 from sdcpd.prompting.formats.lark import LarkWriter, literal
 from sdcpd.prompting.formats.stream import OutputEnded, OutputStream, Parsing
 from sdcpd.prompting.request import write_json
-from sdcpd.prompting.schemas import Arguments
+from sdcpd.prompting.schemas.enforcing import Arguments
 
 # Mistral's templates take no other ids than these.
 _ID_LENGTH = 9

@@ -8,9 +8,9 @@ from typing import Any
 
 from sdcpd.prompting.formats.lark import ANY_TEXT, LarkWriter, one_of, times
 from sdcpd.prompting.request import Json, write_json
-from sdcpd.prompting.schemas import Signature, any_order, types_of
 from sdcpd.prompting.schemas.normalising import split, standalone
-from sdcpd.prompting.schemas.signatures import BRANCHING_KEYWORDS, ways_to_fit
+from sdcpd.prompting.schemas.rules import any_order
+from sdcpd.prompting.schemas.signatures import BRANCHING_KEYWORDS, Signature, types_of, ways_to_fit
 
 # Templates are written in Jinja, so many of them print these values as Python does.
 JSON_WORDS = {"True": "true", "False": "false", "None": "null"}

@@ -21,8 +21,10 @@ from sdcpd.prompting.formats.values import (
     raw_string,
 )
 from sdcpd.prompting.request import Json, write_json
-from sdcpd.prompting.schemas import Arguments, types_of, value_rules
+from sdcpd.prompting.schemas.enforcing import Arguments
 from sdcpd.prompting.schemas.normalising import TYPES
+from sdcpd.prompting.schemas.rules import value_rules
+from sdcpd.prompting.schemas.signatures import types_of
 
 _STRING = frozenset({"string"})
 _NO_STRING = TYPES - _STRING

@@ -14,7 +14,7 @@ from sdcpd.api.dialects.ollama.bodies import ChatBody, GenerateBody, GeneratingB
 from sdcpd.api.dialects.openai.chat import logprobs_in, present
 from sdcpd.api.streams import JSON_LINES, EarlyStream, Stream, as_line
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.formats import Piece
+from sdcpd.prompting.formats.stream import Piece
 from sdcpd.prompting.request import Json
 
 NANOSECONDS_PER_MS = 1_000_000
