@@ -21,6 +21,12 @@ class ToolCall:
     name: str
     arguments: str  # JSON, unless the answer was cut short
 
+    @classmethod
+    def of(cls, id: str | None, name: str, arguments: str | Json | None) -> "ToolCall":
+        """Makes a call out of a client's fields, whose arguments may be text or an object."""
+        text = arguments if isinstance(arguments, str) else write_json(arguments or {})
+        return cls(id or "", name, text)
+
 
 @dataclass(frozen=True)
 class ChatMessage:

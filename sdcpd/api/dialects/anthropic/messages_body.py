@@ -12,15 +12,7 @@ from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolChoice, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.request import (
-    Chat,
-    ChatMessage,
-    GenerationRequest,
-    Json,
-    Tool,
-    ToolCall,
-    write_json,
-)
+from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
 
 
 class _Message(Struct):
@@ -36,11 +28,8 @@ class _Message(Struct):
         own = [block for block in blocks if block.type != "tool_result"]
         if not own:
             return
-        calls = tuple(
-            ToolCall(use.id or "", use.name or "", write_json(use.input or {}))
-            for use in own
-            if use.type == "tool_use"
-        )
+        uses = [block for block in own if block.type == "tool_use"]
+        calls = tuple(ToolCall.of(use.id, use.name or "", use.input) for use in uses)
         text = transcript.text_of([b for b in own if b.type != "tool_use" and b.text != ""])
         transcript.add(ChatMessage(self.role, text, calls, reasoning=transcript.reasoning_in(own)))
 

@@ -45,10 +45,6 @@ class ToolFields(Struct, kw_only=True, omit_defaults=True):
         return Tool(self.name or "", self.description or "", parameters)
 
 
-def custom_arguments(text: str) -> str:
-    return write_json({"input": text})
-
-
 def custom_input(arguments: str) -> str:
     return str(parsed_arguments(arguments).get("input", ""))
 

@@ -23,7 +23,6 @@ from sdcpd.prompting.request import (
     Json,
     Prompt,
     ToolCall,
-    write_json,
 )
 
 # The units of Go's durations, in seconds. "ms" comes before "m" so that it is matched whole.
@@ -150,9 +149,10 @@ class _Calls:
         self._unanswered = []
         for call in message.tool_calls or ():
             self._count += 1
-            arguments = write_json(call.function.arguments or {})
             call_id = call.id or f"call_{self._count}"
-            self._unanswered.append(ToolCall(call_id, call.function.name, arguments))
+            self._unanswered.append(
+                ToolCall.of(call_id, call.function.name, call.function.arguments)
+            )
         return tuple(self._unanswered)
 
     def answered_by(self, result: _Message) -> str:

@@ -13,7 +13,7 @@ from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api.dialects.openai.choices import Alternatives, ChoiceFields, Choices
 from sdcpd.api_errors import ApiError
-from sdcpd.prompting.request import Chat, ChatMessage, Json, ToolCall, write_json
+from sdcpd.prompting.request import Chat, ChatMessage, Json, ToolCall
 
 
 class _Called(Struct):
@@ -29,13 +29,9 @@ class _ToolCall(Struct):
 
     def read(self) -> ToolCall:
         if self.function:
-            arguments = self.function.arguments
-            if not isinstance(arguments, str):
-                arguments = write_json(arguments or {})
-            return ToolCall(self.id or "", self.function.name, arguments)
+            return ToolCall.of(self.id, self.function.name, self.function.arguments)
         if self.custom:
-            arguments = tools.custom_arguments(self.custom.input or "")
-            return ToolCall(self.id or "", self.custom.name, arguments)
+            return ToolCall.of(self.id, self.custom.name, {"input": self.custom.input or ""})
         raise ApiError("Each of `tool_calls` must have `function` or `custom`.", "messages")
 
 

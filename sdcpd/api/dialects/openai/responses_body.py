@@ -14,15 +14,7 @@ from sdcpd.api.dialects.common.fields import CommonFields, Limit
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api_errors import ApiError, unsupported
-from sdcpd.prompting.request import (
-    Chat,
-    ChatMessage,
-    GenerationRequest,
-    Json,
-    Tool,
-    ToolCall,
-    write_json,
-)
+from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
 
 _LOGPROBS = "message.output_text.logprobs"
 _CALLS = [f"{kind}_call" for kind in ("function", "custom_tool", *client_tools.OPENAI)]
@@ -113,19 +105,17 @@ class _Item(Struct):
 
     def call(self) -> ToolCall:
         kind = str(self.type).removesuffix("_call")
-        if kind == "custom_tool":
-            arguments = tools.custom_arguments(self.input or "")
-        elif isinstance(self.arguments, str):
-            arguments = self.arguments or "{}"
-        else:
-            given = self.arguments or self.action or self.operation or {}
-            if tool := client_tools.OPENAI.get(kind):
-                # The API adds members that the model did not write.
-                known = tool.parameters["properties"]
-                given = {k: v for k, v in given.items() if k in known and v is not None}
-            arguments = write_json(given)
         name = ClientName(self.name or kind, namespace=self.namespace).for_model
-        return ToolCall(self.call_id or "", name, arguments)
+        if kind == "custom_tool":
+            return ToolCall.of(self.call_id, name, {"input": self.input or ""})
+        if isinstance(self.arguments, str):
+            return ToolCall.of(self.call_id, name, self.arguments or "{}")
+        given = self.arguments or self.action or self.operation or {}
+        if tool := client_tools.OPENAI.get(kind):
+            # The API adds members that the model did not write.
+            known = tool.parameters["properties"]
+            given = {k: v for k, v in given.items() if k in known and v is not None}
+        return ToolCall.of(self.call_id, name, given)
 
 
 class _Reader:
