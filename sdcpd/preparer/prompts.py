@@ -1,7 +1,7 @@
 """Turns a request's prompt into tokens, and finds the form that its answer must take."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
 
@@ -36,15 +36,6 @@ _KEEP_PAST_THOUGHTS = {
     "truncate_history_thinking": False,
     "drop_thinking": False,
 }
-
-
-@dataclass(frozen=True)
-class _RenderedChat:
-    # With the flag after each character of the request's own that could begin a marker.
-    text: str
-    flag: Flag
-    format: OutputFormat
-    form: AnswerForm
 
 
 class PromptEncoder:
@@ -100,8 +91,8 @@ class PromptEncoder:
         """Returns the prompt as text. Like llama-server's, it lacks the BOS that encoding adds."""
         tokenizer, prompt = self._tokenizer, request.prompt
         if isinstance(prompt, Chat):
-            chat = self._render_chat(prompt, request)
-            text = chat.flag.removed_from(chat.text)
+            flagged, flag, _ = self._render_chat(prompt, request)
+            text = flag.removed_from(flagged)
         else:
             text = tokenizer.decode(self.encode(request)[0])
         return text.removeprefix(tokenizer.spelling(tokenizer.bos)) if tokenizer.adds_bos else text
@@ -113,9 +104,8 @@ class PromptEncoder:
         if isinstance(prompt, tuple):
             tokens = self.checked(prompt, "prompt")
         elif isinstance(prompt, Chat):
-            chat = self._render_chat(prompt, request)
-            tokens = self._guard.tokenise(chat.text, chat.flag)
-            spec = OutputSpec(chat.format, chat.form, self._mark_tokens(chat.format))
+            flagged, flag, spec = self._render_chat(prompt, request)
+            tokens = self._guard.tokenise(flagged, flag)
         elif isinstance(prompt, Infill):
             tokens = self._encode_infill(prompt)
         else:
@@ -183,7 +173,8 @@ class PromptEncoder:
             raise ApiError(message, "stop")
         return named
 
-    def _render_chat(self, chat: Chat, request: GenerationRequest) -> _RenderedChat:
+    def _render_chat(self, chat: Chat, request: GenerationRequest) -> tuple[str, Flag, OutputSpec]:
+        """Returns the text, the flag that guards the request's own words in it, and the spec."""
         callable_tools = [
             tool
             for tool in chat.tools
@@ -215,7 +206,8 @@ class PromptEncoder:
             must_call=chat.must_call and bool(callable_tools),
             may_call_several=chat.may_call_several,
         )
-        return _RenderedChat(text, flag, replace(traits.format, reasoning=marks), form)
+        output_format = replace(traits.format, reasoning=marks)
+        return text, flag, OutputSpec(output_format, form, self._mark_tokens(output_format))
 
 
 def _render_turns(

@@ -47,32 +47,26 @@ class Step:
     pieces: list[Piece] = field(default_factory=list)
 
 
+@dataclass(eq=False)
 class Answer:
     """A session's output, read as reasoning, text and calls.
 
     Its figures are final once `steps()` has ended.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        generation: Generation,
-        tokenizer: TokenPieces,
-        parser: OutputParser,
-        stops: StopFilter,
-        observer: Observer,
-    ) -> None:
+    job: Job
+    generation: Generation
+    tokenizer: TokenPieces
+    parser: OutputParser
+    stops: StopFilter
+    observer: Observer
+
+    def __post_init__(self) -> None:
         self.id = secrets.token_hex(12)
-        self.job = job
-        self.generation = generation
-        self.tokenizer = tokenizer
-        self.stops = stops
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self.counts = Counts()
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-        self._parser = parser
-        self._observer = observer
         self._has_called = False
         self._failure = ""
         self._started = self._first_token_at = self._last_token_at = time.perf_counter()
@@ -111,9 +105,9 @@ class Answer:
     def _note_arrival(self, count: int) -> None:
         now = time.perf_counter()
         if self.num_tokens:
-            self._observer.more_tokens(count, now - self._last_token_at)
+            self.observer.more_tokens(count, now - self._last_token_at)
         else:
-            self._observer.first_tokens(now - self._started)
+            self.observer.first_tokens(now - self._started)
             self._first_token_at = now
             self._num_in_first_round = count
         self._last_token_at = now
@@ -127,7 +121,7 @@ class Answer:
             self.num_tokens += 1
             if has_ended := token in self.job.stop:
                 break
-            pieces = self._released(self._parser.feed(token, self.tokenizer.piece(token)))
+            pieces = self._released(self.parser.feed(token, self.tokenizer.piece(token)))
             if any(piece.kind == "reasoning" for piece in pieces):
                 self.num_reasoning_tokens += 1
             step.tokens.append(Token(token, Origin(origin or 0), logprob, pieces))
@@ -135,7 +129,7 @@ class Answer:
             if self.stops.matched:
                 break
         if output.final or has_ended or self.stops.matched:
-            step.pieces += self._released(self._parser.finish()) + self._held_text()
+            step.pieces += self._released(self.parser.finish()) + self._held_text()
             self.finish_reason = "stop" if has_ended or self.stops.matched else "length"
             if has_ended and self._has_called:
                 self.finish_reason = "tool_calls"

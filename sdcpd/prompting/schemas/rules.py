@@ -31,8 +31,8 @@ def json_rule(schema: Json) -> str:
 def any_order(
     name: str,
     members: Sequence[tuple[str, bool]],
-    separator_expr: str = "",
-    repeated: str | None = None,
+    separator_expr: str,
+    repeated: str | None,
     may_be_empty: bool = True,
 ) -> list[str]:
     """Returns rules that define `name` as members in any order, with a separator between them.
@@ -67,14 +67,11 @@ def any_order(
     may_end = f"%if is_ones([0:{num_required}])" if num_required else ""
     first = [f"({expression}) {separator_expr}" for expression, required in further if required]
     nothing = '| ""' if may_be_empty and not num_required else ""
-    separator = ""
-    if separator_expr:
-        separator = f"{name}_separator"
-        rules.append(f"{separator}: {separator_expr}")
+    rules.append(f"{name}_separator: {separator_expr}")
     return [
         f"{name}: {' '.join(first)} {name}_next::0x0 {nothing}",
         f"{name}_next::_ : {' | '.join(choices)}",
-        f'{name}_rest::_ : "" {may_end} | {separator} {name}_next::_ {may_go_on}',
+        f'{name}_rest::_ : "" {may_end} | {name}_separator {name}_next::_ {may_go_on}',
         *rules,
     ]
 

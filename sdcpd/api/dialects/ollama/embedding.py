@@ -26,7 +26,7 @@ class OllamaEmbed:
 
     def __init__(self, data: bytes) -> None:
         body = read_json(data, _Body)
-        self.model = self._name_as_asked = body.model_name()
+        self.model = body.model_name()
         self.keep_s = body.keep_s()
         given = body.input or body.prompt or []
         self._texts = [given] if isinstance(given, str) else given
@@ -40,7 +40,7 @@ class OllamaEmbed:
         result = await encoder.embed(self._texts, self._truncates)
         vectors = shortened(result.vectors, self._dimensions if self._texts else None)
         fields = {
-            "model": self._name_as_asked,
+            "model": self.model,
             "total_duration": time.time_ns() - self._received_ns,
             "load_duration": load_ns,
             "prompt_eval_count": result.num_tokens,
