@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from sdcpd.api.answers.embeddings import Encoder
+from sdcpd.api.answers.encoder_client import EncoderClient
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.models.details import ModelDetails
@@ -74,7 +74,7 @@ class Backend(Protocol):
 
     def use_encoder(
         self, name: str | None, kind: ModelKind, keep_s: float | None = None
-    ) -> AbstractAsyncContextManager[Encoder]:
+    ) -> AbstractAsyncContextManager[EncoderClient]:
         """Does what `use` does, for an embedding or a reranking model."""
 
     def use_text(self, name: str | None) -> AbstractAsyncContextManager[PreparerClient]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from sdcpd.api.answers.embeddings import Encoder
+from sdcpd.api.answers.encoder_client import EncoderClient
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.api_errors import ApiError
@@ -100,7 +100,7 @@ class DaemonBackend:
     @contextlib.asynccontextmanager
     async def use_encoder(
         self, name: str | None, kind: ModelKind, keep_s: float | None = None
-    ) -> AsyncIterator[Encoder]:
+    ) -> AsyncIterator[EncoderClient]:
         entry = self._admit(name, kind)
         async with _loading(entry, self._loader.use(entry, keep_s)) as deployment:
             if isinstance(deployment, Deployment) or deployment.plan.file.kind != kind:

@@ -12,7 +12,7 @@ import openai
 import pytest
 import pytest_asyncio
 
-from sdcpd.api.answers.embeddings import MAX_INPUTS
+from sdcpd.api.answers.encoder_client import MAX_INPUTS
 from sdcpd.api.dialects.openai.embeddings import EmbeddingsCall, RerankCall
 from sdcpd.api_errors import ApiError
 from sdcpd.vectors import normalised

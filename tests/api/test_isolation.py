@@ -185,11 +185,8 @@ async def test_a_wrong_file_as_the_template_gets_a_warning_at_the_start(
         return identify(capitals_model, "capitals", tmp_path)
 
     preparer = PreparerClient(model_file, CONTEXT, ModelDefaults(chat_template=template))
-    try:
-        await preparer.start()
-    finally:
-        await preparer.close()
-    assert fault in caplog.text
+    async with preparer.running():
+        assert fault in caplog.text
 
 
 def test_a_chain_of_definitions_as_long_as_real_ones_is_enforced(served):

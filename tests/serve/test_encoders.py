@@ -9,6 +9,8 @@ import pytest
 from gguf import PoolingType
 from msgspec.structs import replace
 
+from sdcpd.api.answers import encoder_client
+from sdcpd.api.answers.encoder_queue import MAX_DEATHS, CallQueue
 from sdcpd.api_errors import ApiError
 from sdcpd.errors import UserError
 from sdcpd.models.identity import identify
@@ -18,8 +20,7 @@ from sdcpd.planning.encoder_plan import (
     default_context,
     needed_bytes,
 )
-from sdcpd.serve.encoders import client, supervisor
-from sdcpd.serve.encoders.call_queue import MAX_DEATHS, CallQueue
+from sdcpd.serve.encoders import supervisor
 from tests.support.daemon import is_gone, wait_for
 from tests.support.encoders import cosines, running, write_qwen3_encoder
 
@@ -82,7 +83,7 @@ async def test_requests_take_turns_and_work_stops_when_one_leaves(file, monkeypa
         assert results.pop(3).status == 400
         assert cosines([each.vectors[0] for each in results], alone).min() > 0.999
 
-        monkeypatch.setattr(client, "MAX_REQUESTS", 2)
+        monkeypatch.setattr(encoder_client, "MAX_REQUESTS", 2)
         calls = [encoder.embed(["a"], False) for _ in range(3)]
         assert (await asyncio.gather(*calls, return_exceptions=True))[2].status == 429
 

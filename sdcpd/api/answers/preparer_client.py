@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Self
 
 from sdcpd.api_errors import ApiError
 from sdcpd.errors import UserError
@@ -25,7 +26,7 @@ class PreparerClient:
     again, and must give the same model or raise UserError.
     """
 
-    # Both are set by `start`.
+    # Both are set once it is running.
     vocabulary: TokenPieces
     format_name: str
 
@@ -44,11 +45,16 @@ class PreparerClient:
         # The vocabulary has been copied into memory, so later changes to the file cannot reach it.
         check_unchanged(file)
 
-    async def start(self) -> None:
-        """Starts the preparer, and reads its vocabulary and format.
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        """Runs the preparer's processes for the length of a block. Raises UserError."""
+        try:
+            await self._start()
+            yield self
+        finally:
+            await self._pool.close()
 
-        Raises UserError, after which `close` must be called too.
-        """
+    async def _start(self) -> None:
         await self._pool.start()
         try:
             self.vocabulary = await self._pool.call("vocabulary")
@@ -61,9 +67,6 @@ class PreparerClient:
             log.warning("Only raw completions may work with this model. %s", error)
         else:
             log.info("Tool calls use the %s format", self.format_name)
-
-    async def close(self) -> None:
-        await self._pool.close()
 
     def with_defaults(self, request: GenerationRequest) -> GenerationRequest:
         """Applies the model's defaults to a request, as `prepare` expects."""

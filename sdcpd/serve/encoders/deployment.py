@@ -1,14 +1,13 @@
 """One embedding or reranking model being served, by a single worker outside SDCP."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
+from sdcpd.api.answers.encoder_client import EncoderClient
+from sdcpd.api.answers.encoder_queue import CallQueue
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.planning.hardware import private_bytes
-from sdcpd.serve.encoders.call_queue import CallQueue
-from sdcpd.serve.encoders.client import EncoderClient
 from sdcpd.serve.encoders.supervisor import EncoderSupervisor
 from sdcpd.serve.hosting.deployment import FaultCounts
 
@@ -35,16 +34,15 @@ class EncoderDeployment:
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Runs until it is stopped or cancelled. Raises UserError if the worker cannot start."""
 
-        async def announce() -> None:
-            await self.supervisor.has_started.wait()
-            self.is_ready = True
-            on_ready()
+        def report(problem: str | None) -> None:
+            self._queue.set_problem(problem)
+            if not self.supervisor.num_restarts:  # The first report says that it has started.
+                self.is_ready = True
+                on_ready()
 
-        announcing = asyncio.create_task(announce())
         try:
-            await self.supervisor.run(self._queue.set_problem)
+            await self.supervisor.run(report)
         finally:
-            announcing.cancel()
             self._queue.set_problem(f"{self.entry.name} is not running.")
 
     async def stop(self, limit_s: float = 0) -> None:

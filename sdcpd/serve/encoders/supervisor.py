@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from sdcpd.api.answers.encoder_queue import CallQueue
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.planning.worker_plan import PASS_LIMIT_S
 from sdcpd.processes.child import GAVE_UP, Child, Launch
 from sdcpd.processes.supervisor import Supervisor
 from sdcpd.processes.watching import FROZEN_LOAD_S, FROZEN_S, Hang
-from sdcpd.serve.encoders.call_queue import CallQueue
 
 # A slice is one long input at most, but unlike a prompt that cannot be computed in chunks.
 SLICE_LIMIT_S = 2 * PASS_LIMIT_S

@@ -111,7 +111,7 @@ class Deployer:
         defaults = await asyncio.to_thread(defaults_of, entry, Path(file.path))
         context = wanted_context(entry, file.trained_context)
         with contextlib.closing(HeldFile(file)) as held:
-            async with _started(PreparerClient(held.current, context, defaults)) as preparer:
+            async with PreparerClient(held.current, context, defaults).running() as preparer:
                 yield preparer
 
     def deploy(self, plan: AnyPlan) -> AbstractAsyncContextManager[AnyDeployment]:
@@ -132,11 +132,9 @@ class Deployer:
         target = plan.file
         async with contextlib.AsyncExitStack() as exit_stack:
             files = _HeldFiles(plan, exit_stack)
-            preparer = await exit_stack.enter_async_context(
-                _started(
-                    PreparerClient(partial(files.current, target), plan.context, plan.defaults)
-                )
-            )
+            target_file = partial(files.current, target)
+            preparer = PreparerClient(target_file, plan.context, plan.defaults)
+            await exit_stack.enter_async_context(preparer.running())
             workers = _WorkerFactory(resources, plan, files, exit_stack)
             verifier = workers.verifier()
             drafters = workers.drafters()
@@ -151,20 +149,11 @@ class Deployer:
                 forced_rule=None if self._config.rule == "auto" else Rule(int(self._config.rule)),
                 preferred_verifier=verifier.uri,
             )
-            vocabulary = VocabularyServer(target.tokenizer_digest, partial(files.current, target))
+            vocabulary = VocabularyServer(target.tokenizer_digest, target_file)
             routes = store.routes() + router.routes() + vocabulary.routes()
             exit_stack.enter_context(resources.dispatcher.serving(Routes(routes), workers.include))
             served = ServedModel(plan.entry.name, router, preparer, self._observer)
             yield Deployment(plan, served, router, verifier, drafters)
-
-
-@contextlib.asynccontextmanager
-async def _started(preparer: PreparerClient) -> AsyncIterator[PreparerClient]:
-    try:
-        await preparer.start()
-        yield preparer
-    finally:
-        await preparer.close()
 
 
 class _HeldFiles:

@@ -6,7 +6,7 @@ from typing import Annotated
 from aiohttp import web
 from msgspec import Meta
 
-from sdcpd.api.answers.embeddings import MAX_INPUTS, Encoder
+from sdcpd.api.answers.encoder_client import MAX_INPUTS, EncoderClient
 from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.ollama.bodies import Named
 from sdcpd.api.dialects.openai.embeddings import shortened
@@ -35,7 +35,7 @@ class OllamaEmbed:
         self._dimensions = body.dimensions or None
         self._received_ns = time.time_ns()
 
-    async def reply(self, request: web.Request, encoder: Encoder) -> web.StreamResponse:
+    async def reply(self, request: web.Request, encoder: EncoderClient) -> web.StreamResponse:
         load_ns = time.time_ns() - self._received_ns
         result = await encoder.embed(self._texts, self._truncates)
         vectors = shortened(result.vectors, self._dimensions if self._texts else None)
@@ -52,6 +52,6 @@ class OllamaEmbed:
 class OllamaEmbedOne(OllamaEmbed):
     """A request to /api/embeddings, whose reply is a single vector."""
 
-    async def reply(self, request: web.Request, encoder: Encoder) -> web.StreamResponse:
+    async def reply(self, request: web.Request, encoder: EncoderClient) -> web.StreamResponse:
         result = await encoder.embed(self._texts[:1], self._truncates)
         return web.json_response({"embedding": result.vectors.ravel().tolist()})

@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from sdcpd.api.answers.embeddings import MAX_INPUTS, Encoder, Input
+from sdcpd.api.answers.encoder_client import MAX_INPUTS, EncoderClient, Input
 from sdcpd.api.dialects.common.bodies import Refusals, read_json
 from sdcpd.api.json_pieces import reply_in_pieces
 from sdcpd.api_errors import ApiError
@@ -73,7 +73,7 @@ class EmbeddingsCall:
         self._dimensions = body.dimensions
         self._is_base64 = body.encoding_format == "base64"
 
-    async def reply(self, request: web.Request, encoder: Encoder) -> web.StreamResponse:
+    async def reply(self, request: web.Request, encoder: EncoderClient) -> web.StreamResponse:
         result = await encoder.embed(self._inputs, *self._cutting)
         vectors = shortened(result.vectors, self._dimensions)
         items = (
@@ -100,7 +100,7 @@ class RerankCall:
         self._top_n = body.top_n or None
         self._returns_documents = bool(body.return_documents)
 
-    async def reply(self, request: web.Request, encoder: Encoder) -> web.StreamResponse:
+    async def reply(self, request: web.Request, encoder: EncoderClient) -> web.StreamResponse:
         result = await encoder.rerank(self._query, self._documents, *self._cutting)
         best_first = np.argsort(-result.scores, kind="stable").tolist()[: self._top_n]
         items = (self._result(index, float(result.scores[index])) for index in best_first)
@@ -138,6 +138,6 @@ def _inputs(given: str | list[str | int | list[int]]) -> list[Input]:
     return [array("i", each) if isinstance(each, list) else str(each) for each in given]
 
 
-def _fields(encoder: Encoder, num_tokens: int) -> Json:
+def _fields(encoder: EncoderClient, num_tokens: int) -> Json:
     usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}
     return {"object": "list", "model": encoder.name, "usage": usage}

@@ -2,11 +2,12 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcpd.api.answers.embeddings import MAX_INPUTS, Embeddings, Input, Scores
+from sdcpd.api.answers.encoder_queue import CallQueue
 from sdcpd.api_errors import ApiError
 from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.processes.encoder_wire import (
@@ -17,16 +18,37 @@ from sdcpd.processes.encoder_wire import (
     TokenisedInput,
     max_read_characters,
 )
-from sdcpd.serve.encoders.call_queue import CallQueue
 
 MAX_REQUESTS = 512
 # This much is tokenised in one turn, unless a single text is longer.
 SLICE_CHARACTERS = 32_000
 CHARACTERS_PER_TOKEN = 4
+# The most texts to embed, or documents to rank, in one request. It is OpenAI's limit too.
+MAX_INPUTS = 2048
+
+# A text, or token ids that fit in 32 bits. The model gets those as they are, with nothing added.
+Input = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    # One row of length 1 for each input.
+    vectors: NDArray[np.float32]
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    # One for each document, in their order. They are on the model's own scale, and more is better.
+    scores: NDArray[np.float32]
+    num_tokens: int
 
 
 class EncoderClient:
-    """Implements the front end's Encoder, by putting calls into the queue of a model's worker.
+    """A loaded model that embeds or reranks. Its methods raise ApiError, and stop if cancelled.
+
+    An input may have as many tokens as the context, or `max_tokens` if that is less. With
+    `truncates` a longer one loses its end, and otherwise it is refused.
 
     A request is first tokenised and checked as a whole, so that a bad input wastes no pass. Both
     that and the computing go to the worker in slices, in turn with those of other requests.
@@ -34,7 +56,6 @@ class EncoderClient:
 
     def __init__(self, plan: EncoderPlan, queue: CallQueue) -> None:
         self.name = plan.entry.name
-        self.kind = plan.file.kind
         self.context = plan.context
         self._queue = queue
         self._num_requests = 0
