@@ -29,7 +29,7 @@ from sdcpd.objects.shared_memory import create_arena
 from sdcpd.planning.cache_budgets import memory_budget
 from sdcpd.planning.encoder_plan import plan_encoder
 from sdcpd.planning.hardware import available_bytes, default_threads
-from sdcpd.planning.kernel_choice import KernelChoice, NotTimed
+from sdcpd.planning.kernel_choice import KernelChoice
 from sdcpd.planning.kernel_trial import PASS_ROWS, PassTimes
 from sdcpd.planning.layout import Layout, lay_out
 from sdcpd.planning.worker_plan import CANNOT_GO_BACK
@@ -78,7 +78,7 @@ def examine(
 def _both_kernels(choice: KernelChoice, measures: bool) -> Iterator[Finding]:
     try:
         timings = choice.timings() if measures else choice.remembered()
-    except NotTimed as error:
+    except UserError as error:
         yield Finding("kernels", "note", f"could not be timed, so auto takes ours: {error}")
         return
     if timings is None:

@@ -47,7 +47,7 @@ class DraftBuilder:
         randomness: random.Random,
     ) -> None:
         profile = assignment.sampling or assignment.contract.sampling or Sampling()
-        self._sampler = Sampler(assignment.contract.rule, profile, randomness)
+        self.sampler = Sampler(assignment.contract.rule, profile, randomness)
         self._contract = assignment.contract
         self._prompt = prompt
         self.width = width
@@ -61,14 +61,6 @@ class DraftBuilder:
         # The last draft, of which only the start may have been proposed.
         self._drafted: list[DraftToken] = []
         self._num_proposed = 0
-
-    @property
-    def profile(self) -> Sampling:
-        return self._sampler.profile
-
-    @profile.setter
-    def profile(self, profile: Sampling) -> None:
-        self._sampler.profile = profile
 
     @property
     def committed(self) -> int:
@@ -171,7 +163,7 @@ class DraftBuilder:
         if not is_up_to_date:
             self._controller.note_reading(backlog)
         try:
-            guess = await model.guess(draft, self._sampler)
+            guess = await model.guess(draft, self.sampler)
         except (NoRoom, ModelFailed, GrammarFailed):
             return None
         # Catching up is paid once, and giving up may take no time, so neither is a step's cost.

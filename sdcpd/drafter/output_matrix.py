@@ -14,7 +14,7 @@ import numpy as np
 from sdcpd.engine.ggml_matmul import matmul
 from sdcpd.errors import UserError
 from sdcpd.models.gguf_header import TensorInfo, read_header
-from sdcpd.models.gguf_names import parts_of
+from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.mtp import COMMON_TOKENS
 from sdcpd.objects.hidden_rows import Rows
 from sdcpd.protocol.messages import BAN
@@ -39,7 +39,7 @@ class OutputMatrix:
         self._threads = threads
         self._num_common = num_common
         places: dict[str, tuple[TensorInfo, Path, int]] = {}
-        for part in map(path.with_name, parts_of(path.name)):
+        for part in part_paths(path):
             header = read_header(part)
             places |= {t.name: (t, part, header.data_start + t.offset) for t in header.tensors}
         names = (f"blk.{layer}.nextn.shared_head_head.weight", "output.weight", "token_embd.weight")

@@ -102,7 +102,8 @@ class ProposalLoop:
         self._advance(verdict.round, verdict.emitted, verdict.digest)
         self._note_load(verdict.load)
         self._m_cap = max(1, verdict.m_cap)
-        self._builder.profile = verdict.x_sampling or self._builder.profile
+        if verdict.x_sampling:
+            self._builder.sampler.profile = verdict.x_sampling
         # Every other action ends our part, one that we do not know included.
         return verdict.action in (Action.CONTINUE, Action.REDUCE)
 

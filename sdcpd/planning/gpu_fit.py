@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from sdcpd.planning.gpu_memory import GpuMemory
 from sdcpd.planning.placement import ModelPlacement
+from sdcpd.planning.probing import GpuMemory
 
 # Allowed for each worker on each device, for the driver's context and the buffers of a pass.
 DEVICE_RESERVE_BYTES = 768 << 20

@@ -15,6 +15,7 @@ from filelock import FileLock
 from msgspec.structs import replace
 
 from sdcpd.config.settings import SLOWER, Config
+from sdcpd.errors import UserError
 from sdcpd.planning.hardware import default_threads, kinds_of_core
 from sdcpd.planning.kernel_trial import Timings, Trial
 from sdcpd.planning.probing import installed_build
@@ -26,10 +27,6 @@ log = logging.getLogger(__name__)
 UNPROVEN_VARIANTS = frozenset({"neon"})
 # Longer than another process's whole trial.
 LOCK_LIMIT_S = 85
-
-
-class NotTimed(Exception):
-    """The kernels could not be timed, or the result could not be kept. The message says why."""
 
 
 class KernelChoice:
@@ -71,9 +68,9 @@ class KernelChoice:
             return None
 
     def timings(self) -> Timings:
-        """Returns the timings that were kept, or else takes new ones. Raises NotTimed."""
+        """Returns the timings that were kept, or else takes new ones. Raises UserError."""
         if self.variant is None:
-            raise NotTimed("there is no choice to make on this machine")
+            raise UserError("there is no choice to make on this machine")
         if timings := self.remembered():
             return timings
         try:
@@ -82,13 +79,13 @@ class KernelChoice:
             with FileLock(self.path.with_suffix(".lock"), timeout=LOCK_LIMIT_S):
                 return self.remembered() or self._measure(self.variant)
         except OSError as error:
-            raise NotTimed(str(error)) from None
+            raise UserError(str(error)) from None
 
     def _measure(self, variant: str) -> Timings:
         log.info("Timing our kernels and llama.cpp's, once for this machine and this build")
         timings = self._time_both(variant, self._config.threads or default_threads())
         if not (timings.ours or timings.theirs):
-            raise NotTimed("neither finished its run")
+            raise UserError("neither finished its run")
         write_private(self.path, msgspec.json.encode(timings))
         return timings
 
@@ -98,7 +95,7 @@ class KernelChoice:
             return self._config
         try:
             favour_ours = self.timings().favour_ours
-        except NotTimed as error:
+        except UserError as error:
             # A result that was not kept is not used, since the next start might get another.
             log.warning("Using our kernels without having timed them: %s", error)
             return self._config

@@ -10,9 +10,8 @@ from sdcpd.config.settings import Config, Layers, ModelSettings
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.gpu_fit import fit_to_gpu, has_room
-from sdcpd.planning.gpu_memory import ask_gpu_memory
 from sdcpd.planning.placement import ALL_LAYERS, LARGE_STATE_BYTES, ModelPlacement
-from sdcpd.planning.probing import has_gpu
+from sdcpd.planning.probing import ask_gpu_memory, has_gpu
 from sdcpd.sizes import show_size
 
 MAX_DEFAULT_CONTEXT = 32_768

@@ -72,7 +72,7 @@ class Supervisor(ABC):
     async def run(self, report: ReportProblem = lambda problem: None) -> None:
         """Runs processes until `stop`. Raises UserError if the very first one fails to start."""
         self._report = report
-        await first_of(self._keep_running(), self._wait_for_stop())
+        await first_of(self._keep_running(), self._has_stopped.wait())
 
     async def stop(self, limit_s: float) -> bool:
         """Ends the restarts and the process. Returns whether that left within `limit_s`."""
@@ -81,9 +81,6 @@ class Supervisor(ABC):
             return await self._child.stop(limit_s) if self._child else True
         finally:
             self._has_stopped.set()
-
-    async def _wait_for_stop(self) -> None:
-        await self._has_stopped.wait()
 
     def _note_ready(self) -> None:
         self.is_ready = True

@@ -57,6 +57,7 @@ class EpochRunner:
         self.verifier = verifier_client(
             verifier, network, generation.id, generation.epoch, generation.log_reader
         )
+        self._can_decode_alone = verifier.has_extensions
         self._generation = generation
         self.number = generation.epoch
         self._registry = registry
@@ -156,11 +157,7 @@ class EpochRunner:
             drafter = self._choose_drafter(passed_over)
             # The first token waits for no drafter. But one that knows only the spec may have no
             # means to fetch committed tokens, so it gets the session before there are any.
-            if (
-                is_first
-                and self.verifier.can_decode_alone
-                and (not drafter or drafter.has_extensions)
-            ):
+            if is_first and self._can_decode_alone and (not drafter or drafter.has_extensions):
                 state = await self.verifier.go_without_drafter(state, count=1)
             elif drafter:
                 state = await self._draft_with(drafter, state)
@@ -177,7 +174,7 @@ class EpochRunner:
         status = self.verifier.instance.status
         excluded = {passed_over} if passed_over else set()
         # A verifier that cannot decode alone has to make do with any drafter.
-        if self.verifier.can_decode_alone:
+        if self._can_decode_alone:
             if not (generation.job.speculative and status.x_takes_drafts):
                 return None
             excluded |= {uri for uri, count in generation.strikes.items() if count >= MAX_STRIKES}
@@ -221,7 +218,7 @@ class EpochRunner:
         if has_let_down or is_fruitless:
             generation.strike(drafter.uri)
         self._num_fruitless = self._num_fruitless + 1 if is_fruitless else 0
-        if self._num_fruitless >= MAX_FRUITLESS_ASSIGNMENTS and not self.verifier.can_decode_alone:
+        if self._num_fruitless >= MAX_FRUITLESS_ASSIGNMENTS and not self._can_decode_alone:
             raise Problem(Code.UNAVAILABLE, "no drafter gets the session any further")
         return latest
 
@@ -270,7 +267,7 @@ class EpochRunner:
     async def _until_stalled(self, drafter: Instance) -> None:
         """Waits until there has been neither output nor any sign of drafting for a while."""
         generation = self._generation
-        both_say_if_busy = drafter.has_extensions and self.verifier.can_decode_alone
+        both_say_if_busy = drafter.has_extensions and self._can_decode_alone
         limit_s = STALL_S if both_say_if_busy else SILENT_DRAFTER_STALL_S
         quiet_s = 0.0
         while quiet_s <= limit_s:

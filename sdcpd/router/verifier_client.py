@@ -51,7 +51,6 @@ class VerifierClient(ABC):
     Every method raises Problem if the verifier cannot go on with the session.
     """
 
-    can_decode_alone: bool
     # How long an unanswered request waits before it is sent again.
     _timeout_s: float
 
@@ -127,7 +126,6 @@ class VerifierClient(ABC):
 
 
 class ExtendedClient(VerifierClient):
-    can_decode_alone = True
     _timeout_s = TIMEOUT_S
 
     async def inspect(self) -> SessionState:
@@ -150,7 +148,6 @@ class ExtendedClient(VerifierClient):
 class SpecOnlyClient(VerifierClient):
     """Uses only the routes of section 5.1. What they cannot tell, it learns from the commit log."""
 
-    can_decode_alone = False
     _timeout_s = SPEC_ONLY_TIMEOUT_S
     # The spec can be read as counting output from 0 or from 1.
     _first_index = 0

@@ -14,7 +14,7 @@ from sdcpd.drafter.output_matrix import OutputMatrix
 from sdcpd.engine.kernels.choice import KernelPath
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.errors import UserError
-from sdcpd.models.gguf_names import parts_of
+from sdcpd.models.gguf_names import part_paths
 from sdcpd.objects.hidden_rows import HiddenRows
 from sdcpd.planning.placement import ModelPlacement
 
@@ -52,7 +52,7 @@ def _release_pages(path: Path) -> None:
     """Drops the pages of the whole model that llama.cpp has mapped. The head's come back."""
     if sys.platform != "linux":
         return
-    parts = {path.with_name(name).resolve() for name in parts_of(path.name)}
+    parts = {part.resolve() for part in part_paths(path)}
     for mapping in psutil.Process().memory_maps(grouped=False):
         if Path(mapping.path) in parts:
             start, end = (int(address, 16) for address in mapping.addr.split("-"))

@@ -13,11 +13,10 @@ from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile, identify
-from sdcpd.planning import gpu_memory, layout
+from sdcpd.planning import layout, probing
 from sdcpd.planning.gpu_fit import DEVICE_RESERVE_BYTES
-from sdcpd.planning.gpu_memory import GpuMemory, ask_gpu_memory, gpu_memory_of
 from sdcpd.planning.layout import lay_out
-from sdcpd.planning.probing import Device, ask_probe
+from sdcpd.planning.probing import Device, GpuMemory, ask_gpu_memory, ask_probe, gpu_memory_of
 from tests.support.real_engine import attach, feed
 from tests.support.tiny_gguf import write_gguf
 
@@ -105,7 +104,7 @@ def test_dedicated_gpus_add_up_and_hide_an_integrated_one():
 def test_a_child_lists_the_devices_and_its_failure_only_ends_the_fitting(monkeypatch, caplog):
     (cpu,) = (device for device in ask_probe("devices") if device.kind == "cpu")
     assert cpu.total_bytes > 100 * MIB
-    monkeypatch.setattr(gpu_memory, "ask_probe", lambda question: ask_probe("no such question"))
+    monkeypatch.setattr(probing, "ask_probe", lambda question: ask_probe("no such question"))
     assert ask_gpu_memory() is None and "is unknown" in caplog.text
 
 

@@ -26,10 +26,9 @@ MAX_LOG_LINES = 20
 
 def serve_calls(service: object, connection: socket.socket) -> None:
     """Answers calls with the methods of `service`, until the connection closes."""
-    server = _CallServer(service, connection)
     # Only a new thread's stack has a size that we choose.
     threading.stack_size(limits.STACK_BYTES)
-    thread = threading.Thread(target=server.run)
+    thread = threading.Thread(target=_answer_calls, args=(service, connection))
     thread.start()
     thread.join()
 
@@ -44,49 +43,44 @@ class _LogLines(logging.Handler):
             self.lines.append((record.name, record.levelno, record.getMessage()))
 
 
-class _CallServer:
-    def __init__(self, service: object, connection: socket.socket) -> None:
-        self._service = service
-        self._connection = connection
-        self._process = psutil.Process()
-        self._log = _LogLines()
-        logging.basicConfig(handlers=[self._log], level=logging.INFO, force=True)
-
-    def run(self) -> None:
-        at_first = self._process.memory_info()
-        _confine(at_first.vms + limits.MEMORY_LIMIT_BYTES)
-        while True:
-            try:
-                call = read_frame(self._connection)
-            except EOFError:
-                return
-            with processor_time_limit(limits.TIME_LIMIT_S):
-                reply = self._answer(call)
-            reply.log_lines = self._log.lines
-            self._log.lines = []
-            reply.is_last = self._process.memory_info().rss > at_first.rss + MAX_GROWTH_BYTES
-            data = pickle.dumps(reply)
-            if len(data) > limits.MAX_RESULT_BYTES:
-                cause = f"gave more than {limits.MAX_RESULT_BYTES >> 20} MiB"
-                error = limits.exceeded(Activity.PREPARING, cause)
-                data = pickle.dumps(Reply(error=error, is_last=True))
-            self._connection.sendall(framed(data))
-
-    def _answer(self, call: bytearray) -> Reply:
+def _answer_calls(service: object, connection: socket.socket) -> None:
+    process, log = psutil.Process(), _LogLines()
+    logging.basicConfig(handlers=[log], level=logging.INFO, force=True)
+    at_first = process.memory_info()
+    _confine(at_first.vms + limits.MEMORY_LIMIT_BYTES)
+    while True:
         try:
-            with doing(Activity.PREPARING):
-                method, arguments = pickle.loads(call)
-                return Reply(getattr(self._service, method)(*arguments))
-        except (ApiError, NeedsWarmUp) as error:
-            return Reply(error=error)
-        except RecursionError:
-            return Reply(error=limits.explain_death(Activity.PREPARING, -signal.SIGSEGV))
-        except Exception as error:
-            # Without the exception's message, which may quote the request.
-            frames = "".join(traceback.format_tb(error.__traceback__))
-            return Reply(error=CallFailed(f"{type(error).__name__} in a child process:\n{frames}"))
-        except BaseException:  # a panic in Rust, after which its state is not to be trusted
-            return Reply(error=limits.exceeded(Activity.COMPILING, "crashed"), is_last=True)
+            call = read_frame(connection)
+        except EOFError:
+            return
+        with processor_time_limit(limits.TIME_LIMIT_S):
+            reply = _answer(service, call)
+        reply.log_lines = log.lines
+        log.lines = []
+        reply.is_last = process.memory_info().rss > at_first.rss + MAX_GROWTH_BYTES
+        data = pickle.dumps(reply)
+        if len(data) > limits.MAX_RESULT_BYTES:
+            cause = f"gave more than {limits.MAX_RESULT_BYTES >> 20} MiB"
+            error = limits.exceeded(Activity.PREPARING, cause)
+            data = pickle.dumps(Reply(error=error, is_last=True))
+        connection.sendall(framed(data))
+
+
+def _answer(service: object, call: bytearray) -> Reply:
+    try:
+        with doing(Activity.PREPARING):
+            method, arguments = pickle.loads(call)
+            return Reply(getattr(service, method)(*arguments))
+    except (ApiError, NeedsWarmUp) as error:
+        return Reply(error=error)
+    except RecursionError:
+        return Reply(error=limits.explain_death(Activity.PREPARING, -signal.SIGSEGV))
+    except Exception as error:
+        # Without the exception's message, which may quote the request.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        return Reply(error=CallFailed(f"{type(error).__name__} in a child process:\n{frames}"))
+    except BaseException:  # a panic in Rust, after which its state is not to be trusted
+        return Reply(error=limits.exceeded(Activity.COMPILING, "crashed"), is_last=True)
 
 
 def _confine(address_space: int) -> None:
