@@ -39,10 +39,7 @@ def single_question(words: Sequence[str]) -> str | None:
 
 
 class Conversation:
-    """A chat's turns so far, of which only those that got some answer are remembered.
-
-    `fields` go into every request.
-    """
+    """A chat's turns that got some answer, and the `fields` that go into every request."""
 
     def __init__(self, daemon: DaemonClient, system: str | None, fields: dict[str, Any]) -> None:
         self._daemon = daemon
@@ -67,10 +64,7 @@ class Conversation:
                     click.secho(str(error), fg="red", err=True)
 
     def _obey(self, line: str) -> bool:
-        """Carries out a line if it is a command, and says whether it was.
-
-        A line may start with a slash, as a path does, and be none.
-        """
+        """Carries out a command, or returns False for any other line, such as a /path."""
         if line in _THINKING_COMMANDS:
             self._fields["think"] = _THINKING_COMMANDS[line]
             reply = f"Reasoning is {'on' if self._fields['think'] else 'off'}."

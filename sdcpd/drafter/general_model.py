@@ -128,10 +128,7 @@ class GeneralModel(DraftModel):
     def _pick(
         self, draft: Draft, sampler: Sampler, candidates: Candidates, total: float, may_draw: bool
     ) -> Guess | None:
-        """Picks one of the candidates.
-
-        `total` includes the weight of what is no candidate, and lowers the confidence.
-        """
+        """Picks a candidate, less surely the more of `total` belongs to no candidate."""
         ids = np.array(sorted(candidates.weights), np.intp)
         with np.errstate(divide="ignore"):
             logits = np.log([candidates.weights[token] for token in ids.tolist()]).astype(

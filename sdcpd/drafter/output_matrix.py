@@ -28,10 +28,7 @@ JUDGED_TOKENS = 128
 
 
 class OutputMatrix:
-    """The target's output matrix, or that of the head's `layer`, mapped from the file.
-
-    `threads` is asked at each use.
-    """
+    """The output matrix of the head's `layer`, or else the target's, mapped from the file."""
 
     def __init__(
         self, path: Path, layer: int, threads: Callable[[], int], num_common: int = COMMON_TOKENS

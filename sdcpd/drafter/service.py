@@ -272,10 +272,7 @@ class Drafter:
         width: int,
         vocabulary: Vocabulary | None,
     ) -> LogitProcessor | None:
-        """Builds as much of the session's logit processor as this drafter can follow.
-
-        Following it only improves drafts, so the rest is left out.
-        """
+        """Builds what it can of the session's logit processor, which only improves drafts."""
         if options is None or not fits(options, width) or max(prompt) >= width:
             return None
         grammar = None

@@ -39,10 +39,7 @@ def fit_to_gpu(
 
 
 def _ever_less_on_gpu(model: ModelPlacement) -> Iterator[ModelPlacement]:
-    """Yields placements with less and less on the GPU.
-
-    Experts go first, since a token reads only a few of them. Then whole layers go.
-    """
+    """Yields ever less on the GPU: first fewer experts, which are seldom read, then layers."""
     yield model
     mixtures = [layer for layer, size in enumerate(model.file.expert_bytes) if size]
     for count in range(1, len(mixtures) + 1):

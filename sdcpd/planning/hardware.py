@@ -57,10 +57,7 @@ def _read(path: Path) -> str:
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
-    """Reads the numbers in a group's files.
-
-    There are none if a file is absent, or says that there is no limit: "max" in v2, and -1 in v1.
-    """
+    """Reads a group's files. An absent one, or no limit ("max" in v2, -1 in v1), gives none."""
     words = [word for name in names for word in _read(group / name).split()]
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 

@@ -56,10 +56,7 @@ class ModelPlacement(Struct, frozen=True):
         return self._checkpoint_bytes * self.max_checkpoints(sessions)
 
     def recurrent_bytes(self, sessions: int) -> int:
-        """Adds up the states, their snapshots and the checkpoints.
-
-        Saving uses one more sequence, which is counted too.
-        """
+        """Adds up the states, snapshots and checkpoints, with the sequence that saving uses."""
         num_states = (self.num_sequences(sessions) + 1) * (1 + self.num_snapshots)
         return self.file.state_bytes * (num_states + self.max_checkpoints(sessions))
 

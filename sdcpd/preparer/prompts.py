@@ -121,10 +121,7 @@ class PromptEncoder:
     def write_grammar(
         self, request: GenerationRequest, spec: OutputSpec, compile_grammar: CompileGrammar
     ) -> str | None:
-        """Returns the answer's grammar in Lark, or None if the answer is free.
-
-        Raises ApiError for a schema that cannot be enforced.
-        """
+        """Returns the answer's Lark grammar, if any. An unenforceable schema raises ApiError."""
         controls = [marker.token for marker in self._tokenizer.markers.values()]
         writer = GrammarWriter(spec, controls, self._tokenizer.end_tokens, compile_grammar)
         return writer.write(request)

@@ -28,10 +28,7 @@ def write_sparse(rows: Sequence[SparseRow]) -> tuple[bytes, ...]:
 
 
 def read_dense(data: bytes, draft: Sequence[int], width: int) -> list[SparseRow]:
-    """Reads `q_rows`, and checks all before any is used.
-
-    Refusing after a draw would bias the output.
-    """
+    """Reads and checks all of `q_rows` first, as refusing after a draw would bias the output."""
     if len(data) != 4 * width * len(draft):
         raise Problem(
             Code.BAD_PROPOSAL, f"q_rows is not {len(draft)} rows of {width} float32 values"

@@ -193,10 +193,7 @@ def _sparse_row(ids: Ids, weights: Weights, min_p: float) -> SparseRow:
 
 
 def likeliest(logits: Logits, count: int) -> Ids:
-    """Returns the best `count` ids in order, the lowest first among equals.
-
-    It leaves out any with a logit of -inf.
-    """
+    """Returns the best `count` ids whose logit is above -inf, the lowest first among equals."""
     # With the row folded into columns, `count` logits reach the `count`th best column's maximum.
     # Finding those maxima takes a tenth of the time of partitioning the row.
     width = max(BLOCK_TOKENS, 4 * count)

@@ -28,10 +28,7 @@ def speed_up(acceptance: float, step_s: float, pass_us: Sequence[int] | None) ->
 
 
 def best_rate(acceptance: float, step_s: float, round_s: Sequence[float]) -> float:
-    """Estimates the tokens a second at the best draft length.
-
-    `round_s` holds the times for verifying 0, 1, 2... tokens.
-    """
+    """Estimates the best tokens a second, from the times for verifying 0, 1, 2... tokens."""
     best = tokens = 0.0
     for length, verifying_s in enumerate(round_s):
         tokens += acceptance**length

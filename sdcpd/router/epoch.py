@@ -136,10 +136,7 @@ class EpochRunner:
             self._deliver(await self.verifier.poll(len(self._generation.delivered)))
 
     async def _poll_for_end(self) -> None:
-        """Polls quietly until the session ends.
-
-        That also keeps it from idling, and shows if the verifier has given it up.
-        """
+        """Polls quietly, which keeps the session from idling, until it ends or is given up."""
         while self._generation.stage not in ENDS:
             self._deliver(await self.verifier.poll_quietly(self._num_confirmed))
 

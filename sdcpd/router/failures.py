@@ -40,10 +40,7 @@ class FailureCount:
         self._failed.append(verifier)
 
     def add_foreign(self, verifier: Instance, is_final: bool) -> None:
-        """Counts a failure at another party's verifier against that verifier.
-
-        It may have another model or other limits, so the request is not blamed.
-        """
+        """Blames another party's verifier, whose model or limits may differ, for a failure."""
         self._at_foreign[verifier] += 1
         if is_final or self._at_foreign[verifier] >= FAILURES_TO_RULE_OUT:
             self.ruled_out.add(verifier)

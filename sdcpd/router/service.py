@@ -150,10 +150,7 @@ class Router:
                 await self._store.commit_log.fence(generation.commit_log, generation.epoch + 1)
 
     async def _run_epochs(self, generation: Generation) -> None:
-        """Runs epochs until the session ends (section 6.9).
-
-        Whenever the verifier is lost, it fences the log, reads it, and opens the session again.
-        """
+        """Runs epochs to the end, and fences the log whenever a verifier is lost (section 6.9)."""
         resume = None
         failures = FailureCount(self._quarantine)
         try:

@@ -125,10 +125,7 @@ class DaemonBackend:
             pass
 
     def _admit(self, name: str | None, kind: ModelKind | None) -> ModelSettings:
-        """Finds the model for a request, or raises ApiError.
-
-        One of the wrong kind is refused before it is loaded, if its file tells.
-        """
+        """Finds a request's model, and refuses one of the wrong kind early if its file tells."""
         if self.phase == Lifecycle.STARTING:
             raise ApiError("The model is still loading.", status=503)
         if self.phase == Lifecycle.STOPPING:

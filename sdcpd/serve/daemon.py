@@ -145,10 +145,7 @@ class Daemon:
     async def _stop_when_signalled(
         self, backend: DaemonBackend, loader: ModelLoader, signals: Signals
     ) -> None:
-        """Waits for a signal, and winds down.
-
-        A second one ends the waiting for answers and for saving.
-        """
+        """Winds down at a signal. A second one ends the waiting for answers and for saving."""
         number = await signals.get()
         backend.phase = Lifecycle.STOPPING
         self._notifier.stopping()

@@ -54,10 +54,7 @@ NEXT_PHASE = {
 
 
 def next_phase(phase: Phase, trigger: PhaseTrigger) -> Phase:
-    """Looks up the phase that follows.
-
-    Requests are checked before they get here, so a pair that is not listed is our bug.
-    """
+    """Looks up the next phase. Requests were checked before, so an unlisted pair is our bug."""
     if (phase, trigger) not in NEXT_PHASE:
         raise InvariantBroken(f"{trigger.name} cannot happen to a session that is {phase.name}")
     return NEXT_PHASE[phase, trigger]

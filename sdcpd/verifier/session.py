@@ -228,10 +228,7 @@ class Session:
                 processor.advance(token)
 
         def p(i: int) -> Distribution:
-            """Returns the target's distribution at a position.
-
-            It is asked for each in turn, and only while the draft has been right.
-            """
+            """Returns the target's distribution, for each position in turn that is reached."""
             if processor is None:
                 return sampling.distribution(logits[i], profile)
             if i:

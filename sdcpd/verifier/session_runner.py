@@ -277,10 +277,7 @@ class SessionRunner:
         return draft_rows.read_dense(data, proposal.tokens, width)
 
     async def self_decode(self, caller: Identity, request: SelfDecode) -> SessionState:
-        """Decodes the rounds that are asked for, without drafts.
-
-        A repeat decodes nothing, since its round has passed, and reports what followed.
-        """
+        """Decodes rounds without drafts. A repeat decodes nothing, and reports what followed."""
         round, num_left = request.round, request.count
         while num_left > 0:
             async with self._turn() as session:
@@ -359,10 +356,7 @@ class SessionRunner:
         return len(decided)
 
     async def _context_left(self) -> int:
-        """Returns the room left in the context, and fails the session if there is none.
-
-        `max_new` is only a limit, and may lie beyond the context.
-        """
+        """Returns the context's room, or fails the session: its `max_new` may lie beyond that."""
         context_left = self._context.scheduler.model.capacity - len(self.session.tokens)
         if context_left < 0:
             await self._fail("the verifier's context is full")

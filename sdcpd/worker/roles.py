@@ -95,10 +95,7 @@ class WorkerBuilder:
         )
 
     def build(self) -> Worker:
-        """Loads the model and builds the role, on the model's thread.
-
-        Raises UserError or ModelFailed.
-        """
+        """Builds the role. Call it on the model's thread. Raises UserError or ModelFailed."""
         placement = self._plan.model
         if self._plan.role == Role.DRAFTER:
             return self._best_drafter(placement)

@@ -49,10 +49,7 @@ class Step:
 
 @dataclass(eq=False)
 class Answer:
-    """A session's output, read as reasoning, text and calls.
-
-    Its figures are final once `steps()` has ended.
-    """
+    """A session's output as reasoning, text and calls, with figures that `steps()` completes."""
 
     job: Job
     generation: Generation

@@ -36,10 +36,7 @@ class ServedModel:
     async def answers(
         self, requests: Sequence[GenerationRequest], scope: bytes
     ) -> AsyncIterator[list[Answer]]:
-        """Prepares and starts the answers, and frees their sessions when the block is left.
-
-        Raises ApiError before yielding if a request is bad.
-        """
+        """Runs the answers for the length of a block. A bad request raises ApiError first."""
         # Neighbours that differ in their sampling alone are prepared only once.
         alike = groupby(requests, lambda request: replace(request, sampling=Sampling()))
         groups = [list(map(self.preparer.with_defaults, choices)) for _, choices in alike]
@@ -95,10 +92,7 @@ class ServedModel:
         return answer_id in self._running
 
     async def change_sampling(self, answer_id: str, scope: bytes, changes: Sampling) -> Sampling:
-        """Changes the sampling of a running request.
-
-        Each choice gets the seed that it would have had if the request had begun with this.
-        """
+        """Changes a running request's sampling, and derives each choice's seed as at a start."""
         owner, groups = self._running.get(answer_id, (None, []))
         unfinished = [
             (index, answer)

@@ -17,10 +17,7 @@ _LENGTH = struct.Struct(">Q")
 
 
 class CheckpointKeeper(CheckpointedModel):
-    """The part of a CheckpointedModel that keeps, saves and loads lasting checkpoints.
-
-    It holds at most `max_checkpoints` of them.
-    """
+    """The part of a CheckpointedModel that keeps, saves and loads up to `max_checkpoints`."""
 
     def __init__(self, model: LlamaModel, max_checkpoints: int) -> None:
         self.vocabulary_size = model.vocabulary_size

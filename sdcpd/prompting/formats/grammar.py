@@ -37,10 +37,7 @@ class GrammarWriter:
     compile: CompileGrammar
 
     def write(self, request: GenerationRequest) -> str | None:
-        """Returns the grammar for a request's answer, or None if the answer is free.
-
-        Raises ApiError for what cannot be enforced.
-        """
+        """Returns the answer's grammar, if any. What cannot be enforced raises ApiError."""
         form = self.spec.form
         if not (form.is_structured or form.tools or form.reasoning_budget is not None):
             return None

@@ -74,10 +74,7 @@ def _check_size(schema: Json, subject: str, param: str) -> None:
 
 
 def answer_rule(schema: Json, compile_grammar: CompileGrammar) -> str:
-    """Returns a Lark expression for an answer that fits `schema`, in the schema's order.
-
-    Raises ApiError if any part of the schema cannot be enforced.
-    """
+    """Returns a Lark expression that enforces all of `schema` in order, or raises ApiError."""
     subject, param = "The response format's schema", "response_format"
     _check_size(schema, subject, param)
     trials = _Trials(compile_grammar)

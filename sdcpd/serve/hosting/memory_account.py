@@ -34,10 +34,7 @@ class MemoryAccount:
         return self._available_bytes() + held
 
     def next_to_unload(self, plan: AnyPlan, residents: Collection[Resident]) -> Resident | None:
-        """Picks a model to make room for the plan, or None once that fits.
-
-        Idle models go before busy ones, the longest unused first.
-        """
+        """Picks the model to unload, idle and longest unused first, or None once the plan fits."""
         # A chat model is fitted to the whole GPU, so two never meet there.
         rivals = [
             r for r in residents if plan.needs_gpu_alone and r.deployment.plan.needs_gpu_alone

@@ -137,10 +137,7 @@ class ModelLibrary:
             self._num_pulls -= 1
 
     async def delete(self, name: str) -> None:
-        """Removes a model from the store, and unloads it.
-
-        A short name will not do here, since it might stand for another model than was meant.
-        """
+        """Removes and unloads a model by its full name, as a short one might mean another."""
         spec = _on_the_hub(name)
         spellings = {name.removesuffix(":latest").lower(), spec.name.lower() if spec else None}
         stored = [model for model in self._store.stored() if model.name.lower() in spellings]

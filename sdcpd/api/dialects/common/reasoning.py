@@ -48,10 +48,7 @@ class ReasoningFields(SamplingFields, kw_only=True):
     thinking_token_budget: Budget | None = None
 
     def with_reasoning(self, chat: Chat) -> Chat:
-        """Returns `chat` with what these fields say of reasoning, and the template's arguments.
-
-        Where they say nothing, `chat` stays as it is.
-        """
+        """Returns `chat` with the template's arguments, and whatever is said here of reasoning."""
         arguments = dict(self.chat_template_kwargs or {})
         if taken := {"messages", "tools", "self"} & arguments.keys():
             message = f"`chat_template_kwargs` may not set {min(taken)}."
