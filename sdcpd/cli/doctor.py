@@ -20,9 +20,8 @@ from sdcpd.engine.library import has_gpu
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
-from sdcpd.models.drafters import advice_to_pull, kind_of, stored_drafters
+from sdcpd.models.drafters import advice_to_pull, auto_drafters, kind_of, stored_drafters
 from sdcpd.models.identity import ModelFile
-from sdcpd.models.mtp import head_of
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
 from sdcpd.objects.shared_memory import create_arena
@@ -152,7 +151,7 @@ def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
         return
     stored = stored_drafters(store, target)
     if entry.drafts == "auto":
-        drafters = [head] if (head := head_of(target)) else stored[:1]
+        drafters = auto_drafters(store, target)
     free_bytes = available_bytes()
     layout = lay_out(config, entry, [target, *drafters], free_bytes)
     yield Finding(
@@ -214,10 +213,7 @@ def _abilities(target: LoadedModel) -> Iterator[Finding]:
 
 
 def _measurements(
-    layout: Layout,
-    kernels: KernelPath,
-    threads: int,
-    files: list[ModelFile],
+    layout: Layout, kernels: KernelPath, threads: int, files: list[ModelFile]
 ) -> Iterator[Finding]:
     def context_of(file: ModelFile) -> int:
         return min(ESTIMATE_CONTEXT, file.trained_context)

@@ -97,11 +97,7 @@ def _role_command(role: Role, summary: str, model_help: str) -> click.Command:
     @context_option
     @threads_option
     def run(
-        file: Path | None,
-        credentials: Path,
-        router: BaseUri,
-        model: str | None,
-        **flags: object,
+        file: Path | None, credentials: Path, router: BaseUri, model: str | None, **flags: object
     ) -> None:
         from sdcpd.cli.standalone_role import run_role
         from sdcpd.planning.kernel_choice import KernelChoice

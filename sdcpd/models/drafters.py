@@ -5,6 +5,7 @@ from typing import Literal
 
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
+from sdcpd.models.mtp import head_of
 from sdcpd.models.store import ModelStore, Stored
 
 # It drafts text, which serves a target of any vocabulary.
@@ -32,6 +33,11 @@ def could_pay(drafter_bytes: int, target: ModelFile) -> bool:
 def is_general_drafter(model: Stored) -> bool:
     """Returns whether this is the general drafter, in any quantisation, pulled or imported."""
     return "smollm2-135m-instruct" in model.name.lower()
+
+
+def auto_drafters(store: ModelStore, target: ModelFile) -> list[ModelFile]:
+    """Picks the target's MTP head, or else the best stored drafter, or none. It never pulls."""
+    return [head] if (head := head_of(target)) else stored_drafters(store, target)[:1]
 
 
 def stored_drafters(store: ModelStore, target: ModelFile) -> list[ModelFile]:

@@ -52,27 +52,15 @@ class Trial:
 
     def time_both(self, variant: str, threads: int) -> Timings:
         """Times our variant and llama.cpp's in turns, so that a passing load does not decide."""
-        runs: dict[str, list[PassTimes]] = {variant: [], "off": []}
+        quickest: dict[str, PassTimes] = {}
         with tempfile.TemporaryDirectory(prefix="sdcpd-timing-") as folder:
-            model = Path(folder, "model.gguf")
-            for setting in self.rounds * list(runs):
-                if times := self._run(model, setting, threads):
-                    runs[setting].append(times)
-        return Timings(*map(_quickest, runs.values()))
-
-    def _run(self, model: Path, setting: str, threads: int) -> PassTimes | None:
-        try:
-            times: PassTimes = ask_probe(
-                "pass_times", model, self, setting, threads, limit_s=self.run_limit_s
-            )
-        except UserError as error:
-            log.warning("Timing kernels = %s failed. %s", setting, error)
-            return None
-        return times
-
-
-def _quickest(runs: list[PassTimes]) -> PassTimes | None:
-    if not runs:
-        return None
-    decoding, verifying, reading = map(min, zip(*runs, strict=True))
-    return decoding, verifying, reading
+            for setting in self.rounds * (variant, "off"):
+                run = (Path(folder, "model.gguf"), self, setting, threads)
+                try:
+                    times = ask_probe("pass_times", *run, limit_s=self.run_limit_s)
+                except UserError as error:
+                    log.warning("Timing kernels = %s failed. %s", setting, error)
+                    continue
+                decoding, verifying, reading = map(min, times, quickest.get(setting, times))
+                quickest[setting] = decoding, verifying, reading
+        return Timings(quickest.get(variant), quickest.get("off"))

@@ -21,10 +21,7 @@ class EncoderSupervisor(Supervisor):
     """Supervises an encoder's worker, and has the queue find out which call has killed one."""
 
     def __init__(
-        self,
-        plan: EncoderPlan,
-        queue: CallQueue,
-        current_file: Callable[[], Awaitable[ModelFile]],
+        self, plan: EncoderPlan, queue: CallQueue, current_file: Callable[[], Awaitable[ModelFile]]
     ) -> None:
         """`current_file` says where the model lies now, or raises FileChanged."""
         super().__init__(f"worker for {plan.entry.name}")

@@ -20,10 +20,9 @@ from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.config.model_defaults import defaults_of
 from sdcpd.config.settings import ModelSettings
 from sdcpd.errors import UserError
-from sdcpd.models.drafters import advice_to_pull, stored_drafters
+from sdcpd.models.drafters import advice_to_pull, auto_drafters
 from sdcpd.models.held_file import HeldFile
 from sdcpd.models.identity import ModelFile
-from sdcpd.models.mtp import head_of
 from sdcpd.models.store import ModelStore
 from sdcpd.objects.hidden_rows import create_table
 from sdcpd.objects.shared_memory import SharedMemory, create_arena
@@ -83,7 +82,10 @@ class Deployer:
             )
         drafters = [await self._obtain(spec) for spec in entry.named_drafts]
         if entry.drafts == "auto":
-            drafters = await self._find_drafter(target)
+            store = ModelStore(self._config.models_path)
+            drafters = await asyncio.to_thread(auto_drafters, store, target)
+            if not drafters and (advice := advice_to_pull(target)):
+                log.warning("%s", advice)
         defaults = await asyncio.to_thread(defaults_of, entry, Path(target.path))
         cached_bytes = self._resources.prefix_cache.index.memory.used_bytes
         memory = memory_bytes(), cached_bytes, held_gpu_bytes()
@@ -93,16 +95,6 @@ class Deployer:
     async def _obtain(self, spec: str, with_drafter: bool = False) -> ModelFile:
         async with self._pulling[spec]:
             return await obtain_model(spec, self._config.models_path, self._announce, with_drafter)
-
-    async def _find_drafter(self, target: ModelFile) -> list[ModelFile]:
-        """Picks the target's MTP head, or the best stored drafter, or none. It never pulls."""
-        if head := head_of(target):
-            return [head]
-        store = ModelStore(self._config.models_path)
-        found = await asyncio.to_thread(stored_drafters, store, target)
-        if not found and (advice := advice_to_pull(target)):
-            log.warning("%s", advice)
-        return found[:1]
 
     @contextlib.asynccontextmanager
     async def open_preparer(self, entry: ModelSettings) -> AsyncIterator[PreparerClient]:
