@@ -16,13 +16,9 @@ def describe_build() -> Build:
     return Build(library.has_gpu(), best, ours + library.build_description())
 
 
-def describe_devices() -> list[Device]:
-    return [Device(*each) for each in list_devices()]
-
-
 _QUESTIONS: dict[str, Callable[..., object]] = {
     "build": describe_build,
-    "devices": describe_devices,
+    "devices": lambda: [Device(*each) for each in list_devices()],
     "pass_times": time_passes,
 }
 

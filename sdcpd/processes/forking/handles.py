@@ -39,7 +39,7 @@ class ForkServer:
 
     def __init__(self, process: Child, exit_stack: contextlib.AsyncExitStack) -> None:
         self.is_gone = False
-        self._process = process
+        self.process = process
         self._exit_stack = exit_stack
 
     @classmethod
@@ -61,9 +61,6 @@ class ForkServer:
                 raise UserError(f"The process that prepares requests died: {ending}.") from None
             return cls(process, exit_stack.pop_all())
 
-    def watched(self) -> contextlib.AbstractContextManager[None]:
-        return self._process.watched(FROZEN_LOAD_S)
-
     async def fork(self, warm_ups: int) -> "ForkedChild":
         """Orders a child that has had these warm-ups. Raises ForkServerGone."""
         connection, their_connection = socket.socketpair()
@@ -74,12 +71,12 @@ class ForkServer:
             try:
                 with their_connection, their_lifeline:
                     theirs = [their_connection.fileno(), their_lifeline.fileno()]
-                    self._process.send_descriptors(ORDER.pack(warm_ups), theirs)
+                    self.process.send_descriptors(ORDER.pack(warm_ups), theirs)
                 streams = []
                 for end in (connection, lifeline):
                     streams.append(await asyncio.open_unix_connection(sock=end))
                     on_failure.callback(streams[-1][1].transport.abort)
-                with self.watched():
+                with self.process.watched(FROZEN_LOAD_S):
                     (pid,) = BIRTH.unpack(await streams[1][0].readexactly(BIRTH.size))
             except (asyncio.IncompleteReadError, OSError):
                 self.is_gone = True
@@ -91,7 +88,7 @@ class ForkServer:
         """Ends the fork server and all of its children."""
         self.is_gone = True
         async with self._exit_stack:
-            await self._process.stop(EXIT_S)
+            await self.process.stop(EXIT_S)
 
 
 class ForkedChild:
@@ -128,7 +125,7 @@ class ForkedChild:
     async def _cause_of_death(self) -> ChildDied | ForkServerGone:
         try:
             self._lifeline.write_eof()
-            with self._server.watched():
+            with self._server.process.watched(FROZEN_LOAD_S):
                 exit_code, activity = DEATH.unpack(await self._news.readexactly(DEATH.size))
         except (asyncio.IncompleteReadError, OSError):
             self._server.is_gone = True

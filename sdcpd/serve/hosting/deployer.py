@@ -128,7 +128,7 @@ class Deployer:
             preparer = PreparerClient(target_file, plan.context, plan.defaults)
             await exit_stack.enter_async_context(preparer.running())
             workers = _WorkerFactory(resources, plan, files, exit_stack)
-            verifier = workers.verifier()
+            verifier = workers.supervisor(Role.VERIFIER, "verifier", plan.target)
             drafters = workers.drafters()
             store = Store(resources.logs, SharedMemory(workers.arenas), resources.prefix_cache)
             router = Router(
@@ -191,18 +191,15 @@ class _WorkerFactory:
         """Says whether a URI is one of these workers', or that of one that has joined them."""
         return uri in self._own_uris or uri in self.registry.instances
 
-    def verifier(self) -> WorkerSupervisor:
-        return self._supervisor(Role.VERIFIER, "verifier", self._layout.target)
-
     def drafters(self) -> list[WorkerSupervisor]:
         drafters = [
-            self._supervisor(Role.DRAFTER, f"drafter {number}", model)
+            self.supervisor(Role.DRAFTER, f"drafter {number}", model)
             for number, model in enumerate(self._drafter_models, 1)
         ]
         self.registry.trusted_drafters += [drafter.uri for drafter in drafters]
         return drafters
 
-    def _supervisor(self, role: Role, name: str, model: ModelPlacement | None) -> WorkerSupervisor:
+    def supervisor(self, role: Role, name: str, model: ModelPlacement | None) -> WorkerSupervisor:
         resources = self._resources
         try:
             listener, uri, credentials = resources.new_instance(role, name, self._exit_stack)

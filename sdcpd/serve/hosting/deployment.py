@@ -68,11 +68,8 @@ class Deployment:
         self.router = router
         self.verifier = verifier
         self.drafters = drafters
+        self.supervisors = [verifier, *drafters]
         self._is_stopping = asyncio.Event()
-
-    @property
-    def supervisors(self) -> list[WorkerSupervisor]:
-        return [self.verifier, *self.drafters]
 
     @property
     def is_ready(self) -> bool:

@@ -11,7 +11,6 @@ from sdcpd.processes.child import Child, Launch
 from sdcpd.processes.supervisor import Supervisor
 from sdcpd.processes.watching import FROZEN_LOAD_S
 from sdcpd.router.registry import Instance, Registry
-from sdcpd.tasks import first_of
 from sdcpd.transport.heartbeat import ticks
 
 # Counted from when the worker's status expires.
@@ -67,31 +66,24 @@ class WorkerSupervisor(Supervisor):
             await self._registry.until(lambda: self.instance)
         self.plan = replace(self.plan, pass_us=self._registry.instances[self.uri].status.x_pass_us)
         self._note_ready()
-        return await first_of(self._wait_for_silence(), self._wait_for_endless_pass())
+        return await self._wait_for_hang()
 
     def _clear_up(self, child: Child, reason: str) -> bool:
         # The router, and not its supervisor, finds a request that kills verifiers.
         self._registry.forget(self.uri)
         return False
 
-    async def _wait_for_silence(self) -> str:
-        silent_s = 0.0
-        async for seconds in ticks():
-            silent_s = 0 if self.instance else silent_s + seconds
-            if silent_s >= SILENCE_LIMIT_S:
-                break
-        return "it stopped reporting its status"
-
-    async def _wait_for_endless_pass(self) -> str:
-        """Times the pass in ticks, because the worker's own figure jumps if the machine sleeps."""
-        pass_s = 0.0
+    async def _wait_for_hang(self) -> str:
+        """Counts time in ticks, because the worker's own figure jumps if the machine sleeps."""
+        silent_s = pass_s = 0.0
         last_pass_ms = 0
         async for seconds in ticks():
+            silent_s = 0 if self.instance else silent_s + seconds
             if instance := self.instance:
                 pass_ms = instance.status.x_pass_ms or 0
                 is_same_long_pass = pass_ms >= max(last_pass_ms, LONG_PASS_MS)
                 pass_s = pass_s + seconds if is_same_long_pass else 0
                 last_pass_ms = pass_ms
-            if pass_s >= PASS_LIMIT_S:
+            if silent_s >= SILENCE_LIMIT_S or pass_s >= PASS_LIMIT_S:
                 break
-        return "a forward pass never ended"
+        return "it stopped reporting its status" if silent_s else "a forward pass never ended"

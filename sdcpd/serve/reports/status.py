@@ -283,13 +283,9 @@ def _why_not(status: Status) -> dict[str, str]:
 def _live_kv(deployment: Deployment) -> TierReport:
     token_bytes = deployment.plan.target.kv_bytes_per_token
     context = deployment.plan.context
-    instance = deployment.verifier.instance
-    if instance is None:
-        return TierReport(budget_bytes=token_bytes * context)
+    empty = TierReport(budget_bytes=token_bytes * context)
+    if (instance := deployment.verifier.instance) is None:
+        return empty
     # A prefix that several sequences share is counted for each, so the sum may exceed the context.
     num_tokens = min(context, instance.status.x_live_tokens or 0)
-    return TierReport(
-        bytes=token_bytes * num_tokens,
-        budget_bytes=token_bytes * context,
-        hits=instance.status.x_live_hits or 0,
-    )
+    return replace(empty, bytes=token_bytes * num_tokens, hits=instance.status.x_live_hits or 0)
