@@ -152,9 +152,12 @@ def test_a_full_queue_gets_429_and_the_daemon_goes_on(tmp_path, tiny_model):
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("serve", {"ml_dtypes", "huggingface_hub"}), ("worker", {"ml_dtypes", "aiohttp", "rich"})],
+    [
+        ("serve.daemon", {"ml_dtypes", "huggingface_hub"}),
+        ("worker.main", {"ml_dtypes", "aiohttp", "rich"}),
+    ],
 )
 def test_a_start_does_not_wait_for_slow_imports_that_it_does_not_need(module, unwanted):
-    code = f"import sys, sdcpd.daemon.{module}; print(*sys.modules)"
+    code = f"import sys, sdcpd.{module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "numpy" in loaded and not unwanted.intersection(loaded)
