@@ -1,12 +1,13 @@
 """A child process as its parent sees it. `in_child.py` is the other side.
 
-Every child is started in the same way. Its standard input is a socket to its parent, on which the
+`serve` starts every child in the same way. Its standard input is a socket to its parent, on which the
 first message is its plan: all that it needs to know. If it gives up, it writes the reason to
 standard output and exits with GAVE_UP.
 """
 
 import asyncio
 import contextlib
+import logging
 import math
 import os
 import pickle
@@ -23,6 +24,8 @@ from sdcpd.tasks import uninterrupted
 
 GAVE_UP = 78
 MAX_REASON_BYTES = 4096
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -95,12 +98,13 @@ class Child:
         """Waits for the child's end, and returns the reason for it."""
         return await asyncio.shield(self._ending)
 
-    async def stop(self, limit_s: float) -> bool:
-        """Sends SIGTERM, and kills the child after `limit_s`. Returns whether it left in time."""
+    async def stop(self, limit_s: float) -> None:
+        """Sends SIGTERM, and kills the child if it has not left after `limit_s`."""
         self._signal(signal.SIGTERM)
         in_time, _ = await asyncio.wait([self._ending], timeout=limit_s)
+        if limit_s and not in_time:
+            log.warning("Process %d had not saved its work and left after %g s.", self.pid, limit_s)
         await self.kill()
-        return bool(in_time)
 
     async def kill(self) -> None:
         """Kills the child and collects it, even if the caller is cancelled meanwhile."""

@@ -65,20 +65,21 @@ class Supervisor(ABC):
     def _clear_up(self, child: Child, reason: str) -> bool:
         """Deals with what an ended process has left. Returns whether a request may be to blame."""
 
-    def _is_failed_start(self, child: Child) -> bool:
+    def _is_failed_start(self, exit_code: int | None) -> bool:
         """Says whether a process that ended before it was ready makes waiting less hopeful."""
-        return child.exit_code == GAVE_UP
+        return exit_code == GAVE_UP
 
     async def run(self, report: ReportProblem = lambda problem: None) -> None:
         """Runs processes until `stop`. Raises UserError if the very first one fails to start."""
         self._report = report
         await first_of(self._keep_running(), self._has_stopped.wait())
 
-    async def stop(self, limit_s: float) -> bool:
-        """Ends the restarts and the process. Returns whether that left within `limit_s`."""
+    async def stop(self, limit_s: float) -> None:
+        """Ends the restarts, and gives the process `limit_s` to save its work and leave."""
         self._is_stopping = True
         try:
-            return await self._child.stop(limit_s) if self._child else True
+            if self._child:
+                await self._child.stop(limit_s)
         finally:
             self._has_stopped.set()
 
@@ -137,10 +138,10 @@ class Supervisor(ABC):
                     reason = await first_of(child.wait(), self._attend(child))
                 except ChildEnded as ending:
                     reason = str(ending)
-                if not self.is_ready and self._is_failed_start(child):
-                    self._num_failed_starts += 1
+                if not self.is_ready:
+                    self._num_failed_starts += self._is_failed_start(child.exit_code)
         except OSError as error:
-            self._num_failed_starts += 1
+            self._num_failed_starts += self._is_failed_start(None)
             return f"no process could be created ({error})", False
         finally:
             self._child = None

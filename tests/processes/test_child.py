@@ -87,11 +87,12 @@ async def test_a_child_may_idle_outside_a_watched_block():
 @pytest.mark.parametrize(
     ("handler", "limit_s", "number"), [("DFL", 600, signal.SIGTERM), ("IGN", 0.01, signal.SIGKILL)]
 )
-async def test_a_child_is_asked_to_stop_and_then_killed(handler, limit_s, number):
+async def test_a_child_is_asked_to_stop_and_then_killed(caplog, handler, limit_s, number):
     source = f"signal.signal(signal.SIGTERM, signal.SIG_{handler}); parent.send(1); time.sleep(600)"
     async with started(scripted(source)) as child:
         await child.receive()
-        assert await child.stop(limit_s) == (number == signal.SIGTERM)
+        await child.stop(limit_s)
+        assert ("had not saved" in caplog.text) == (number == signal.SIGKILL)
         assert child.exit_code == -number
 
 

@@ -74,6 +74,10 @@ async def test_a_bug_is_reported_without_the_text_that_it_quotes(pool):
     assert "private" not in str(failure.value)
 
 
+async def test_a_child_holds_neither_the_log_nor_the_pipe_that_marks_its_servers_end(pool):
+    assert await pool.call("writes_nowhere") == [True, True]
+
+
 async def test_a_cancelled_call_ends_its_process(pool, tmp_path):
     call, process = await waiting_call(pool, tmp_path / "flag")
     call.cancel()

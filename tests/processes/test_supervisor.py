@@ -58,7 +58,7 @@ async def reports_of(*scripts):
 
     running = asyncio.create_task(keeper.run(report))
     await is_running.wait()
-    assert await keeper.stop(600)
+    await keeper.stop(600)
     await running
     assert keeper.pid is None and not keeper.is_ready
     return reports

@@ -22,6 +22,9 @@ class UnrulyService:
     def pid(self):
         return os.getpid()
 
+    def writes_nowhere(self):
+        return [os.path.samestat(os.fstat(stream), os.stat(os.devnull)) for stream in (1, 2)]
+
     def parse_number(self, text):
         return int(text)
 

@@ -88,6 +88,8 @@ def _confine(address_space: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 2)
+        # `serve` reads the fork server's output to its end, which a child must not put off.
+        os.dup2(nowhere.fileno(), 1)
     # macOS refuses this limit, and so does a system whose own is lower.
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))

@@ -42,7 +42,7 @@ class EncoderSupervisor(Supervisor):
             with child.watched(FROZEN_S, SLICE_LIMIT_S):
                 self._queue.deliver(await child.receive())
 
-    def _is_failed_start(self, child: Child) -> bool:
+    def _is_failed_start(self, exit_code: int | None) -> bool:
         # No other instance can take over, so a crash while loading counts too.
         return True
 

@@ -116,4 +116,4 @@ class Deployment:
     async def stop(self, limit_s: float = SAVE_LIMIT_S) -> None:
         """Fails the running sessions, and gives the workers `limit_s` to save their KV and exit."""
         self._is_stopping.set()
-        await asyncio.gather(*(each.save_and_stop(limit_s) for each in self.supervisors))
+        await asyncio.gather(*(each.stop(limit_s) for each in self.supervisors))

@@ -8,7 +8,7 @@ from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import Spec, parse_spec
 from sdcpd.models.store import ModelStore
-from sdcpd.processes.child import ChildEnded, Launch, started
+from sdcpd.processes.child import GAVE_UP, ChildEnded, Launch, started
 from sdcpd.prompting.request import Json
 
 
@@ -37,4 +37,6 @@ async def pull_in_child(
             while (step := await puller.receive()) and report:
                 report(step)
         except ChildEnded as ending:
+            if puller.exit_code == GAVE_UP:
+                raise UserError(str(ending)) from None
             raise UserError(f"{spec.name} could not be pulled: {ending}") from None

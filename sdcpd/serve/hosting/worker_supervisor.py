@@ -1,6 +1,5 @@
 """Keeps a verifier or a drafter running, and tells from its status reports whether it has hung."""
 
-import logging
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
@@ -17,8 +16,6 @@ from sdcpd.transport.heartbeat import ticks
 SILENCE_LIMIT_S = 3
 # A pass that has run for this long was already running at the status report before.
 LONG_PASS_MS = 2000
-
-log = logging.getLogger(__name__)
 
 
 class WorkerSupervisor(Supervisor):
@@ -47,11 +44,6 @@ class WorkerSupervisor(Supervisor):
         """The running process as the router knows it, while its status is fresh."""
         instance = self._registry.instances.get(self.uri)
         return instance if instance and instance.status.x_pid == self.pid else None
-
-    async def save_and_stop(self, limit_s: float) -> None:
-        """Stops the worker, and gives it `limit_s` to save its KV first."""
-        if not await self.stop(limit_s):
-            log.warning("The %s had not saved all its KV after %g s.", self.name, limit_s)
 
     async def _launch(self) -> Launch:
         if model := self.plan.model:
