@@ -5,6 +5,7 @@ before any worker starts, handed to each as its setting, and kept in a file for 
 """
 
 import logging
+import platform
 from collections.abc import Callable, Collection
 from functools import cached_property
 from hashlib import sha256
@@ -18,13 +19,13 @@ from sdcpd.config.settings import SLOWER, Config
 from sdcpd.errors import UserError
 from sdcpd.planning.hardware import default_threads, kinds_of_core
 from sdcpd.planning.kernel_trial import Timings, Trial
-from sdcpd.planning.probing import installed_build
+from sdcpd.planning.probing import ask_probe
 from sdcpd.private_files import write_private
 
 log = logging.getLogger(__name__)
 
 # Nobody has timed these on a real processor.
-UNPROVEN_VARIANTS = frozenset({"neon"})
+UNPROVEN_VARIANTS = ("neon",) if platform.machine() in ("aarch64", "arm64") else ()
 # Longer than another process's whole trial.
 LOCK_LIMIT_S = 85
 
@@ -40,13 +41,12 @@ class KernelChoice:
     ) -> None:
         self._config = config
         self._time_both = time_both or Trial().time_both
-        self._unproven = unproven
-
-    @property
-    def variant(self) -> str | None:
-        """The variant of ours that must prove itself here, or None if there is no question."""
-        best = installed_build().best_variant
-        return best if best in self._unproven else None
+        # A start waits for no probe where there can be no question.
+        best, self._digest = (
+            ask_probe("probe.kernel_timing:best_kernels") if unproven else ("", b"")
+        )
+        # The variant of ours that must prove itself here, if any must.
+        self.variant: str | None = best if best in unproven else None
 
     @cached_property
     def path(self) -> Path:
@@ -55,7 +55,7 @@ class KernelChoice:
         It lies with the models, since a daemon that serves one command has no lasting state folder.
         Its name leaves out the thread count, on which the text must not depend.
         """
-        machine = sha256(installed_build().digest + kinds_of_core().encode()).hexdigest()
+        machine = sha256(self._digest + kinds_of_core().encode()).hexdigest()
         return self._config.models_path / "kernel-timings.v1" / f"{machine[:16]}.json"
 
     def remembered(self) -> Timings | None:

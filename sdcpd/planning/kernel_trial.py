@@ -54,10 +54,12 @@ class Trial:
         """Times our variant and llama.cpp's in turns, so that a passing load does not decide."""
         quickest: dict[str, PassTimes] = {}
         with tempfile.TemporaryDirectory(prefix="sdcpd-timing-") as folder:
+            model = Path(folder, "model.gguf")
+            ask_probe("probe.kernel_timing:write_model", model, self.hidden, self.layers)
             for setting in self.rounds * (variant, "off"):
-                run = (Path(folder, "model.gguf"), self, setting, threads)
+                run = ("probe.kernel_timing:time_passes", model, setting, threads)
                 try:
-                    times = ask_probe("pass_times", *run, limit_s=self.run_limit_s)
+                    times = ask_probe(*run, limit_s=self.run_limit_s)
                 except UserError as error:
                     log.warning("Timing kernels = %s failed. %s", setting, error)
                     continue

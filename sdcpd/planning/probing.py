@@ -23,17 +23,6 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Build:
-    """What the installed llama.cpp and our kernels can do on this machine."""
-
-    has_gpu: bool
-    # The best variant of our kernels that this processor runs, if there is any.
-    best_variant: str | None
-    # It changes with either of the two binaries.
-    digest: bytes
-
-
-@dataclass(frozen=True)
 class Device:
     kind: Literal["cpu", "dedicated", "integrated"]
     free_bytes: int
@@ -55,7 +44,7 @@ class GpuMemory:
 
 
 def ask_probe(question: str, *arguments: object, limit_s: float = ANSWER_LIMIT_S) -> Any:
-    """Returns the answer to one of the questions in `probe/main.py`. Raises UserError."""
+    """Has a probe call a function, named as in "engine.library:has_gpu". Raises UserError."""
 
     async def ask() -> Any:
         launch = Launch("sdcpd.probe.main", (question, arguments), (), worker_environment())
@@ -72,19 +61,14 @@ def ask_probe(question: str, *arguments: object, limit_s: float = ANSWER_LIMIT_S
 
 
 @functools.cache
-def installed_build() -> Build:
-    build: Build = ask_probe("build")
-    return build
-
-
 def has_gpu() -> bool:
-    return installed_build().has_gpu
+    return bool(ask_probe("engine.library:has_gpu"))
 
 
 def ask_gpu_memory() -> GpuMemory | None:
     """Asks a probe for the GPUs' memory, and returns None if none of them says."""
     try:
-        return gpu_memory_of(ask_probe("devices"))
+        return gpu_memory_of([Device(*each) for each in ask_probe("engine.devices:list_devices")])
     except UserError as error:
         log.warning("The GPU's free memory is unknown, so nothing is fitted to it: %s", error)
         return None

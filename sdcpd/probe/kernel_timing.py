@@ -1,4 +1,4 @@
-"""Times one run of a kernel trial: the passes of a generated model, on one set of kernels."""
+"""The steps of a kernel trial: naming our kernels, writing a model, and timing its passes."""
 
 import time
 from pathlib import Path
@@ -7,22 +7,25 @@ import numpy as np
 from gguf import GGUFWriter
 
 from sdcpd.engine.kernels.choice import attach_kernels
-from sdcpd.engine.kernels.native import Type, random_weights
+from sdcpd.engine.kernels.native import Kernels, Type, random_weights, supported_variants
+from sdcpd.engine.library import build_description
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk
 from sdcpd.errors import UserError
 from sdcpd.planning.hardware import keep_to_performance_cores
-from sdcpd.planning.kernel_trial import PASS_ROWS, PassTimes, Trial
+from sdcpd.planning.kernel_trial import PASS_ROWS, PassTimes
 
 PROMPT_PASSES, SHORT_PASSES = 4, 12
 HEAD_SIZE = 64
 
 
-def time_passes(path: Path, trial: Trial, setting: str, threads: int) -> PassTimes:
-    """Times the trial's model, which the first run leaves at `path` for the others."""
-    if not path.exists():
-        _write_model(path.with_suffix(".partial"), trial.hidden, trial.layers)
-        path.with_suffix(".partial").rename(path)
+def best_kernels() -> tuple[str | None, bytes]:
+    """Names our best variant for this processor, with a digest of its binary and llama.cpp's."""
+    best = next(iter(supported_variants()), None)
+    return best, (Kernels(best).digest if best else b"") + build_description()
+
+
+def time_passes(path: Path, setting: str, threads: int) -> PassTimes:
     keep_to_performance_cores(threads)
     kernels = attach_kernels(setting)
     if setting != "off" and not kernels.ours:
@@ -44,7 +47,7 @@ def time_passes(path: Path, trial: Trial, setting: str, threads: int) -> PassTim
     return decoding, verifying, reading
 
 
-def _write_model(path: Path, hidden: int, layers: int) -> None:
+def write_model(path: Path, hidden: int, layers: int) -> None:
     """Writes a Llama whose layers are in the two commonest types in turn."""
     random = np.random.default_rng(0)
     writer = GGUFWriter(path, "llama")

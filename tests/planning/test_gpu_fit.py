@@ -102,7 +102,9 @@ def test_dedicated_gpus_add_up_and_hide_an_integrated_one():
 
 
 def test_a_child_lists_the_devices_and_its_failure_only_ends_the_fitting(monkeypatch, caplog):
-    (cpu,) = (device for device in ask_probe("devices") if device.kind == "cpu")
+    (cpu,) = (
+        Device(*each) for each in ask_probe("engine.devices:list_devices") if each[0] == "cpu"
+    )
     assert cpu.total_bytes > 100 * MIB
     monkeypatch.setattr(probing, "ask_probe", lambda question: ask_probe("no such question"))
     assert ask_gpu_memory() is None and "is unknown" in caplog.text
