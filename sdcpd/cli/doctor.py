@@ -52,7 +52,10 @@ class Finding:
 def examine(
     config: Config, measures: bool, choice: KernelChoice | None = None
 ) -> Iterator[Finding]:
-    """Downloads nothing. With `measures` it loads the models, which takes a while."""
+    """Checks the machine and the configured model, and downloads nothing.
+
+    With `measures` it loads the models, which takes a while.
+    """
     choice = choice or KernelChoice(config)
     features = supported_variants() or ["none of our kernels"]
     threads = config.threads or default_threads()

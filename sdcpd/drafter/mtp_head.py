@@ -47,7 +47,7 @@ class _Sequence:
 
 
 class MtpHead:
-    """Implements Model, over entries. A chunk may ask for one row of logits at most."""
+    """The head as a Model whose tokens are entries. A chunk may ask for one row of logits."""
 
     def __init__(self, layer: LlamaModel, output: OutputMatrix, target_rows: HiddenRows) -> None:
         self.vocabulary_size = layer.vocabulary_size

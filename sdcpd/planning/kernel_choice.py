@@ -41,6 +41,7 @@ class KernelChoice:
     ) -> None:
         self._config = config
         self._time_both = time_both or Trial().time_both
+        self._digest: bytes
         # A start waits for no probe where there can be no question.
         best, self._digest = (
             ask_probe("probe.kernel_timing:best_kernels") if unproven else ("", b"")

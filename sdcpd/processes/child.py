@@ -1,7 +1,7 @@
 """A child process as its parent sees it. `in_child.py` is the other side.
 
-`serve` starts every child in the same way. Its standard input is a socket to its parent, on which the
-first message is its plan: all that it needs to know. If it gives up, it writes the reason to
+`serve` starts every child in the same way. Its standard input is a socket to its parent, on which
+the first message is its plan: all that it needs to know. If it gives up, it writes the reason to
 standard output and exits with GAVE_UP.
 """
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelLibrary:
-    """Implements the front end's Library.
+    """Lists, describes, pulls and deletes models, as the front end's Library.
 
     A name that comes over HTTP is only ever compared with listed names, or read as a repository on
     the hub. It is never taken for a path.
