@@ -1,17 +1,13 @@
 """The front end's routes."""
 
-import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 
 from aiohttp import web
 
 from sdcpd.api.access import Access
-from sdcpd.api.backend import Backend, Library, ModelListing
+from sdcpd.api.backend import Backend, Library
 from sdcpd.api.body_reader import MAX_BODY_BYTES, BodyReader
 from sdcpd.api.dialects.anthropic.messages import MessagesCall
 from sdcpd.api.dialects.common.bodies import read_json
@@ -25,6 +21,7 @@ from sdcpd.api.dialects.openai.chat import ChatCompletion
 from sdcpd.api.dialects.openai.completions import TextCompletion
 from sdcpd.api.dialects.openai.embeddings import EmbeddingsCall, RerankCall
 from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api.model_routes import ModelRoutes
 from sdcpd.api.page_files import PAGE_PATHS, page_routes
 from sdcpd.api.streams import EARLY_STREAM
 from sdcpd.api_errors import ApiError, internal_error, unsupported
@@ -57,7 +54,7 @@ class FrontEnd:
         self._library = library
         self._access = access
         self._bodies = BodyReader()
-        self._started = int(time.time())
+        self._model_routes = ModelRoutes(backend, library)
 
     def application(self) -> web.Application:
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
@@ -74,9 +71,7 @@ class FrontEnd:
                     web.post(base + "embeddings", self._embed),
                     web.post(base + "{_:rerank|reranking}", self._rerank),
                     web.post(base + "{kind:audio|images}{rest:.*}", _not_served),
-                    web.get(base + "props", self._properties),
-                    web.get(base + "models", self._models),
-                    web.get(base + "models/{name:.+}", self._models),
+                    *self._model_routes.routes(base),
                 ]
             )
         application.add_routes(
@@ -176,48 +171,6 @@ class FrontEnd:
         scope = self._access.scope_of(request)
         profile = await served.change_sampling(answer_id, scope, fields.profile())
         return web.json_response(temperature_and_top_p(profile) | {"top_k": profile.top_k or 0})
-
-    async def _models(self, request: web.Request) -> web.Response:
-        models = {each.name: self._describe(each) for each in await self._library.listings()}
-        names = list(models)
-        if name := request.match_info.get("name"):
-            with contextlib.suppress(ApiError):
-                name = self._library.resolve(name)
-            return web.json_response(models.get(name) or models[names[0]])
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return web.json_response({"object": "list", "data": list(models.values())} | page)
-
-    def _describe(self, model: ModelListing) -> Json:
-        """Describes a model in OpenAI's terms and Anthropic's, since both ask the same route."""
-        return {
-            "id": model.name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "sdcpd",
-            "type": "model",
-            "display_name": model.name,
-            "kind": model.kind or "chat",
-            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
-            # Clients look for the context under any of these names.
-            **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), model.context),
-        }
-
-    async def _properties(self, request: web.Request) -> web.Response:
-        """Answers /props with as much of it as llama-server's clients read."""
-        card = await self._library.card(request.query.get("model") or None)
-        status = self._backend.status()
-        return web.json_response(
-            {
-                "default_generation_settings": {"n_ctx": card.context, "params": {}},
-                "total_slots": status["sessions"]["limit"] or 1,
-                "model_alias": card.name,
-                "model_path": Path(card.file.path).name,
-                "chat_template": card.details.chat_template,
-                "modalities": {"vision": False, "audio": False},
-                "build_info": f"sdcpd-{status['version']}",
-                "is_sleeping": all(model["name"] != card.name for model in status["models"]),
-            }
-        )
 
     async def _health(self, request: web.Request) -> web.Response:
         health = self._backend.health()

@@ -13,13 +13,11 @@ from sdcpd.api.answers.encoder_client import EncoderClient
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.api_errors import ApiError
-from sdcpd.commit_log.server.lmdb_logs import RETENTION_S
 from sdcpd.config.catalogue import Catalogue, Listed
 from sdcpd.config.settings import ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelKind
 from sdcpd.prompting.request import Json
-from sdcpd.protocol.problems import Problem
 from sdcpd.serve.hosting.deployment import Deployment
 from sdcpd.serve.hosting.model_loader import ModelLoader
 from sdcpd.serve.hosting.spare_preparer import SparePreparer
@@ -192,19 +190,13 @@ class DaemonBackend:
         )
 
     async def clear_cache(self) -> None:
-        scopes = self._resources.scopes
-        retired = [scopes.of(key) for key in ("", *self._resources.config.api_keys)]
-        scopes.renew()
-        await self._resources.prefix_cache.clear(retired)
-        await self.collect_logs(retention_s=0)
+        await self._resources.clear_cache(self._live_logs)
 
-    async def collect_logs(self, retention_s: float = RETENTION_S) -> None:
-        """Deletes the commit logs of sessions that ended at least `retention_s` ago."""
-        live = {key for deployment in self._chat_models() for key in deployment.router.live_logs}
-        try:
-            await self._resources.logs.collect(live, retention_s)
-        except Problem as problem:
-            log.warning("Old commit logs were not removed: %s", problem)
+    async def collect_logs(self) -> None:
+        await self._resources.collect_logs(self._live_logs)
+
+    def _live_logs(self) -> set[str]:
+        return {key for deployment in self._chat_models() for key in deployment.router.live_logs}
 
 
 def _wrong_kind(name: str, actual: ModelKind, wanted: ModelKind) -> ApiError:

@@ -5,14 +5,9 @@ import contextlib
 import gc
 import logging
 import math
-import secrets
 import signal
-import ssl
 
-from aiohttp import web
-
-from sdcpd.api.access import Access, is_loopback
-from sdcpd.api.app import FrontEnd
+from sdcpd.api.access import is_loopback
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError
@@ -24,13 +19,12 @@ from sdcpd.serve.hosting.memory_account import MemoryAccount
 from sdcpd.serve.hosting.model_library import ModelLibrary
 from sdcpd.serve.hosting.model_loader import ModelLoader
 from sdcpd.serve.hosting.spare_preparer import SparePreparer
+from sdcpd.serve.listening import open_front_end, tls_context
 from sdcpd.serve.notify import Notifier
 from sdcpd.serve.reports.metrics import Latencies
 from sdcpd.serve.resources import DaemonResources
-from sdcpd.serve.startup import Signals, listen_or_explain
-from sdcpd.serve.state import DaemonAddress
+from sdcpd.serve.startup import Signals
 from sdcpd.tasks import first_of
-from sdcpd.transport.identity import BaseUri
 
 LOG_COLLECTION_S = 60
 # How long running answers get to finish after SIGTERM. The units' TimeoutStopSec allows for this,
@@ -38,8 +32,6 @@ LOG_COLLECTION_S = 60
 DRAIN_S = 30
 # Someone is waiting at the terminal after Ctrl-C, so saving gets less time than after SIGTERM.
 INTERRUPTED_SAVE_LIMIT_S = 3
-# How long streams get to receive their closing error.
-SHUTDOWN_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +54,7 @@ class Daemon:
                 "sdcp_host must be the address or name that other hosts use for this one."
             )
         self._config = config
-        self._tls = _tls_context(config)
+        self._tls = tls_context(config)
         self._catalogue = Catalogue(config)
         self._notifier = Notifier()
 
@@ -84,7 +76,7 @@ class Daemon:
             spare_preparer = SparePreparer(deployer.open_preparer)
             backend = DaemonBackend(resources, self._catalogue, loader, spare_preparer, latencies)
             library = ModelLibrary(self._config, self._catalogue, loader)
-            url = await self._open_front_end(backend, library, resources, exit_stack)
+            url = await open_front_end(backend, library, resources, self._tls, exit_stack)
             await first_of(
                 loader.run(),
                 spare_preparer.run(),
@@ -98,37 +90,6 @@ class Daemon:
     def _announce(self, news: str) -> None:
         log.info("%s", news)
         self._notifier.status(news)
-
-    async def _open_front_end(
-        self,
-        backend: DaemonBackend,
-        library: ModelLibrary,
-        resources: DaemonResources,
-        exit_stack: contextlib.AsyncExitStack,
-    ) -> str:
-        """Starts listening for clients, and returns the URL at which this machine reaches it."""
-        config = self._config
-        listener = exit_stack.enter_context(listen_or_explain(config.host, config.port, "--port"))
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-        authority = BaseUri(host, listener.getsockname()[1]).authority
-        scheme = "https" if self._tls else "http"
-        address = DaemonAddress(f"{scheme}://{authority}", secrets.token_hex(32))
-        hosts = (*config.allowed_hosts, config.host)
-        access = Access(
-            config.api_keys, address.key, hosts, config.cors_origins, resources.scopes.of
-        )
-        # Cancelling the handler of a client that has gone is what frees its session.
-        runner = web.AppRunner(
-            FrontEnd(backend, library, access).application(),
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=SHUTDOWN_S,
-        )
-        await runner.setup()
-        exit_stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, listener, ssl_context=self._tls).start()
-        exit_stack.enter_context(address.published(config.state_path))
-        return address.url
 
     async def _start(self, backend: DaemonBackend, loader: ModelLoader, url: str) -> None:
         """Loads the default model, and from then on deletes old commit logs."""
@@ -158,17 +119,3 @@ async def _wind_down(loader: ModelLoader, signal_number: int) -> None:
         await loader.save_and_stop(SAVE_LIMIT_S)
     else:
         await loader.save_and_stop(INTERRUPTED_SAVE_LIMIT_S)
-
-
-def _tls_context(config: Config) -> ssl.SSLContext | None:
-    if not (config.tls_certificate or config.tls_key):
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        # The empty password makes an encrypted key fail, where it would wait at a prompt.
-        context.load_cert_chain(config.tls_certificate, config.tls_key or None, password="")
-    except OSError as error:
-        raise ConfigurationError(
-            f"tls_certificate and tls_key must name a PEM certificate and its key: {error}"
-        ) from None
-    return context

@@ -6,9 +6,10 @@ import itertools
 import logging
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 
-from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
+from sdcpd.commit_log.server.lmdb_logs import RETENTION_S, LmdbLogs
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.planning.cache_budgets import open_prefix_index
@@ -25,6 +26,9 @@ from sdcpd.transport.identity import BaseUri, Identity, Role
 from sdcpd.transport.server import serving
 
 CERTIFICATE_CHECK_S = 2
+
+# Returns the keys of the logs whose sessions are running.
+LiveLogs = Callable[[], set[str]]
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +102,20 @@ class DaemonResources:
             raise UserError(
                 f"Cannot start: {problem}. Check the disk of {self.config.state_path}."
             ) from None
+
+    async def clear_cache(self, live_logs: LiveLogs) -> None:
+        """Forgets every prompt and answer, but for those of the sessions that are running."""
+        retired = [self.scopes.of(key) for key in ("", *self.config.api_keys)]
+        self.scopes.renew()
+        await self.prefix_cache.clear(retired)
+        await self.collect_logs(live_logs, retention_s=0)
+
+    async def collect_logs(self, live_logs: LiveLogs, retention_s: float = RETENTION_S) -> None:
+        """Deletes the commit logs of sessions that ended at least `retention_s` ago."""
+        try:
+            await self.logs.collect(live_logs(), retention_s)
+        except Problem as problem:
+            log.warning("Old commit logs were not removed: %s", problem)
 
     async def run(self) -> None:
         async with serving(self._listener, self.credentials, self.dispatcher):

@@ -1,0 +1,68 @@
+"""The routes that list and describe models, but for Ollama's."""
+
+import contextlib
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+from aiohttp import web
+
+from sdcpd.api.backend import Backend, Library, ModelListing
+from sdcpd.api_errors import ApiError
+from sdcpd.prompting.request import Json
+
+
+class ModelRoutes:
+    def __init__(self, backend: Backend, library: Library) -> None:
+        self._backend = backend
+        self._library = library
+        self._started = int(time.time())
+
+    def routes(self, base: str) -> list[web.RouteDef]:
+        return [
+            web.get(base + "props", self._properties),
+            web.get(base + "models", self._models),
+            web.get(base + "models/{name:.+}", self._models),
+        ]
+
+    async def _models(self, request: web.Request) -> web.Response:
+        models = {each.name: self._describe(each) for each in await self._library.listings()}
+        names = list(models)
+        if name := request.match_info.get("name"):
+            with contextlib.suppress(ApiError):
+                name = self._library.resolve(name)
+            return web.json_response(models.get(name) or models[names[0]])
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return web.json_response({"object": "list", "data": list(models.values())} | page)
+
+    def _describe(self, model: ModelListing) -> Json:
+        """Describes a model in OpenAI's terms and Anthropic's, since both ask the same route."""
+        return {
+            "id": model.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "sdcpd",
+            "type": "model",
+            "display_name": model.name,
+            "kind": model.kind or "chat",
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
+            # Clients look for the context under any of these names.
+            **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), model.context),
+        }
+
+    async def _properties(self, request: web.Request) -> web.Response:
+        """Answers /props with as much of it as llama-server's clients read."""
+        card = await self._library.card(request.query.get("model") or None)
+        status = self._backend.status()
+        return web.json_response(
+            {
+                "default_generation_settings": {"n_ctx": card.context, "params": {}},
+                "total_slots": status["sessions"]["limit"] or 1,
+                "model_alias": card.name,
+                "model_path": Path(card.file.path).name,
+                "chat_template": card.details.chat_template,
+                "modalities": {"vision": False, "audio": False},
+                "build_info": f"sdcpd-{status['version']}",
+                "is_sleeping": all(model["name"] != card.name for model in status["models"]),
+            }
+        )
