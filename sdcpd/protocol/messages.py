@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 
 MAX_DRAFT_TOKENS = 64
 MAX_LIST_LENGTH = 1 << 20
+MAX_CAVEATS = 16
 # A bias that rules a token out.
 BAN = -1e30
 
@@ -224,6 +225,8 @@ class Status(Message, frozen=True, kw_only=True):
     # Whether a position's logits are the same bits in any batch.
     x_exact: bool | None = None
     x_why_inexact: Uri | None = None
+    # A sentence for each way in which its model is served less well than others are.
+    x_caveats: Annotated[tuple[Uri, ...], Meta(max_length=MAX_CAVEATS)] = ()
     x_context: Uint32 | None = None
     # The KV fingerprint: a hash of all that its KV depends on. Absent if it saves none.
     x_binding: Hash | None = None
