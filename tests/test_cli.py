@@ -40,7 +40,7 @@ def test_status_finds_the_daemon_by_its_state_folder(tiny_daemon, tmp_path):
 
 def test_status_says_why_the_daemon_is_failing(tiny_daemon):
     report = tiny_daemon.status()
-    assert "queued" in _describe(report).splitlines()[1]
+    assert _describe(report).splitlines()[1] == ""
     failing = report | {"status": "failing", "problem": "The disk is full."}
     assert _describe(failing).splitlines()[1] == "The disk is full."
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from sdcpd.cli.options import (
     threads_option,
 )
 from sdcpd.cli.system_service import settings
+from sdcpd.sizes import show_size
 
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 
@@ -27,7 +27,7 @@ _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
 @state_option
 @json_option
 def status(file: Path | None, state_dir: str | None, as_json: bool) -> None:
-    """Show the running daemon's model, workers and cache. Exits with 1 unless it can answer."""
+    """Show the running daemon's models, workers and cache. Exits with 1 unless it can answer."""
     from sdcpd.cli.client import daemon_named_by
 
     report = daemon_named_by(file, state_dir).ask("GET", "/status")
@@ -37,24 +37,49 @@ def status(file: Path | None, state_dir: str | None, as_json: bool) -> None:
 
 def _describe(report: dict[str, Any]) -> str:
     sessions = report["sessions"]
-    model = (
-        f"{report['model']}, context {report['context']}" if report["model"] else "no model loaded"
-    )
-    lines = [f"sdcpd {report['version']}: {report['status']}; {model}"]
-    if problem := report.get("problem"):
-        lines.append(problem)
-    lines += [
-        f"{sessions['active']} active, {sessions['queued']} queued, "
-        f"{sessions['failovers']} failovers",
-        "",
+    lines = [
+        f"sdcpd {report['version']}: {report['status']}; {_describe_work(sessions)}, "
+        f"{sessions['failovers']} failovers"
     ]
-    workers = [each for each in report["instances"] if each["role"] != "router"]
-    by_model = [list(group) for _, group in groupby(workers, lambda each: each.get("serves"))]
-    for group in by_model:
-        if len(by_model) > 1:
-            lines.append(f"{group[0]['serves']}:")
-        lines += map(_describe_worker, group)
+    if problem := report["problem"]:
+        lines.append(problem)
+    default = report["default_model"]
+    if default and all(model["name"] != default for model in report["models"]):
+        lines += ["", f"{default} (default): not loaded"]
+    for model in report["models"]:
+        workers = [each for each in report["instances"] if each.get("serves") == model["name"]]
+        details = [*filter(None, [model["problem"]]), *model["caveats"]]
+        details += map(_describe_worker, workers)
+        lines += ["", _describe_model(model, is_default=model["name"] == default)]
+        lines += [f"  {detail}" for detail in details]
     return "\n".join([*lines, "", describe_tiers(report["cache"])])
+
+
+def _describe_work(sessions: dict[str, int]) -> str:
+    return f"{sessions['active']} active, {sessions['queued']} queued"
+
+
+def _describe_model(model: dict[str, Any], is_default: bool) -> str:
+    memory = show_size(model["needed_bytes"])
+    if model["gpu_bytes"]:
+        memory += f", {show_size(model['gpu_bytes'])} on the GPU"
+    facts = [
+        model["state"],
+        _describe_work(model["sessions"]),
+        f"context {model['context']}",
+        memory,
+    ]
+    if model["state"] not in ("loading", "unloading"):
+        facts.append(_describe_stay(model))
+    return f"{model['name']}{' (default)' if is_default else ''}: {'; '.join(facts)}"
+
+
+def _describe_stay(model: dict[str, Any]) -> str:
+    seconds = model["seconds_left"]
+    if seconds is None:
+        return "stays loaded"
+    time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+    return f"unloads {time} after its work" if model["requests"] else f"unloads in {time}"
 
 
 def _describe_worker(worker: dict[str, Any]) -> str:

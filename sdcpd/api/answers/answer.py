@@ -171,14 +171,15 @@ class Answer:
             "failovers": self.generation.epoch - 1,
         }
 
-    def write_to_log(self) -> None:
+    def write_to_log(self, model_name: str, asker: str) -> None:
         # A stream has had its 200 by the time it fails, so no other line would give the reason.
         early_end = f"failed, {self._failure[:300]!a}" if self._failure else "unfinished"
+        end = self.finish_reason or early_end
         log.info(
             "%(id)s %(end)s: prompt %(prompt_n)d + %(cache_n)d cached in %(prompt_ms).0f ms, "
             "%(predicted_n)d tokens at %(predicted_per_second).1f/s, "
-            "%(draft_n_accepted)d of %(draft_n)d drafted accepted",
-            self.timings() | {"id": self.id, "end": self.finish_reason or early_end},
+            "%(draft_n_accepted)d of %(draft_n)d drafted accepted; %(model)s for %(asker)s",
+            self.timings() | {"id": self.id, "end": end, "model": model_name, "asker": asker},
         )
 
 

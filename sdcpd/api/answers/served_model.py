@@ -34,9 +34,12 @@ class ServedModel:
 
     @contextlib.asynccontextmanager
     async def answers(
-        self, requests: Sequence[GenerationRequest], scope: bytes
+        self, requests: Sequence[GenerationRequest], scope: bytes, asker: str
     ) -> AsyncIterator[list[Answer]]:
-        """Runs the answers for the length of a block. A bad request raises ApiError first."""
+        """Runs the answers for the length of a block. A bad request raises ApiError first.
+
+        `asker` names the route and the client, for each answer's line in the log.
+        """
         # Neighbours that differ in their sampling alone are prepared only once.
         alike = groupby(requests, lambda request: replace(request, sampling=Sampling()))
         groups = [list(map(self.preparer.with_defaults, choices)) for _, choices in alike]
@@ -50,6 +53,7 @@ class ServedModel:
                     # A later choice for a prompt waits until it can share the first one's KV.
                     first = first_by_prompt.get(prepared.prompt)
                     answer = self._start(choice, prepared, scope, first, stack)
+                    stack.callback(answer.write_to_log, self.name, asker)
                     first_by_prompt.setdefault(prepared.prompt, answer.generation)
                     started[-1].append(answer)
             answers = [answer for choices in started for answer in choices]
@@ -84,9 +88,7 @@ class ServedModel:
             raise ApiError(str(error), status=429) from None
         stops = StopFilter(request.stop_strings, prepared.output.stop_markers)
         parser = OutputParser(prepared.output)
-        answer = Answer(job, generation, vocabulary, parser, stops, self._observer)
-        stack.callback(answer.write_to_log)
-        return answer
+        return Answer(job, generation, vocabulary, parser, stops, self._observer)
 
     def is_answering(self, answer_id: str) -> bool:
         return answer_id in self._running

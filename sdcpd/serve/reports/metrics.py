@@ -61,12 +61,9 @@ class Scrape:
     def collect(self) -> Iterable[Metric]:
         routers = [deployment.router for deployment in self.deployments]
         yield GaugeMetricFamily("sdcpd_loaded_models", "In memory.", len(self.status.models))
-        yield GaugeMetricFamily(
-            "sdcpd_active_sessions", "Being answered.", sum(each.num_active for each in routers)
-        )
-        yield GaugeMetricFamily(
-            "sdcpd_queued_requests", "Waiting.", sum(each.num_queued for each in routers)
-        )
+        sessions = self.status.sessions
+        yield GaugeMetricFamily("sdcpd_active_sessions", "Being answered.", sessions.active)
+        yield GaugeMetricFamily("sdcpd_queued_requests", "Waiting.", sessions.queued)
         yield CounterMetricFamily(
             "sdcpd_failovers", "Sessions resumed under a new epoch.", self.faults.failovers
         )

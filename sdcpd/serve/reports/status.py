@@ -1,5 +1,6 @@
 """What /status says. Its shape is public, so members may be added but not changed or removed."""
 
+import math
 import os
 from typing import Literal
 
@@ -17,6 +18,7 @@ from sdcpd.serve.encoders.deployment import EncoderDeployment
 from sdcpd.serve.hosting.deployer import AnyPlan
 from sdcpd.serve.hosting.deployment import Deployment
 from sdcpd.serve.hosting.model_loader import ModelLoader
+from sdcpd.serve.hosting.resident import Resident
 from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.transport.identity import Role
@@ -25,6 +27,8 @@ Health = Literal["ok", "loading", "recovering", "failing", "stopping"]
 
 
 class SessionsReport(Struct, frozen=True, kw_only=True):
+    """The work of one model, or of all. An encoder's requests count as active, with no limit."""
+
     limit: int = 0
     active: int = 0
     queued: int = 0
@@ -77,21 +81,33 @@ class TierReport(Struct, frozen=True, kw_only=True):
 class ModelReport(Struct, frozen=True, kw_only=True):
     name: str
     kind: ModelKind
-    state: Literal["loading", "ready", "unloading"]
+    state: Literal["loading", "ready", "recovering", "failing", "unloading"]
+    # What is wrong, while the state is "failing".
+    problem: str | None = None
+    # Sentences that say in what ways it is served less well than other models.
+    caveats: list[str] = []
     context: int
     # What the memory account charges for it.
     needed_bytes: int
+    gpu_bytes: int
     # Those that it is answering, and those in its queue.
     requests: int = 0
+    sessions: SessionsReport = SessionsReport()
+    # Until it is unloaded if no further request comes, counted from the end of any that are
+    # running. None for a model that is still loading, or that is kept for ever.
+    seconds_left: float | None = None
 
 
 class StatusReport(Struct, frozen=True, kw_only=True):
-    """The body of /status. Members about one model describe the one last asked to generate."""
+    """The body of /status."""
 
     status: Health
     # What is wrong, while the status is "failing".
     problem: str | None
     version: str = __version__
+    # The model that answers a request that names none. It need not be loaded.
+    default_model: str | None = None
+    # From here to `tool_format`, the members describe the chat model last asked to generate.
     model: str | None = None
     context: int | None = None
     # What an outside router needs to write a contract. The digests are SHA-256, in hexadecimal.
@@ -99,6 +115,7 @@ class StatusReport(Struct, frozen=True, kw_only=True):
     tokenizer_digest: str | None = None
     vocabulary_size: int | None = None
     tool_format: str | None = None
+    # The sums over all models. The failovers include those of models that have been unloaded.
     sessions: SessionsReport
     models: list[ModelReport]
     # The router, and for each model its verifier, its drafters and those that have joined.
@@ -112,13 +129,14 @@ def report_status(
     chat_models: list[Deployment],
     loader: ModelLoader,
     resources: DaemonResources,
+    default_model: str | None = None,
 ) -> StatusReport:
     """Builds the report, in which the first of `chat_models` is described in full."""
     own = InstanceReport(
         role=Role.ROUTER, pid=os.getpid(), uri=resources.router_uri, model=None, state="ready"
     )
     saved_kv = msgspec.convert(resources.prefix_cache.index.stats(), dict[str, TierReport])
-    failovers = loader.faults.failovers
+    models = _models(loader)
     workers = [
         replace(worker, serves=deployment.entry.name)
         for deployment in chat_models
@@ -128,15 +146,20 @@ def report_status(
     report = StatusReport(
         status=health,
         problem=problem,
-        sessions=SessionsReport(failovers=failovers),
-        models=_models(loader),
+        default_model=default_model,
+        sessions=SessionsReport(
+            limit=sum(model.sessions.limit for model in models),
+            active=sum(model.sessions.active for model in models),
+            queued=sum(model.sessions.queued for model in models),
+            failovers=loader.faults.failovers,
+        ),
+        models=models,
         instances=[own, *workers],
-        cache={"live": TierReport(), **saved_kv},
+        cache={"live": _sum_of([_live_kv(each) for each in chat_models]), **saved_kv},
     )
     if not chat_models:
         return report
     deployment = chat_models[0]
-    router = deployment.router
     target = deployment.plan.file
     return replace(
         report,
@@ -146,37 +169,65 @@ def report_status(
         tokenizer_digest=target.tokenizer_digest.hex(),
         vocabulary_size=target.vocabulary_size,
         tool_format=deployment.served.preparer.format_name,
-        sessions=SessionsReport(
-            limit=deployment.plan.sessions,
-            active=router.num_active,
-            queued=router.num_queued,
-            failovers=failovers,
-        ),
         instances=[replace(own, model=deployment.entry.name), *workers],
-        cache={"live": _live_kv(deployment), **saved_kv},
     )
 
 
 def _models(loader: ModelLoader) -> list[ModelReport]:
-    def loading(plan: AnyPlan) -> ModelReport:
-        return ModelReport(
-            name=plan.entry.name,
-            kind=plan.file.kind,
-            state="loading",
-            context=plan.context,
-            needed_bytes=plan.needed_bytes,
-        )
+    reports = [_loaded(each) for each in loader.residents.values() if not each.is_loading]
+    return [*reports, _loading(loader.loading)] if loader.loading else reports
 
-    reports = [
-        replace(
-            loading(resident.deployment.plan),
-            state="unloading" if resident.is_leaving else "ready",
-            requests=resident.num_holders,
+
+def _loading(plan: AnyPlan) -> ModelReport:
+    return ModelReport(
+        name=plan.entry.name,
+        kind=plan.file.kind,
+        state="loading",
+        context=plan.context,
+        needed_bytes=plan.needed_bytes,
+        gpu_bytes=plan.gpu_bytes,
+    )
+
+
+def _loaded(resident: Resident) -> ModelReport:
+    deployment = resident.deployment
+    seconds_left = max(0, resident.seconds_left)
+    report = replace(
+        _loading(deployment.plan),
+        requests=resident.num_holders,
+        seconds_left=round(seconds_left, 1) if seconds_left < math.inf else None,
+    )
+    if isinstance(deployment, EncoderDeployment):
+        has_worker = deployment.supervisor.is_ready
+        report = replace(report, sessions=SessionsReport(active=resident.num_holders))
+    else:
+        has_worker = deployment.has_verifier
+        report = replace(
+            report,
+            problem=deployment.problem,
+            caveats=_caveats(deployment),
+            sessions=_sessions(deployment),
         )
-        for resident in loader.residents.values()
-        if not resident.is_loading
-    ]
-    return [*reports, loading(loader.loading)] if loader.loading else reports
+    if resident.is_leaving:
+        return replace(report, state="unloading")
+    if report.problem:
+        return replace(report, state="failing")
+    return replace(report, state="ready" if has_worker else "recovering")
+
+
+def _sessions(deployment: Deployment) -> SessionsReport:
+    router = deployment.router
+    return SessionsReport(
+        limit=deployment.plan.sessions,
+        active=router.num_active,
+        queued=router.num_queued,
+        failovers=router.num_failovers,
+    )
+
+
+def _caveats(deployment: Deployment) -> list[str]:
+    instance = deployment.verifier.instance
+    return list(instance.status.x_caveats) if instance else []
 
 
 def _encoders(loader: ModelLoader) -> list[InstanceReport]:
@@ -289,3 +340,11 @@ def _live_kv(deployment: Deployment) -> TierReport:
     # A prefix that several sequences share is counted for each, so the sum may exceed the context.
     num_tokens = min(context, instance.status.x_live_tokens or 0)
     return replace(empty, bytes=token_bytes * num_tokens, hits=instance.status.x_live_hits or 0)
+
+
+def _sum_of(tiers: list[TierReport]) -> TierReport:
+    return TierReport(
+        bytes=sum(tier.bytes for tier in tiers),
+        budget_bytes=sum(tier.budget_bytes for tier in tiers),
+        hits=sum(tier.hits for tier in tiers),
+    )

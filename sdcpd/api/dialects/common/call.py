@@ -8,6 +8,7 @@ from aiohttp import web
 
 from sdcpd.api.answers.answer import Answer
 from sdcpd.api.backend import Backend
+from sdcpd.api.request_log import describe_request
 from sdcpd.api.streams import EVENTS, EarlyStream
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import GenerationRequest, Json
@@ -39,7 +40,8 @@ class ApiCall(ABC):
         async with AsyncExitStack() as stack:
             with waiting:
                 served = await stack.enter_async_context(backend.use(self.model, self.keep_s))
-                answers = await stack.enter_async_context(served.answers(self.requests, scope))
+                answering = served.answers(self.requests, scope, describe_request(request))
+                answers = await stack.enter_async_context(answering)
             return await self.reply(request, answers, served.name)
 
     @abstractmethod
