@@ -23,6 +23,7 @@ from sdcpd.api.dialects.openai.embeddings import EmbeddingsCall, RerankCall
 from sdcpd.api.dialects.openai.responses import ResponsesCall
 from sdcpd.api.model_routes import ModelRoutes
 from sdcpd.api.page_files import PAGE_PATHS, page_routes
+from sdcpd.api.request_log import describe_request, logged_encoding
 from sdcpd.api.streams import EARLY_STREAM
 from sdcpd.api_errors import ApiError, internal_error, unsupported
 from sdcpd.prompting.request import Json
@@ -112,9 +113,7 @@ class FrontEnd:
         except Exception:
             log.exception("A request failed")
             error = internal_error()
-        # The path stays escaped and loses its query, which may hold a key.
-        path = request.rel_url.raw_path[:100]
-        log.info("Refused %s %a with %d: %s", request.method, path, error.status, error.summary)
+        log.info("Refused %s with %d: %s", describe_request(request), error.status, error.summary)
         if EARLY_STREAM in request:
             return await request[EARLY_STREAM].fail(error)
         return web.json_response(
@@ -132,12 +131,14 @@ class FrontEnd:
     async def _embed(self, request: web.Request) -> web.StreamResponse:
         call = await self._bodies.read(request, EmbeddingsCall)
         async with self._backend.use_encoder(call.model, "embedding") as encoder:
-            return await call.reply(request, encoder)
+            with logged_encoding(request, encoder.name):
+                return await call.reply(request, encoder)
 
     async def _rerank(self, request: web.Request) -> web.StreamResponse:
         call = await self._bodies.read(request, RerankCall)
         async with self._backend.use_encoder(call.model, "reranker") as encoder:
-            return await call.reply(request, encoder)
+            with logged_encoding(request, encoder.name):
+                return await call.reply(request, encoder)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, MessagesCall)

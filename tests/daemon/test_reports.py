@@ -98,6 +98,15 @@ def test_a_requests_line_names_the_model_the_route_and_the_client(daemon):
     assert KEY not in daemon.log.read_text()
 
 
+def test_an_encoders_request_and_a_refusal_have_such_a_line_too(daemon):
+    agent = {"User-Agent": "indexer/2"}
+    daemon.send("/v1/embeddings", {"model": "embedder", "input": "Hi"}, agent).close()
+    daemon.send("/nowhere", {}, agent).close()
+    client = "from 127.0.0.1 'indexer/2'"
+    wait_for(lambda: f"ms; embedder for POST '/v1/embeddings' {client}" in daemon.log.read_text())
+    assert f"Refused POST '/nowhere' {client} with 404" in daemon.log.read_text()
+
+
 def test_a_problem_is_shown_under_the_model_that_has_it(daemon):
     daemon.second_file.write_bytes(b"overwritten")
     worker_of(daemon, "second").kill()
