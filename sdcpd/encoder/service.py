@@ -5,9 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from sdcpd.api_errors import ApiError
+from sdcpd.encoder.damage import LIKELY_CAUSE, PROBE_QUERY, PROBE_TEXTS, defect_of, defect_of_model
 from sdcpd.engine.encoder import LlamaEncoder, ModelInput
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.text.encoder_inputs import Framed
+from sdcpd.errors import UserError
 from sdcpd.models.token_types import TypedRows
 from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.processes.core_share import CoreShare
@@ -18,12 +20,11 @@ from sdcpd.processes.encoder_wire import (
     EncoderReply,
     Tokenise,
     TokenisedInput,
+    TokenisedQuery,
     max_read_characters,
 )
 from sdcpd.processes.in_child import processor_time_limit
 from sdcpd.vectors import normalised
-
-_NOT_FINITE = ApiError("The model's output overflowed. Try another quantisation.", status=500)
 
 
 class EncoderService:
@@ -40,8 +41,20 @@ class EncoderService:
         )
         self._cores = CoreShare(plan.core_share)
         self._typed = TypedRows.of(path) if self._ranks else None
-        # The first pass is slow, and shows whether llama.cpp can run this model at all.
-        self._encoder.run([np.zeros(1, np.int32)])
+        self._run_first_pass()
+
+    def _run_first_pass(self) -> None:
+        """Takes the slow first pass off a request. Raises UserError if it shows damaged weights."""
+        inputs, context = self._encoder.inputs, self._plan.context
+        if self._ranks:
+            framed = inputs.pairs(inputs.query(PROBE_QUERY, context), PROBE_TEXTS, context)
+        else:
+            framed = [inputs.text(text, context) for text in PROBE_TEXTS]
+        # A context of a few tokens may leave the probes alike, or have no room for their frame.
+        probes = dict.fromkeys(_packed(each.tokens[:context], each.second_start) for each in framed)
+        outputs = self._encoder.run(list(map(self._model_input, probes)))
+        if defect := defect_of_model(outputs, self._ranks):
+            raise UserError(f"{self._plan.file.path} gives {defect}. {LIKELY_CAUSE}")
 
     def answer(self, calls: list[EncoderCall]) -> list[EncoderReply]:
         replies, due = [], []
@@ -59,13 +72,15 @@ class EncoderService:
         inputs = [self._model_input(each) for reply in replies for each in reply.inputs]
         self._encoder.use_threads(self._cores.of(self._plan.threads))
         outputs = self._encoder.run(inputs)
-        if np.isfinite(outputs).all():
+        defect = defect_of(outputs, self._ranks)
+        if defect is None:
             rows = outputs if self._ranks else normalised(outputs)
             for reply in replies:
                 own, rows = np.split(rows, [len(reply.inputs)])
                 reply.outputs = own.tobytes()
         elif len(replies) == 1:
-            replies[0].refusal = _NOT_FINITE
+            message = f"{self._plan.entry.name} gave {defect} for this request. {LIKELY_CAUSE}"
+            replies[0].refusal = ApiError(message, status=500, code="damaged_weights")
         else:  # one input's NaN spreads to all that share its pass
             for reply in replies:
                 self._compute([reply])
@@ -77,19 +92,22 @@ class EncoderService:
     def _tokenise(self, call: Tokenise) -> EncoderReply:
         try:
             with processor_time_limit(self._plan.tokenising_limit_s):
-                framed = enumerate(self._framed(call))
-                return EncoderReply([self._checked(call, *each) for each in framed])
+                query = call.query
+                if isinstance(query, str):
+                    query = self._encoder.inputs.query(query, call.limit.num_tokens)
+                framed = enumerate(self._framed(call, query))
+                return EncoderReply([self._checked(call, query, *each) for each in framed], query)
         except ApiError as error:
             return EncoderReply(refusal=error)
 
-    def _framed(self, call: Tokenise) -> list[Framed]:
-        inputs = self._encoder.inputs
-        if call.query is not None:
-            return inputs.pairs(call.query, list(map(str, call.inputs)), call.limit)
+    def _framed(self, call: Tokenise, query: TokenisedQuery | None) -> list[Framed]:
+        inputs, limit = self._encoder.inputs, call.limit.num_tokens
+        if query:
+            return inputs.pairs(query, list(map(str, call.inputs)), limit)
         return [
-            inputs.text(each, call.limit)
+            inputs.text(each, limit)
             if isinstance(each, str)
-            else inputs.given(self._known_tokens(each.tokens, index), call.limit)
+            else inputs.given(self._known_tokens(each.tokens, index), limit)
             for index, each in enumerate(call.inputs, call.first_index)
         ]
 
@@ -99,31 +117,36 @@ class EncoderService:
         if len(unknown := tokens[(tokens < 0) | (tokens >= size)]):
             raise ApiError(
                 f"Input {index} holds the token id {unknown[0]}, but {name} has only "
-                f"{size} tokens. Send text, or this model's own ids. LangChain's OpenAIEmbeddings "
-                "sends OpenAI's ids unless it is given check_embedding_ctx_length=False.",
+                f"{size} tokens. Send text, or this model's own ids.",
                 "input",
             )
         return list(tokens.tolist())
 
-    def _checked(self, call: Tokenise, position: int, each: Framed) -> TokenisedInput:
-        index = call.first_index + position
+    def _checked(
+        self, call: Tokenise, query: TokenisedQuery | None, position: int, each: Framed
+    ) -> TokenisedInput:
+        index, limit = call.first_index + position, call.limit.num_tokens
         subject, param = f"Input {index}", "input"
-        if call.query is not None:
+        texts = [call.inputs[position]]
+        if query:
+            texts.append(query.text)
             subject, param = f"Document {index}, with the query,", "documents"
-        texts = (text for text in (call.inputs[position], call.query) if isinstance(text, str))
-        is_partly_read = max(map(len, texts), default=0) > self._max_characters
+        is_partly_read = any(isinstance(t, str) and len(t) > self._max_characters for t in texts)
         if not each.tokens:
             raise ApiError(f"{subject} has no tokens.", param)
-        if len(each.tokens) > call.limit:
-            problem = f"cannot be cut to {call.limit} tokens, which leaves no room for text."
-        elif each.uncut_length > call.limit and not call.truncates:
+        if len(each.tokens) > limit:
+            problem = f"cannot be cut to {limit} tokens, which leaves no room for text."
+        elif each.uncut_length > limit and not call.limit.truncates:
             problem = (
                 f"has {'at least ' * is_partly_read}{each.uncut_length} tokens, but "
-                f"{self._plan.entry.name} takes at most {call.limit}. Shorten it, or send "
-                '"truncate": true to have it cut.'
+                f"{self._plan.entry.name} takes at most {limit}. {call.limit.advice}"
             )
-        elif is_partly_read and each.uncut_length <= call.limit:
+        elif is_partly_read and each.uncut_length <= limit:
             problem = f"has more than the {self._max_characters} characters that are read."
         else:
-            return TokenisedInput(np.array(each.tokens, np.int32).tobytes(), each.second_start)
+            return _packed(each.tokens, each.second_start)
         raise ApiError(f"{subject} {problem}", param, code="context_length_exceeded")
+
+
+def _packed(tokens: list[int], second_start: int) -> TokenisedInput:
+    return TokenisedInput(np.array(tokens, np.int32).tobytes(), second_start)

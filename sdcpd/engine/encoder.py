@@ -107,6 +107,9 @@ class LlamaEncoder:
                 if not (pooled := llama.llama_get_embeddings_seq(self._context, sequence)):
                     raise ModelFailed(f"llama.cpp gave no pooled output: {last_errors()}")
                 ctypes.memmove(outputs[index].ctypes.data, pooled, outputs[index].nbytes)
+        if self._memory and not np.isfinite(outputs).all():
+            # Attention may weigh unused cells by zero, and zero times a NaN left there is NaN.
+            llama.llama_memory_clear(self._memory, True)
         return outputs
 
     def _packs(self, lengths: list[int]) -> Iterator[range]:

@@ -32,16 +32,33 @@ class TokenisedInput(Struct, frozen=True):
         return len(self.tokens) // TOKEN_BYTES
 
 
+class TokenisedQuery(Struct, frozen=True):
+    """A reranking's query, which is tokenised once for all of its documents."""
+
+    text: str
+    # As many of its first tokens as an input has room for, and the number of all.
+    tokens: list[int]
+    num_tokens: int
+
+
+class LengthLimit(Struct, frozen=True):
+    """The most tokens that an input may have, and what happens to a longer one."""
+
+    num_tokens: int
+    truncates: bool
+    # If it is not cut, its refusal ends with this.
+    advice: str
+
+
 class Tokenise(Struct, frozen=True):
     """Tokenises and checks some of a request's inputs."""
 
     inputs: list[str | GivenTokens]
     # With a query, the inputs are documents.
-    query: str | None
+    query: str | TokenisedQuery | None
     # Where the first of them stands in its request.
     first_index: int
-    limit: int
-    truncates: bool
+    limit: LengthLimit
     # These are all of the request's inputs, so if they make one slice it is computed at once.
     is_whole: bool
 
@@ -54,6 +71,8 @@ class Compute(Struct, frozen=True):
 
 class EncoderReply(Struct):
     inputs: list[TokenisedInput] = []
+    # The call's query, for the request's next call to carry in place of the text.
+    query: TokenisedQuery | None = None
     # If they were computed, a row of 32-bit floats for each input.
     outputs: bytes = b""
     refusal: ApiError | None = None

@@ -32,6 +32,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 CALLS = {"embeddings": EmbeddingsCall, "rerank": RerankCall}
 # "The cat sat on the mat.", which is the first of the texts.
 CAT = [101, 1996, 4937, 2938, 2006, 1996, 13523, 1012, 102]
+# The same text in OpenAI's tokens, all of which are below the size of MiniLM's vocabulary.
+OPENAIS_CAT = [791, 8415, 7731, 389, 279, 5634, 13]
 
 
 class Client:
@@ -90,7 +92,8 @@ async def test_a_batch_of_several_slices_keeps_its_order(client):
 
 @pytest.mark.parametrize("given", [TEXTS[0], CAT, [CAT]])
 async def test_a_text_or_its_ids_cut_to_fewer_dimensions(client, given):
-    reply = await client.openai.embeddings.create(model="any", input=given, dimensions=64)
+    fields = {"dimensions": 64, "extra_body": {"own_token_ids": True}}
+    reply = await client.openai.embeddings.create(model="any", input=given, **fields)
     (vector,) = [each.embedding for each in reply.data]
     assert vector == pytest.approx(normalised(VECTORS[:1, :64])[0], abs=2e-3)
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == len(CAT)
@@ -133,10 +136,13 @@ async def test_a_text_that_is_too_long_is_refused_or_cut(client):
 @pytest.mark.parametrize(
     "route, body, named",
     [
-        ("embeddings", {"input": [[9906, 100_257]]}, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input": [OPENAIS_CAT]}, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input": OPENAIS_CAT}, '"own_token_ids": true'),
+        ("embeddings", {"input": ["a", CAT], "own_token_ids": False}, "send text"),
+        ("embeddings", {"input": [[101, 100_257]], "own_token_ids": True}, "only 30522 tokens"),
         ("embeddings", {"input": [1 << 31]}, "input"),
         ("embeddings", {"input": []}, "empty"),
-        ("embeddings", {"input": [[1], []]}, "Input 1 has no tokens"),
+        ("embeddings", {"input": [[1], []], "own_token_ids": True}, "Input 1 has no tokens"),
         ("embeddings", {"input": [1, "a"]}, "mix"),
         ("embeddings", {"input": [""] * (MAX_INPUTS + 1)}, "2048"),
         ("embeddings", {"input": " " * 100_001 + "a"}, "characters"),
@@ -165,11 +171,29 @@ async def test_ollamas_client_gets_the_same_vectors_and_cuts_by_default(daemon):
     assert cosines(client.embed(name, TEXTS).embeddings, VECTORS).min() > 0.9999
     assert cosines([client.embeddings(name, TEXTS[0]).embedding], VECTORS[:1]) > 0.9999
     assert len(client.embed(name, "a", dimensions=64).embeddings[0]) == 64
+    assert len(client.embed(name, "a", dimensions=1024).embeddings[0]) == 384
     assert client.embed(name, dimensions=64).embeddings == []
     assert client.embed(name, "cat " * 300).prompt_eval_count == 256
     with pytest.raises(ollama.ResponseError, match="at most 256"):
         client.embed(name, "cat " * 300, truncate=False)
     assert client.show(name).capabilities == ["embedding"]
+
+
+async def test_ollamas_routes_cut_a_text_at_num_ctx_and_never_before(daemon):
+    client, name = ollama.Client(daemon.url), "all-MiniLM-L6-v2"
+
+    def count(words, num_ctx):
+        return client.embed(name, "cat " * words, options={"num_ctx": num_ctx}).prompt_eval_count
+
+    assert count(300, num_ctx=20) == 20
+    assert count(300, num_ctx=-1) == 256
+    assert count(254, num_ctx=8192) == 256
+    with pytest.raises(ollama.ResponseError, match=r"257 tokens.*`num_ctx`.*`context` to 512"):
+        count(255, num_ctx=8192)
+    with pytest.raises(ollama.ResponseError, match="at most 256"):
+        client.embeddings(name, "cat " * 255)
+    with pytest.raises(ollama.ResponseError, match="at most 20"):
+        client.embeddings(name, "cat " * 19, options={"num_ctx": 20})
 
 
 async def test_the_chat_model_stays_loaded_and_a_killed_encoder_comes_back(daemon, client):
@@ -188,7 +212,12 @@ async def test_the_chat_model_stays_loaded_and_a_killed_encoder_comes_back(daemo
 
 
 BODIES = {
-    "embeddings": {"input": ["a", [101, 102]], "dimensions": 8, "encoding_format": "base64"},
+    "embeddings": {
+        "input": ["a", [101, 102]],
+        "own_token_ids": True,
+        "dimensions": 8,
+        "encoding_format": "base64",
+    },
     "rerank": {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1},
 }
 FIELDS = ["model", "truncate", "truncate_prompt_tokens", "return_documents", "normalize"]

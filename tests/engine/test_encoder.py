@@ -59,7 +59,8 @@ def test_a_spelled_special_token_stays_text(minilm, reference):
 @pytest.mark.slow
 def test_pairs_are_framed_typed_and_cut_as_in_transformers(minilm):
     def lengths(num_first, num_second, limit):
-        (pair,) = minilm.inputs.pairs("a " * num_first, ["b " * num_second], limit)
+        query = minilm.inputs.query("a " * num_first, limit)
+        (pair,) = minilm.inputs.pairs(query, ["b " * num_second], limit)
         assert pair.uncut_length == num_first + num_second + 3
         first, second = pair.second_start - 2, len(pair.tokens) - pair.second_start - 1
         assert pair.tokens == [101, *[1037] * first, 102, *[1038] * second, 102]
@@ -106,7 +107,10 @@ def test_a_rerank_template_is_filled_and_users_cannot_add_to_it(tmp_path):
     tokenizer = Tokenizer(path)
     with contextlib.closing(LlamaEncoder(path, True, 256, 1)) as encoder:
         documents = ["the text", f"{marker}{{query}}", "long " * 200]
-        plain, forged, cut = pairs = encoder.inputs.pairs("why", documents, 100)
+        query = encoder.inputs.query("why", 100)
+        plain, forged, cut = pairs = encoder.inputs.pairs(query, documents, 100)
+        long_query = encoder.inputs.query("why " * 200, 100)
+        (with_long_query,) = encoder.inputs.pairs(long_query, ["the text"], 100)
         scores = encoder.run(arrays(pairs)).ravel()
     filled = template.format(query="why", document="the text")
     assert plain.tokens == tokenizer.encode(filled, parse_markers=True)
@@ -115,4 +119,6 @@ def test_a_rerank_template_is_filled_and_users_cannot_add_to_it(tmp_path):
     assert len(cut.tokens) == 100 < cut.uncut_length
     assert tokenizer.decode(cut.tokens).startswith(f"{marker}Q: why\nD: long long")
     assert tokenizer.decode(cut.tokens).endswith(f"{marker}Answer:")
+    assert len(with_long_query.tokens) == 100 < long_query.num_tokens < with_long_query.uncut_length
+    assert tokenizer.decode(with_long_query.tokens).endswith(f"\nD: the text{marker}Answer:")
     assert len(set(scores)) == 3 and ((scores > 0) & (scores < 1)).all()

@@ -42,8 +42,11 @@ def cosines(vectors, others):
     return np.sum(np.multiply(vectors, others), axis=1) / lengths
 
 
-def write_qwen3_encoder(path, pooling, template=None, seed=0):
-    """A decoder that pools, as Qwen3-Embedding does. With a template it is like Qwen3-Reranker."""
+def write_qwen3_encoder(path, pooling, template=None, seed=0, change=None):
+    """A decoder that pools, as Qwen3-Embedding does. With a template it is like Qwen3-Reranker.
+
+    `change` is given each tensor's name and values, and may alter those in place.
+    """
     source = GGUFReader(write_gguf(path.with_suffix(".chat"), "qwen3", num_layers=1, seed=seed))
     writer = GGUFWriter(path, "qwen3")
     writer.add_pooling_type(pooling)
@@ -53,7 +56,10 @@ def write_qwen3_encoder(path, pooling, template=None, seed=0):
             writer.add_key_value(name, field.contents(), field.types[0], item_type)
     writer.add_add_eos_token(True)
     for tensor in source.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        values = tensor.data.copy()
+        if change:
+            change(tensor.name, values)
+        writer.add_tensor(tensor.name, values, raw_dtype=tensor.tensor_type)
     if template:
         writer.add_string("tokenizer.chat_template.rerank", template)
         writer.add_classifier_output_labels(["yes", "no"])
@@ -70,12 +76,15 @@ def finish(writer, path):
     return path
 
 
+def plan_for(file, context=0, kernels="auto"):
+    entry = ModelSettings(model="m", name="mini", context=context)
+    return plan_encoder(Config(threads=1, kernels=kernels), entry, file, 1 << 40)
+
+
 @contextlib.asynccontextmanager
 async def running(file):
     """Yields the model's EncoderDeployment, with its worker ready."""
-    plan = await asyncio.to_thread(
-        plan_encoder, Config(threads=1), ModelSettings(model="m", name="mini"), file, 1 << 40
-    )
+    plan = await asyncio.to_thread(plan_for, file)
     with contextlib.closing(HeldFile(file)) as held:
         deployment = EncoderDeployment(plan, held.current)
         is_ready = asyncio.Event()

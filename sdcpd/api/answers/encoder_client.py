@@ -14,8 +14,10 @@ from sdcpd.processes.encoder_wire import (
     SLICE_TOKENS,
     Compute,
     GivenTokens,
+    LengthLimit,
     Tokenise,
     TokenisedInput,
+    TokenisedQuery,
     max_read_characters,
 )
 
@@ -25,6 +27,7 @@ SLICE_CHARACTERS = 32_000
 CHARACTERS_PER_TOKEN = 4
 # The most texts to embed, or documents to rank, in one request. It is OpenAI's limit too.
 MAX_INPUTS = 2048
+LENGTH_ADVICE = 'Shorten it, or send "truncate": true to have it cut.'
 
 # A text, or token ids that fit in 32 bits. The model gets those as they are, with nothing added.
 Input = str | Sequence[int]
@@ -48,7 +51,7 @@ class EncoderClient:
     """A loaded model that embeds or reranks. Its methods raise ApiError, and stop if cancelled.
 
     An input may have as many tokens as the context, or `max_tokens` if that is less. With
-    `truncates` a longer one loses its end, and otherwise it is refused.
+    `truncates` a longer one loses its end, and otherwise it is refused with `advice`.
 
     A request is first tokenised and checked as a whole, so that a bad input wastes no pass. Both
     that and the computing go to the worker in slices, in turn with those of other requests.
@@ -57,22 +60,32 @@ class EncoderClient:
     def __init__(self, plan: EncoderPlan, queue: CallQueue) -> None:
         self.name = plan.entry.name
         self.context = plan.context
+        self.trained_context = plan.file.trained_context
         self._queue = queue
         self._num_requests = 0
 
     async def embed(
-        self, inputs: Sequence[Input], truncates: bool, max_tokens: int | None = None
+        self,
+        inputs: Sequence[Input],
+        truncates: bool,
+        max_tokens: int | None = None,
+        advice: str = LENGTH_ADVICE,
     ) -> Embeddings:
-        return Embeddings(*await self._encode(None, inputs, truncates, max_tokens))
+        limit = LengthLimit(self._room(max_tokens), truncates, advice)
+        return Embeddings(*await self._encode(None, inputs, limit))
 
     async def rerank(
         self, query: str, documents: Sequence[str], truncates: bool, max_tokens: int | None = None
     ) -> Scores:
-        outputs, num_tokens = await self._encode(query, documents, truncates, max_tokens)
+        limit = LengthLimit(self._room(max_tokens), truncates, LENGTH_ADVICE)
+        outputs, num_tokens = await self._encode(query, documents, limit)
         return Scores(outputs.ravel(), num_tokens)
 
+    def _room(self, max_tokens: int | None) -> int:
+        return min(self.context, max_tokens or self.context)
+
     async def _encode(
-        self, query: str | None, inputs: Sequence[Input], truncates: bool, max_tokens: int | None
+        self, query: str | None, inputs: Sequence[Input], limit: LengthLimit
     ) -> tuple[NDArray[np.float32], int]:
         if len(inputs) > MAX_INPUTS:
             raise ApiError(f"A request may hold at most {MAX_INPUTS} inputs.")
@@ -80,8 +93,7 @@ class EncoderClient:
             raise ApiError(f"{MAX_REQUESTS} requests are waiting for {self.name}.", status=429)
         self._num_requests += 1
         try:
-            limit = min(self.context, max_tokens or self.context)
-            tokenised, outputs = await self._tokenise(query, inputs, truncates, limit)
+            tokenised, outputs = await self._tokenise(query, inputs, limit)
             if not outputs:
                 for part, size in _slices([each.num_tokens for each in tokenised], SLICE_TOKENS):
                     outputs += (await self._queue.call(Compute(tokenised[part]), size)).outputs
@@ -91,24 +103,28 @@ class EncoderClient:
         return rows, sum(each.num_tokens for each in tokenised)
 
     async def _tokenise(
-        self, query: str | None, inputs: Sequence[Input], truncates: bool, limit: int
+        self, query: str | None, inputs: Sequence[Input], limit: LengthLimit
     ) -> tuple[list[TokenisedInput], bytearray]:
         """Tokenises the inputs. Also returns the outputs, if they were few enough for one slice."""
         # One character more than is read tells the worker that the text goes on.
         end = max_read_characters(self.context) + 1
-        query = query and query[:end]
+        sent_query: str | TokenisedQuery | None = query and query[:end]
         sent = [
             each[:end] if isinstance(each, str) else GivenTokens(array("i", each).tobytes())
             for each in inputs
         ]
-        # An empty text still costs its special tokens.
-        added = len(query or "") + 2 * CHARACTERS_PER_TOKEN
+        # Each input also costs its special tokens, and as much of the query as fits in it.
+        query_size = min(len(query or ""), limit.num_tokens * CHARACTERS_PER_TOKEN)
+        added = query_size + 2 * CHARACTERS_PER_TOKEN
         sizes = [added + len(each if isinstance(each, str) else each.tokens) for each in sent]
         tokenised, outputs = [], bytearray()
         for part, size in _slices(sizes, SLICE_CHARACTERS):
             is_whole = part == slice(0, len(sent))
-            call = Tokenise(sent[part], query, part.start, limit, truncates, is_whole)
+            call = Tokenise(sent[part], sent_query, part.start, limit, is_whole)
+            if isinstance(sent_query, str):
+                size += len(sent_query) - query_size
             reply = await self._queue.call(call, size // CHARACTERS_PER_TOKEN)
+            sent_query = reply.query
             tokenised += reply.inputs
             outputs += reply.outputs
         return tokenised, outputs

@@ -10,6 +10,7 @@ from sdcpd.engine.text.spellings import pattern_for
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.engine.text.word_pieces import word_piece_encoder
 from sdcpd.models.word_piece_format import LOWERCASE_KEY, STRIP_ACCENTS_KEY
+from sdcpd.processes.encoder_wire import TokenisedQuery
 
 _PLACEHOLDER = re.compile(r"(\{query\}|\{document\})")
 
@@ -60,31 +61,38 @@ class EncoderInputs:
         closing = self._closing if tokens[-1:] == self._closing else []
         return Framed(tokens[: limit - len(closing)] + closing, len(tokens))
 
-    def pairs(self, query: str, documents: list[str], limit: int) -> list[Framed]:
+    def query(self, text: str, limit: int) -> TokenisedQuery:
+        tokens = self._encode(text)
+        return TokenisedQuery(text, tokens[:limit], len(tokens))
+
+    def pairs(self, query: TokenisedQuery, documents: list[str], limit: int) -> list[Framed]:
         """Returns a reranker's input for the query with each document, cut to `limit`."""
-        query_tokens = self._encode(query)
         if self._template:
-            return [self._templated(query, query_tokens, each, limit) for each in documents]
+            return [self._templated(query, each, limit) for each in documents]
         frame_length = len(self._opening) + len(self._between) + len(self._closing)
         pairs = []
         for tokens in map(self._encode, documents):
-            first, second = _cut_longer(query_tokens, tokens, limit - frame_length)
+            first, second = _cut_longer(query, tokens, limit - frame_length)
             head = self._opening + first + self._between
-            uncut_length = frame_length + len(query_tokens) + len(tokens)
+            uncut_length = frame_length + query.num_tokens + len(tokens)
             pairs.append(Framed(head + second + self._closing, uncut_length, len(head)))
         return pairs
 
-    def _templated(self, query: str, query_tokens: list[int], document: str, limit: int) -> Framed:
-        texts = {"{query}": query, "{document}": document}
-        whole = self._filled(
-            lambda text: self._encode(_PLACEHOLDER.sub(lambda m: texts[m[0]], text))
-        )
-        if len(whole) <= limit:
-            return Framed(whole, len(whole))
+    def _templated(self, query: TokenisedQuery, document: str, limit: int) -> Framed:
+        whole = None
+        if query.num_tokens <= limit:
+            texts = {"{query}": query.text, "{document}": document}
+            whole = self._filled(
+                lambda text: self._encode(_PLACEHOLDER.sub(lambda m: texts[m[0]], text))
+            )
+            if len(whole) <= limit:
+                return Framed(whole, len(whole))
         # To be cut, the two texts must be tokenised apart from the template's own.
-        room = limit - len(self._filled_with([], []))
-        cut = _cut_longer(query_tokens, self._encode(document), room)
-        return Framed(self._filled_with(*cut), len(whole))
+        tokens = self._encode(document)
+        frame_length = len(self._filled_with([], []))
+        uncut_length = len(whole) if whole else frame_length + query.num_tokens + len(tokens)
+        cut = _cut_longer(query, tokens, limit - frame_length)
+        return Framed(self._filled_with(*cut), uncut_length)
 
     def _filled_with(self, query: list[int], document: list[int]) -> list[int]:
         given = {"{query}": query, "{document}": document}
@@ -114,13 +122,15 @@ class EncoderInputs:
         return with_stack_for(len(text), lambda: self._tokenizer.encode(text, parse_markers=False))
 
 
-def _cut_longer(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+def _cut_longer(
+    query: TokenisedQuery, document: list[int], room: int
+) -> tuple[list[int], list[int]]:
     """Shortens the longer text, and both once they are equal, as transformers does."""
     room = max(room, 2)
-    shorter = min(len(first), len(second), room // 2)
-    if len(first) > len(second):
-        return first[: room - shorter], second[:shorter]
-    return first[:shorter], second[: room - shorter]
+    shorter = min(query.num_tokens, len(document), room // 2)
+    if query.num_tokens > len(document):
+        return query.tokens[: room - shorter], document[:shorter]
+    return query.tokens[:shorter], document[: room - shorter]
 
 
 def _word_pieces(tokenizer: Tokenizer) -> Callable[[str], list[int]]:

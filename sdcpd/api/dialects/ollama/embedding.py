@@ -4,13 +4,17 @@ import time
 from typing import Annotated
 
 from aiohttp import web
-from msgspec import Meta
+from msgspec import Meta, Struct
 
-from sdcpd.api.answers.encoder_client import MAX_INPUTS, EncoderClient
+from sdcpd.api.answers.encoder_client import MAX_INPUTS, Embeddings, EncoderClient
 from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.ollama.bodies import Named
 from sdcpd.api.dialects.openai.embeddings import shortened
 from sdcpd.api.json_pieces import reply_in_pieces
+
+
+class _Options(Struct):
+    num_ctx: int | None = None
 
 
 class _Body(Named, kw_only=True):
@@ -19,10 +23,14 @@ class _Body(Named, kw_only=True):
     prompt: str | None = None
     truncate: bool | None = None
     dimensions: Annotated[int, Meta(ge=0)] | None = None
+    options: _Options | None = None
 
 
 class OllamaEmbed:
     """A request to /api/embed, and its reply. One without a text only loads its model."""
+
+    # Unlike OpenAI's API, this route cuts a long text unless it is told not to.
+    truncates_by_default = True
 
     def __init__(self, data: bytes) -> None:
         body = read_json(data, _Body)
@@ -30,15 +38,18 @@ class OllamaEmbed:
         self.keep_s = body.keep_s()
         given = body.input or body.prompt or []
         self._texts = [given] if isinstance(given, str) else given
-        # Unlike OpenAI's API, Ollama's cuts a long text unless it is told not to.
-        self._truncates = body.truncate is not False
-        self._dimensions = body.dimensions or None
+        self._truncates = self.truncates_by_default if body.truncate is None else body.truncate
+        num_ctx = body.options.num_ctx if body.options else None
+        self._max_tokens = num_ctx if num_ctx and num_ctx > 0 else None
+        self._dimensions = body.dimensions
         self._received_ns = time.time_ns()
 
     async def reply(self, request: web.Request, encoder: EncoderClient) -> web.StreamResponse:
         load_ns = time.time_ns() - self._received_ns
-        result = await encoder.embed(self._texts, self._truncates)
-        vectors = shortened(result.vectors, self._dimensions if self._texts else None)
+        result = await self._embed(self._texts, encoder)
+        # Ollama ignores `dimensions` above the model's width.
+        width = result.vectors.shape[1]
+        vectors = shortened(result.vectors, min(self._dimensions or width, width))
         fields = {
             "model": self.model,
             "total_duration": time.time_ns() - self._received_ns,
@@ -48,10 +59,24 @@ class OllamaEmbed:
         rows = (vector.tolist() for vector in vectors)
         return await reply_in_pieces(request, fields, "embeddings", rows)
 
+    async def _embed(self, texts: list[str], encoder: EncoderClient) -> Embeddings:
+        """Embeds the texts, and refuses one that could only be cut shorter than `num_ctx` asks."""
+        wanted = min(self._max_tokens or encoder.context, encoder.trained_context)
+        if wanted <= encoder.context:
+            return await encoder.embed(texts, self._truncates, wanted)
+        advice = (
+            "It is loaded with less context than `num_ctx` asks for. Set its `context` to "
+            f"{wanted} in sdcpd's configuration, or "
+        )
+        advice += "leave `num_ctx` out to have the text cut." if self._truncates else "shorten it."
+        return await encoder.embed(texts, truncates=False, advice=advice)
+
 
 class OllamaEmbedOne(OllamaEmbed):
     """A request to /api/embeddings, whose reply is a single vector."""
 
+    truncates_by_default = False
+
     async def reply(self, request: web.Request, encoder: EncoderClient) -> web.StreamResponse:
-        result = await encoder.embed(self._texts[:1], self._truncates)
+        result = await self._embed(self._texts[:1], encoder)
         return web.json_response({"embedding": result.vectors.ravel().tolist()})

@@ -28,6 +28,13 @@ _REFUSED: Refusals = {
     "max_tokens_per_doc": (),
     "rank_fields": (["text"],),
 }
+# Nothing in a list of ids tells whose they are, and another model's give a meaningless vector.
+_FOREIGN_IDS = (
+    "Token ids mean something only to the model whose tokenizer made them, so send text. "
+    "LangChain's OpenAIEmbeddings sends OpenAI's ids unless it is given "
+    "check_embedding_ctx_length=False. If the ids are this model's own, send "
+    '"own_token_ids": true.'
+)
 
 
 class _CommonFields(Struct, kw_only=True):
@@ -49,6 +56,7 @@ class _EmbeddingsBody(_CommonFields, kw_only=True):
     input: str | list[str | _TokenId | list[_TokenId]]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: _Count | None = None
+    own_token_ids: bool | None = None
 
 
 class _Document(Struct):
@@ -69,6 +77,8 @@ class EmbeddingsCall:
         body = read_json(data, _EmbeddingsBody, _REFUSED)
         self.model = body.model
         self._inputs = _inputs(body.input)
+        if not body.own_token_ids and not all(isinstance(each, str) for each in self._inputs):
+            raise ApiError(_FOREIGN_IDS, "input", code="unsupported_parameter")
         self._cutting = body.cutting()
         self._dimensions = body.dimensions
         self._is_base64 = body.encoding_format == "base64"

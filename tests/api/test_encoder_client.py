@@ -1,0 +1,38 @@
+import pytest
+from gguf import PoolingType
+
+from sdcpd.api.answers.encoder_client import EncoderClient
+from sdcpd.encoder.service import EncoderService
+from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.models.identity import identify
+from tests.support.encoders import plan_for, write_qwen3_encoder
+
+
+class DirectQueue:
+    """Answers each call in this process, where a test can watch the tokenizer."""
+
+    def __init__(self, plan):
+        self._service = EncoderService(plan)
+
+    async def call(self, call, num_tokens):
+        return self._service.answer([call])[0]
+
+
+async def test_a_long_query_is_tokenised_once_for_all_its_documents(tmp_path, monkeypatch):
+    path = write_qwen3_encoder(tmp_path / "model.gguf", PoolingType.RANK, "{query}: {document}")
+    plan = plan_for(identify(path, "mini", tmp_path / "digests"), kernels="off")
+    encoder = EncoderClient(plan, DirectQueue(plan))
+    tokenised, encode = [], Tokenizer.encode
+
+    def noting(tokenizer, text, parse_markers):
+        tokenised.append(text)
+        return encode(tokenizer, text, parse_markers)
+
+    monkeypatch.setattr(Tokenizer, "encode", noting)
+    query = "why " * 10_000
+    # They are long enough to be sent in several slices.
+    documents = [f"{number} " + "x " * 5000 for number in range(9)]
+    together = await encoder.rerank(query, documents, True, 20)
+    assert sum(query in text for text in tokenised) == 1
+    alone = await encoder.rerank(query, documents[-1:], True, 20)
+    assert together.scores[-1] == pytest.approx(alone.scores[0], abs=0.01)
