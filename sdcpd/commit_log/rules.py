@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from sdcpd.protocol import codec
 from sdcpd.protocol.problems import Code, Problem
-from sdcpd.protocol.records import Record
+from sdcpd.protocol.records import Ending, Record
 
 T = TypeVar("T")
 
@@ -61,6 +61,14 @@ def fence(transaction: Transaction, log: str, epoch: int) -> None:
     tail = transaction.tail(log)
     if epoch > tail.epoch:
         transaction.add(log, codec.encode(Record(epoch=epoch)), Tail(tail.length + 1, epoch))
+
+
+def end(transaction: Transaction, log: str, epoch: int, ending: Ending) -> None:
+    """Shuts out the writers before `epoch`, and records the ending that they did not."""
+    fence(transaction, log, epoch)
+    tail = transaction.tail(log)
+    record = codec.encode(Record(epoch=tail.epoch, x_end=ending))
+    append(transaction, log, tail.length, tail.epoch, record)
 
 
 def read(transaction: Transaction, log: str, start: int, max_bytes: int) -> list[bytes]:

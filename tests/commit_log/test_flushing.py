@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import resource
 import threading
 from functools import partial
@@ -18,7 +19,7 @@ from sdcpd.protocol import codec
 from sdcpd.protocol.problems import Code, Problem
 from sdcpd.protocol.records import Record
 from sdcpd.protocol.references import Reference
-from sdcpd.transport.exchange import OCTETS, Request
+from sdcpd.transport.exchange import Request, to_body
 from sdcpd.transport.identity import Identity, Role
 from sdcpd.transport.routes import Routes
 
@@ -32,11 +33,14 @@ class Disk:
     def __init__(self, monkeypatch):
         self.num_flushes = 0
         self.is_broken = False
+        self.errors = []  # for the next transactions
         self.may_flush = threading.Event()
         self.may_flush.set()
         real_open = lmdb.open
 
         def open_environment(*arguments, **options):
+            if not options["subdir"]:  # a copy, which is never flushed under that name
+                return real_open(*arguments, **options)
             self._environment = real_open(*arguments, **options)
             return self
 
@@ -44,6 +48,11 @@ class Disk:
 
     def __getattr__(self, name):
         return getattr(self._environment, name)
+
+    def begin(self, *arguments, **options):
+        if self.errors:
+            raise self.errors.pop()
+        return self._environment.begin(*arguments, **options)
 
     def sync(self, force):
         assert force  # Without it, LMDB ignores the call for a file that it does not flush itself.
@@ -58,6 +67,7 @@ class Disk:
 def disk(monkeypatch):
     monkeypatch.setattr(lmdb_logs, "PROBE_PERIOD_S", 0.001)
     monkeypatch.setattr(lmdb_logs, "FLUSH_PERIOD_S", 0)
+    monkeypatch.setattr(lmdb_logs, "PATIENCE_S", 0)
     return Disk(monkeypatch)
 
 
@@ -83,24 +93,31 @@ async def until(condition):
             await asyncio.sleep(0.001)
 
 
-async def put(logs, index, record, log=LOG):
-    """Appends through the route, and returns the status."""
-    request = Request("PUT", f"cache/logs/{log.key}?index={index}", codec.encode(record), OCTETS)
+async def send(logs, method, path, message):
     routes = Routes(CommitLogServer(logs).routes())
+    request = Request(method, path, *to_body(message))
     return (await routes(Identity(Role.ROUTER, "https://router:1/"), request)).status
 
 
+async def put(logs, index, record, log=LOG):
+    """Appends through the route, and returns the status."""
+    return await send(logs, "PUT", f"cache/logs/{log.key}?index={index}", codec.encode(record))
+
+
+async def post_fence(logs):
+    return await send(logs, "POST", f"cache/logs/{LOG.key}/fence", Record(epoch=2))
+
+
 @pytest.mark.parametrize("is_appended", [False, True])
-async def test_a_fence_waits_for_the_disk_and_other_sessions_do_not(logs, disk, is_appended):
+async def test_a_peers_fence_waits_for_the_disk_and_nothing_else_does(logs, disk, is_appended):
     assert await put(logs, 0, COMMIT) == 204
     assert disk.num_flushes == 0
     disk.may_flush.clear()
-    fence = asyncio.create_task(
-        put(logs, 1, Record(epoch=2)) if is_appended else CommitLogServer(logs).fence(LOG, 2)
-    )
+    fence = asyncio.create_task(put(logs, 1, Record(epoch=2)) if is_appended else post_fence(logs))
     await until(lambda: disk.num_flushes)
     assert await put(logs, 0, COMMIT, Reference.within(bytes(16), "other")) == 204
     assert await put(logs, 2, COMMIT) == 409
+    await CommitLogServer(logs).fence(LOG, 3)
     assert not fence.done()
     disk.may_flush.set()
     await fence
@@ -172,16 +189,56 @@ async def test_a_full_disk_is_reported_until_it_has_room_again(logs, caplog, mon
     assert caplog.text.count("WARNING") == 1
 
 
-async def test_a_failed_flush_stops_commits_until_the_file_is_replaced(logs, disk, tmp_path):
+async def test_a_failed_flush_loses_no_record_and_the_file_is_written_again(logs, disk, tmp_path):
     await put(logs, 0, COMMIT)
     disk.is_broken = True
-    with pytest.raises(Problem, match="Input/output error"):
-        await CommitLogServer(logs).fence(LOG, 2)
+    assert await post_fence(logs) == Code.STORAGE_FAILED.status
     disk.is_broken = False
+    assert await put(logs, 2, Record(epoch=2, round=2)) == 204 and logs.failure is None
     with pytest.raises(Problem, match="Input/output error"):
-        await logs.transact(partial(rules.fence, log="other", epoch=1))
-    async with running(logs):
-        await until(lambda: logs.failure is None)
-    assert await CommitLogServer(logs).read(LOG) == []
-    assert await put(logs, 0, COMMIT) == 204
+        await logs.flush()  # It would not write the pages that the failed one left.
+    with (tmp_path / "data.mdb").open("rb") as old_file:
+        async with running(logs):
+            await until(lambda: disk.num_flushes == 2)
+        assert os.fstat(old_file.fileno()).st_nlink == 0
+    assert await post_fence(logs) == 204
+    assert len(await CommitLogServer(logs).read(LOG)) == 3
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data.mdb", "lock.mdb"]
+
+
+@pytest.mark.parametrize("kind", [lmdb.Error, lmdb.DiskError, lmdb.PanicError, lmdb.CorruptedError])
+async def test_an_append_outlasts_a_passing_error(logs, disk, monkeypatch, kind):
+    monkeypatch.setattr(lmdb_logs, "PATIENCE_S", 60)
+    monkeypatch.setattr(lmdb_logs, "RETRY_S", 0.001)
+    await put(logs, 0, COMMIT)
+    disk.errors.append(kind("Input/output error"))
+    async with running(logs):
+        assert await put(logs, 1, COMMIT) == 204
+    assert len(await CommitLogServer(logs).read(LOG)) == 2
+
+
+async def test_clearing_leaves_only_live_logs_and_appends_go_on_meanwhile(logs, disk, tmp_path):
+    def logs_named(*names):
+        return [Reference.within(bytes(16), name) for name in names]
+
+    for log in logs_named("expired", "finished"):
+        await put(logs, 0, Record(epoch=1, emitted=(*b"secret",) * 999), log)
+    await logs.collect(live={log.key}, retention_s=0)
+    secret = codec.encode([*b"secret"])[1:]
+    assert secret in (tmp_path / "data.mdb").read_bytes()
+    await put(logs, 0, COMMIT)
+    disk.may_flush.clear()
+    flushing = asyncio.create_task(logs.flush())
+    clearing = asyncio.create_task(logs.clear(lambda: {LOG.key}))
+    await until(lambda: logs._num_exclusive_uses)
+    (late,) = logs_named("late")
+    assert await put(logs, 0, COMMIT, late) == 204
+    disk.may_flush.set()
+    length = 1
+    while not clearing.done():
+        assert await put(logs, length, COMMIT) == 204
+        length += 1
+        await asyncio.sleep(0)
+    await asyncio.gather(flushing, clearing)
+    assert [len(await CommitLogServer(logs).read(log)) for log in (LOG, late)] == [length, 1]
+    assert not any(secret in path.read_bytes() for path in tmp_path.iterdir())

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import lzma
+import resource
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import lmdb.verify
 import pytest
 
 from sdcpd.commit_log import rules
+from sdcpd.commit_log.server import lmdb_logs
 from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
 from sdcpd.errors import UserError
 from sdcpd.protocol.problems import Code, Problem
@@ -52,6 +54,29 @@ async def test_the_next_start_keeps_every_record_and_closes_what_was_open(tmp_pa
     assert await read(logs, "ended")
     await logs.collect(live={"open"}, retention_s=0)
     assert await read(logs, "open") and not await read(logs, "ended")
+    logs.close()
+
+
+async def test_a_stop_keeps_only_unfinished_logs_and_a_failed_rewrite_keeps_all(tmp_path, caplog):
+    logs = LmdbLogs(tmp_path)
+    await append(logs, "open", 0, round=1, padding=bytes(1 << 16))
+    await append(logs, "ended", 0, prompt="a secret", x_end={"finish": 4, "reason": "stop"})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, limits[1]))
+    try:
+        await logs.forget_finished()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "stay on the disk" in caplog.text and await read(logs, "ended")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.mdb", "lock.mdb"]
+    await logs.forget_finished()
+    logs.close()
+    assert not any(b"a secret" in path.read_bytes() for path in tmp_path.iterdir())
+
+    (tmp_path / "copy.mdb").write_bytes(b"what a kill in mid-rewrite leaves")
+    logs = LmdbLogs(tmp_path)
+    assert [record["round"] for record in await read(logs, "open")] == [1]
+    assert not (tmp_path / "copy.mdb").exists()
     logs.close()
 
 
@@ -130,6 +155,7 @@ async def test_a_damaged_file_is_deleted_with_its_prompts(tmp_path, caplog):
     ("owner", "name", "error"),
     [
         (lmdb.verify, "verify", PermissionError(errno.EACCES, "Permission denied")),
+        (lmdb.verify, "verify", OSError(errno.EIO, "Input/output error")),
         (lmdb.verify, "verify", MemoryError()),
         (lmdb, "open", lmdb.ReadonlyError("Permission denied")),
         (lmdb, "open", lmdb.MemoryError("Cannot allocate memory")),
@@ -145,14 +171,15 @@ async def test_a_file_that_cannot_be_opened_now_is_kept(tmp_path, monkeypatch, o
     logs.close()
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, fail)
-        with pytest.raises(UserError if name == "open" else OSError):
+        with pytest.raises(UserError):
             LmdbLogs(tmp_path)
     logs = LmdbLogs(tmp_path)
     assert await read(logs, "log") == [{"epoch": 1, "round": 1}]
     logs.close()
 
 
-async def test_a_full_map_fails_the_append_and_keeps_the_log(tmp_path):
+async def test_a_full_map_fails_the_append_and_keeps_the_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(lmdb_logs, "PATIENCE_S", 0)
     logs = LmdbLogs(tmp_path, map_bytes=1 << 18)
     await append(logs, "log", 0, round=1)
     with pytest.raises(Problem) as raised:

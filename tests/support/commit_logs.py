@@ -1,4 +1,4 @@
-"""Reads a running daemon's commit logs from its disk, in the format that lmdb_logs.py describes."""
+"""Reads a running daemon's commit logs from its disk, as file_format.py lays them out."""
 
 import contextlib
 

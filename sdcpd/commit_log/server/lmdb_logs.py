@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Set
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,17 +13,23 @@ from typing import Any, TypeVar
 from sdcpd.clock import now
 from sdcpd.commit_log import rules
 from sdcpd.commit_log.rules import Transaction
-from sdcpd.commit_log.server.log_file import FileTransaction, LogFile
-from sdcpd.protocol import codec
+from sdcpd.commit_log.server.file_format import FileTransaction
+from sdcpd.commit_log.server.log_file import LogFile
 from sdcpd.protocol.messages import Action
-from sdcpd.protocol.problems import Problem
-from sdcpd.protocol.records import Ending, Record
+from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.records import Ending
+from sdcpd.tasks import uninterrupted
 
 MAP_BYTES = 4 << 30
 RETENTION_S = 600
 # On some file systems a write waits for a page that is being flushed, so flushes are kept rare.
 FLUSH_PERIOD_S = 5.0
 PROBE_PERIOD_S = 0.5
+# A write that fails is tried again for this long, so that a passing error ends no answer.
+PATIENCE_S = 2.0
+RETRY_S = 0.1
+# Appends wait while the file is rewritten, so a disk whose flushes keep failing gets no more.
+REWRITE_PERIOD_S = 60.0
 # After a transaction as slow as this, the next ones stay off the event loop for a while.
 SLOW_TRANSACTION_S = 0.02
 OFF_LOOP_S = 30.0
@@ -31,6 +38,8 @@ RECORDS_DELETED_AT_ONCE = 500
 
 T = TypeVar("T")
 Work = Callable[[FileTransaction], Any]
+
+logger = logging.getLogger(__name__)
 
 
 class LmdbLogs:
@@ -53,8 +62,9 @@ class LmdbLogs:
         self._flusher = ThreadPoolExecutor(1, "commit-log-flush")
         self._queued: list[tuple[Work, asyncio.Future[Any]]] = []
         self._queue_writer: asyncio.Task[None] | None = None
-        self._is_probing = False
+        self._num_exclusive_uses = 0
         self._off_loop_until = 0.0
+        self._failing_since: float | None = None
 
     @property
     def failure(self) -> str | None:
@@ -63,18 +73,38 @@ class LmdbLogs:
 
     async def run(self) -> None:
         """Flushes behind the streams, and after a failure keeps trying the disk."""
-        flushed_at = now()
+        flush_at = now() + FLUSH_PERIOD_S
+        rewrite_at = now()
         while True:
             await asyncio.sleep(PROBE_PERIOD_S)
-            with contextlib.suppress(Problem):  # It is in `failure`, and has been logged.
+            with contextlib.suppress(Problem):  # It has been logged.
                 if self.failure:
-                    await self._probe()
-                elif now() - flushed_at >= FLUSH_PERIOD_S:
+                    await self._use_exclusively(self._file.probe)
+                elif self._file.flush_failure and now() >= rewrite_at:
+                    rewrite_at = now() + REWRITE_PERIOD_S
+                    await self._use_exclusively(self._file.rewrite)
+                elif now() >= flush_at:
                     await self.flush()
-                    flushed_at = now()
+                    flush_at = now() + FLUSH_PERIOD_S
 
     async def transact(self, work: Callable[[Transaction], T]) -> T:
-        is_writer_busy = self._queue_writer is not None or self._is_probing
+        while True:
+            try:
+                result = await self._transact_once(work)
+            except Problem as problem:
+                if problem.code != Code.STORAGE_FAILED:
+                    raise
+                self._failing_since = self._failing_since or now()
+                if now() - self._failing_since >= PATIENCE_S:
+                    raise
+                await asyncio.sleep(RETRY_S)
+            else:
+                if self.failure is None:
+                    self._failing_since = None
+                return result
+
+    async def _transact_once(self, work: Callable[[Transaction], T]) -> T:
+        is_writer_busy = self._queue_writer is not None or self._num_exclusive_uses
         if self._flushes_each_commit or is_writer_busy or now() < self._off_loop_until:
             return await self._transact_off_loop(work)
         started = now()
@@ -127,15 +157,20 @@ class LmdbLogs:
                     results.append(refusal)
         return results
 
-    async def _probe(self) -> None:
-        def with_both_threads() -> None:
-            self._writer.submit(self._file.probe).result()
+    async def _use_exclusively(self, work: Callable[[], None]) -> None:
+        """Runs `work` while no transaction or flush does. Transactions go on until a flush ends."""
 
-        self._is_probing = True
-        try:
+        def with_both_threads() -> None:
+            self._writer.submit(work).result()
+
+        async def on_flusher() -> None:
             await asyncio.get_running_loop().run_in_executor(self._flusher, with_both_threads)
+
+        self._num_exclusive_uses += 1
+        try:
+            await uninterrupted(on_flusher())
         finally:
-            self._is_probing = False
+            self._num_exclusive_uses -= 1
 
     async def close_abandoned(self) -> None:
         """Ends the sessions that an earlier run left open; their clients went with it."""
@@ -153,20 +188,36 @@ class LmdbLogs:
         while expired:
             await self._transact_off_loop(partial(_delete_some, expired))
 
+    async def clear(self, live_logs: Callable[[], Set[str]]) -> None:
+        """Leaves no byte of any log in the file, but for the live ones. Raises Problem."""
+        listed = await self._transact_off_loop(FileTransaction.time_stamps)
+        # The live ones are asked for last, so that a session which begins meanwhile keeps its log.
+        finished = listed.keys() - live_logs()
+        await self._use_exclusively(partial(self._file.rewrite, finished))
+
+    async def forget_finished(self) -> None:
+        """Does what `clear` does for the logs that have an ending. It is the last use at a stop."""
+        try:
+            finished = await self._transact_off_loop(_finished_logs)
+            await self._use_exclusively(partial(self._file.rewrite, finished))
+        except Problem as problem:
+            logger.warning("Finished requests stay on the disk, because %s.", problem)
+
     def close(self) -> None:
         self._flusher.shutdown()
         self._writer.shutdown()
         self._file.close()
 
 
+def _finished_logs(transaction: FileTransaction) -> set[str]:
+    return {log for log in transaction.time_stamps() if transaction.ending(log)}
+
+
 def _close_open_logs(transaction: FileTransaction) -> None:
     ending = Ending(finish=Action.FAIL, reason="the daemon stopped")
     for log, time_stamp in transaction.time_stamps().items():
         if transaction.ending(log) is None:
-            epoch = transaction.tail(log).epoch + 1
-            rules.fence(transaction, log, epoch)
-            record = codec.encode(Record(epoch=epoch, x_end=ending))
-            rules.append(transaction, log, transaction.tail(log).length, epoch, record)
+            rules.end(transaction, log, transaction.tail(log).epoch + 1, ending)
             # The request ended with the earlier run, so its retention does not begin again.
             transaction.put_tail(log, transaction.tail(log), time_stamp)
 

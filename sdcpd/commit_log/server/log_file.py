@@ -1,117 +1,25 @@
-"""The LMDB database that holds every commit log.
-
-Format 1 has three databases:
-  meta     "format" -> "1"
-  tails    log key -> big-endian uint32 length, uint32 epoch, uint64 Unix time of the last append
-  records  log key, 0x00, big-endian uint32 index -> the record's CBOR
-"""
+"""The LMDB file that holds every commit log."""
 
 import contextlib
 import logging
-import struct
-import time
-from collections.abc import Iterator
-from itertools import zip_longest
+import os
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
 
 import lmdb
 
-from sdcpd.commit_log.rules import Tail, is_fence
+from sdcpd.commit_log.server.file_format import DATABASES, FORMAT, Damaged, FileTransaction
 from sdcpd.errors import UserError
-from sdcpd.lmdb_damage import DATA_FILE, find_damage
-from sdcpd.protocol import codec
+from sdcpd.lmdb_damage import DAMAGE_ERRORS, DATA_FILE, find_damage, map_size
 from sdcpd.protocol.problems import Code, Problem
-from sdcpd.protocol.records import Ending, Record
 
-FORMAT = b"1"
-DATABASES = (b"meta", b"tails", b"records")
+LOCK_FILE = "lock.mdb"
+# What is written while the file is made anew.
+COPY_FILE = "copy.mdb"
 # About the first record of a long prompt, so that a disk which takes a probe can take a request.
 PROBE_BYTES = 64 << 10
-MAX_EPOCH = (1 << 32) - 1
-_TAIL = struct.Struct(">IIQ")
-# After any other error LMDB has dropped the transaction, and the file is as it was before.
-_DAMAGE_ERRORS = (
-    lmdb.CorruptedError,
-    lmdb.IncompatibleError,
-    lmdb.InvalidError,
-    lmdb.PageNotFoundError,
-    lmdb.PanicError,
-)
 
 logger = logging.getLogger(__name__)
-
-
-class _Damaged(Exception):
-    """The file's bytes are not ones that sdcpd wrote."""
-
-
-class FileTransaction:
-    """Implements the rules' Transaction, and adds what is needed to close and delete logs."""
-
-    def __init__(self, handle: lmdb.Transaction, tails: Any, records: Any) -> None:
-        self._handle = handle
-        self._tails = tails
-        self._records = records
-
-    def tail(self, log: str) -> Tail:
-        stored = self._handle.get(log.encode(), db=self._tails)
-        if stored is None:
-            return Tail()
-        length, epoch, _ = _TAIL.unpack(stored)
-        return Tail(length, epoch)
-
-    def record(self, log: str, index: int) -> bytes:
-        return bytes(self._handle.get(_record_key(log, index), b"", db=self._records))
-
-    def add(self, log: str, record: bytes, tail: Tail) -> None:
-        self._handle.put(_record_key(log, tail.length - 1), record, db=self._records)
-        self.put_tail(log, tail, int(time.time()))
-
-    def put_tail(self, log: str, tail: Tail, time_stamp: int) -> None:
-        stored = _TAIL.pack(tail.length, tail.epoch, time_stamp)
-        self._handle.put(log.encode(), stored, db=self._tails)
-
-    def time_stamps(self) -> dict[str, int]:
-        """Returns the Unix time of each log's last append, in the order of the logs' keys."""
-        return {
-            bytes(key).decode(): _TAIL.unpack(value)[2]
-            for key, value in self._handle.cursor(self._tails)
-        }
-
-    def ending(self, log: str) -> Ending | None:
-        """Returns how the log's session ended, if it has. Fences may follow its last record."""
-        for index in reversed(range(self.tail(log).length)):
-            record = codec.decode(self.record(log, index), Record)
-            if not is_fence(record):
-                return record.x_end
-        return None
-
-    def delete(self, log: str) -> int:
-        """Deletes a log, and returns how many records it had."""
-        length = self.tail(log).length
-        for index in range(length):
-            self._handle.delete(_record_key(log, index), db=self._records)
-        self._handle.delete(log.encode(), db=self._tails)
-        return length
-
-    def check(self) -> None:
-        """Raises _Damaged unless every log can be closed, and every record deleted in its time."""
-        try:
-            logs = self.time_stamps()
-            listed = (_record_key(log, n) for log in logs for n in range(self.tail(log).length))
-            stored = self._handle.cursor(self._records).iternext(values=False)
-            if any(wanted != found for wanted, found in zip_longest(listed, stored)):
-                raise _Damaged("the records are not the ones that the logs list")
-            for log in logs:
-                if self.ending(log) is None and self.tail(log).epoch == MAX_EPOCH:
-                    raise _Damaged("an open log cannot be fenced")
-        except (UnicodeDecodeError, struct.error, Problem) as error:
-            raise _Damaged(f"a log cannot be read: {error}") from None
-
-
-def _record_key(log: str, index: int) -> bytes:
-    return log.encode() + b"\0" + index.to_bytes(4, "big")
 
 
 class LogFile:
@@ -119,55 +27,75 @@ class LogFile:
 
     A transaction that has ended is with the operating system, so it outlives this process. Unless
     `flushes_each_commit`, it reaches the disk at the next `flush`, and LMDB then warns that a loss
-    of power may damage the whole file. No request outlives this process, so a damaged file is
-    deleted and an empty one takes its place. A file of a later format, or one that cannot be opened
-    for any other reason than damage, is left as it is.
+    of power may damage the whole file. No request outlives this process, so a file in which a check
+    finds damage is deleted, and an empty one takes its place. No error alone deletes anything, and
+    a file of a later format is left as it is.
 
-    Every method blocks. Transactions must come one at a time, but `flush` may run beside them.
+    Every method blocks. They must be called one at a time, but `flush` may run beside transactions.
     """
 
     def __init__(self, folder: Path, map_bytes: int, flushes_each_commit: bool) -> None:
-        # Why the last write or flush failed, until a probe succeeds.
+        # Why the last write failed, until a probe succeeds.
         self.failure: str | None = None
-        # Once set, nothing more is read or written until the file has been replaced.
-        self._is_damaged = False
+        # Why a flush failed, until the file has been rewritten. Linux forgets that it has yet to
+        # write the pages of such a flush, so no later one would bring them to the disk.
+        self.flush_failure: str | None = None
+        # Once set, nothing more is read or written until the file has been checked.
+        self._needs_check = False
         self._folder = folder
         self._map_bytes = map_bytes
         self._flushes_each_commit = flushes_each_commit
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
-            try:
-                self._open()
-            except _Damaged as damage:
-                self._delete_damaged(str(damage))
-                self._open()
-        except (lmdb.Error, _Damaged) as error:
+            (folder / COPY_FILE).unlink(missing_ok=True)
+            self._open_or_replace()
+        except (OSError, lmdb.Error, Damaged) as error:
+            advice = "Check the disk, or move that folder away. No running request depends on it."
+            if isinstance(error, lmdb.MemoryError):
+                advice = "The process has no room to map them. Raise `ulimit -v` or LimitAS."
             raise UserError(
-                f"The commit logs in {folder} cannot be opened ({error}). Check the disk, or move "
-                "that folder away. No running request depends on it."
+                f"The commit logs in {folder} cannot be opened ({error}). {advice}"
             ) from None
 
-    def _open(self) -> None:
+    def _open_or_replace(self) -> None:
+        try:
+            self._check_and_open()
+        except Damaged as damage:
+            self._delete_damaged(str(damage))
+            self._check_and_open()
+
+    def _check_and_open(self) -> None:
         if damage := find_damage(self._folder):
-            raise _Damaged(damage)
+            raise Damaged(damage)
+        self._open(checks_logs=True)
+
+    def _open(self, checks_logs: bool) -> None:
         with contextlib.ExitStack() as on_failure:
             try:
-                self._environment = lmdb.open(
-                    str(self._folder),
-                    map_size=self._map_bytes,
-                    max_dbs=len(DATABASES),
-                    mode=0o600,
-                    sync=self._flushes_each_commit,
-                    lib_version=0,
-                )
+                self._environment = self._map(self._folder)
                 on_failure.callback(self._environment.close)
                 self._open_databases()
-            except _DAMAGE_ERRORS as error:
+                if checks_logs:
+                    with self._environment.begin() as handle:
+                        FileTransaction(handle, self._tails, self._records).check()
+            except DAMAGE_ERRORS as error:
                 if isinstance(error, lmdb.InvalidError) and self._is_of_later_lmdb():
                     raise self._later_format("the layout of LMDB 1.0") from None
-                raise _Damaged(str(error)) from None
+                raise Damaged(str(error)) from None
             on_failure.pop_all()
         self._last_flushed = 0
+
+    def _map(self, path: Path, is_copy: bool = False) -> lmdb.Environment:
+        return lmdb.open(
+            str(path),
+            subdir=not is_copy,
+            lock=not is_copy,
+            map_size=map_size(self._folder, self._map_bytes),
+            max_dbs=len(DATABASES),
+            mode=0o600,
+            sync=self._flushes_each_commit,
+            lib_version=0,
+        )
 
     def _open_databases(self) -> None:
         self._meta = self._environment.open_db(b"meta")
@@ -175,22 +103,20 @@ class LogFile:
             handle.put(b"format", FORMAT, overwrite=False)
             found = bytes(handle.get(b"format", b""))
         if not found.isdigit():
-            raise _Damaged("it names no format")
+            raise Damaged("it names no format")
         if found != FORMAT:
             raise self._later_format(f"format {found.decode()}")
         self._tails = self._environment.open_db(b"tails")
         self._records = self._environment.open_db(b"records")
         has_flags = any(any(db.flags().values()) for db in (self._meta, self._tails, self._records))
         if has_flags or self._environment.stat()["entries"] != len(DATABASES):
-            raise _Damaged("its databases are not those of its format")
-        with self._environment.begin() as handle:
-            FileTransaction(handle, self._tails, self._records).check()
+            raise Damaged("its databases are not those of its format")
 
     def _is_of_later_lmdb(self) -> bool:
         """Returns whether the file is in LMDB 1.0's layout, which LMDB 0.9 calls invalid."""
         try:
             lmdb.open(str(self._folder), readonly=True, lock=False, lib_version=1).close()
-        except _DAMAGE_ERRORS:
+        except DAMAGE_ERRORS:
             return False
         return True
 
@@ -221,57 +147,107 @@ class LogFile:
         """Returns once every transaction that had ended is on the disk. Raises Problem."""
         with self._noting_failure():
             last = self._environment.info()["last_txnid"]
-            if last == self._last_flushed:
-                return
+        if self.flush_failure is None and last != self._last_flushed:
             try:
                 self._environment.sync(True)
-            except lmdb.Error:
-                # Linux forgets the pages that it could not write, and the next flush succeeds.
-                self._is_damaged = True
-                raise
-            self._last_flushed = last
+                self._last_flushed = last
+            except lmdb.Error as error:
+                self.flush_failure = f"the commit log cannot be flushed: {error}"
+                logger.warning("Answers go on, but %s. Check %s.", self.flush_failure, self._folder)
+        if self.flush_failure:
+            raise Problem(Code.STORAGE_FAILED, self.flush_failure)
 
     def probe(self) -> None:
-        """Tries a write and a flush, and clears `failure` if they work. Raises Problem if not.
-
-        A damaged file is first swapped for an empty one, so nothing else may be running.
-        """
-        if self._is_damaged:
-            self._replace()
+        """Tries a write, and clears `failure` if it works. Raises Problem if not."""
+        if self._needs_check:
+            self._reopen()
         with self._noting_failure():
             with self._environment.begin(self._meta, write=True) as handle:
                 handle.put(b"probe", bytes(PROBE_BYTES))
             with self._environment.begin(self._meta, write=True) as handle:
                 handle.delete(b"probe")
-        self.flush()
         self.failure = None
         logger.info("The commit log can be written again.")
 
-    def _replace(self) -> None:
+    def _reopen(self) -> None:
         self._environment.close()
+        self._needs_check = True
         try:
-            self._delete_damaged(str(self.failure))
-            self._open()
-        except (OSError, lmdb.Error, _Damaged) as error:
-            raise Problem(Code.STORAGE_FAILED, str(error)) from None
-        self._is_damaged = False
+            self._open_or_replace()
+        except (OSError, lmdb.Error, Damaged) as error:
+            raise self._failed(error) from None
+        self._needs_check = False
+
+    def rewrite(self, left_out: Container[str] = ()) -> None:
+        """Replaces the file with a new one that has all logs but those `left_out`. Raises Problem.
+
+        Deleted records stay in LMDB's free pages, so only this removes their bytes.
+        """
+        # After a failed flush the system may have dropped pages, and reading those could kill us.
+        if self._needs_check or self.flush_failure:
+            self._reopen()
+        copy = self._folder / COPY_FILE
+        try:
+            self._write_copy(copy, left_out)
+            self._swap_for(copy)
+        except (OSError, lmdb.Error, Damaged) as error:
+            with contextlib.suppress(OSError):
+                copy.unlink()
+            if self._needs_check:
+                raise self._failed(error) from None
+            message = f"the commit log cannot be rewritten: {error}"
+            raise Problem(Code.STORAGE_FAILED, message) from None
+        self.flush_failure = None
+
+    def _write_copy(self, path: Path, left_out: Container[str]) -> None:
+        with self._map(path, is_copy=True) as copy:
+            meta, tails, records = map(copy.open_db, DATABASES)
+            with self._environment.begin() as reading, copy.begin(write=True) as writing:
+                writing.put(b"format", FORMAT, db=meta)
+                source = FileTransaction(reading, self._tails, self._records)
+                target = FileTransaction(writing, tails, records)
+                for log, time_stamp in source.time_stamps().items():
+                    if log not in left_out:
+                        source.copy_to(target, log, time_stamp)
+
+    def _swap_for(self, copy: Path) -> None:
+        self._environment.close()
+        self._needs_check = True
+        # It counts the old file's transactions, and a program that has it open would keep that.
+        (self._folder / LOCK_FILE).unlink(missing_ok=True)
+        copy.replace(self._folder / DATA_FILE)
+        if self._flushes_each_commit:
+            _flush_names(self._folder)
+        self._open(checks_logs=False)
+        self._needs_check = False
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:
-        if self._is_damaged:
-            raise Problem(Code.STORAGE_FAILED, self.failure or "the commit log is damaged")
+        if self._needs_check:
+            raise Problem(Code.STORAGE_FAILED, self.failure or "the commit log must be checked")
         try:
             yield
         except lmdb.Error as error:
-            failure = f"the commit log cannot be written: {error}"
-            if self.failure is None:
-                logger.warning("Requests fail because %s. Check %s.", failure, self._folder)
-            self.failure = failure
-            if isinstance(error, _DAMAGE_ERRORS):
-                self._is_damaged = True
-            raise Problem(Code.STORAGE_FAILED, failure) from None
+            if isinstance(error, DAMAGE_ERRORS):
+                self._needs_check = True
+            raise self._failed(error) from None
+
+    def _failed(self, error: Exception) -> Problem:
+        failure = f"the commit log cannot be written: {error}"
+        if self.failure is None:
+            logger.warning("Requests fail because %s. Check %s.", failure, self._folder)
+        self.failure = failure
+        return Problem(Code.STORAGE_FAILED, failure)
 
     def close(self) -> None:
         with contextlib.suppress(Problem):
             self.flush()
         self._environment.close()
+
+
+def _flush_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

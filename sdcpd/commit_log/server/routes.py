@@ -8,7 +8,7 @@ from functools import partial
 from sdcpd.commit_log import rules
 from sdcpd.commit_log.rules import LogStorage
 from sdcpd.protocol import codec
-from sdcpd.protocol.records import Record
+from sdcpd.protocol.records import Ending, Record
 from sdcpd.protocol.references import Reference
 from sdcpd.transport.identity import Role
 from sdcpd.transport.routes import Call, Route
@@ -20,8 +20,8 @@ class CommitLogServer:
     """Applies the log's rules for verifiers and routers.
 
     Verifiers send their records here and never write the storage themselves, so one that is frozen
-    holds no lock that a fence would have to wait for. A fence is answered only once it is on the
-    disk, and any other record as soon as it is in the log.
+    holds no lock that a fence would have to wait for. A peer's fence is answered only once it is on
+    the disk, and any other record as soon as it is in the log.
     """
 
     def __init__(self, storage: LogStorage) -> None:
@@ -38,8 +38,16 @@ class CommitLogServer:
         ]
 
     async def fence(self, log: Reference, epoch: int) -> None:
+        """Fences a log for this process's own router, which does not wait for the disk.
+
+        A loss of power that takes the fence takes that router too, and the next start fences every
+        log that is still open.
+        """
         await self._storage.transact(partial(rules.fence, log=log.key, epoch=epoch))
-        await self._storage.flush()
+
+    async def end(self, log: Reference, epoch: int, ending: Ending) -> None:
+        """Fences a log as `fence` does, and marks its request as finished."""
+        await self._storage.transact(partial(rules.end, log=log.key, epoch=epoch, ending=ending))
 
     async def read(self, log: Reference, start: int = 0, max_bytes: int = 1 << 32) -> list[bytes]:
         return await self._storage.transact(
@@ -73,3 +81,4 @@ class CommitLogServer:
 
     async def _fence(self, call: Call, record: Record) -> None:
         await self.fence(Reference.from_path(call.names), record.epoch)
+        await self._storage.flush()
