@@ -12,6 +12,7 @@ from sdcpd.cli.options import config_option, json_option, state_option
 from sdcpd.cli.system_service import settings
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
+from sdcpd.protocol.problems import Problem
 from sdcpd.serve.state import claimed
 from sdcpd.sizes import show_size
 
@@ -62,17 +63,17 @@ def describe_tiers(tiers: dict[str, dict[str, int]]) -> str:
 
 def _without_daemon(config: Config, clears: bool) -> Any:
     from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
-    from sdcpd.planning.cache_budgets import disk_use, open_prefix_index
+    from sdcpd.planning.cache_budgets import disk_use
+    from sdcpd.prefix_cache.server.disk_files import DiskFiles
 
     state = config.state_path
     try:
         with claimed(state):
             if clears:
-                with contextlib.closing(open_prefix_index(config)) as prefixes:
-                    prefixes.clear()
+                DiskFiles(state / "cache").wipe()
                 with contextlib.closing(LmdbLogs(state / "commit-logs")) as logs:
-                    asyncio.run(logs.collect((), retention_s=0))
+                    asyncio.run(logs.clear(live_logs=set))
             held, budget = disk_use(config)
             return {"disk": {"bytes": held, "budget_bytes": budget, "hits": 0}}
-    except OSError as error:
+    except (OSError, Problem) as error:
         raise UserError(f"The state folder cannot be used: {error}") from None

@@ -24,6 +24,10 @@ class ObjectClient:
         """Stores an object under our lease, in the fastest tier with room. Returns its name."""
         if reference := self._shared_memory.put(stem, data):
             return reference
+        return await self.upload(stem, data)
+
+    async def upload(self, stem: Reference, data: bytes) -> Reference:
+        """Does what `put` does, but never through shared memory."""
         await self._store.call("PUT", f"cache/objects/{stem.key}", data, attempts=ATTEMPTS)
         return stem
 

@@ -25,6 +25,11 @@ def create_arena() -> int:
     return create_nameless_file("rows", ARENA_BYTES)
 
 
+def has_files_in_memory() -> bool:
+    """Returns whether a nameless file stays in memory. If not, the system may write it to disk."""
+    return hasattr(os, "memfd_create")
+
+
 def create_nameless_file(purpose: str, num_bytes: int) -> int:
     """Creates a file that has no name, in memory where the system allows. Returns its descriptor.
 
@@ -33,7 +38,7 @@ def create_nameless_file(purpose: str, num_bytes: int) -> int:
     """
     with (
         open(os.memfd_create(f"sdcpd-{purpose}"), "r+b")
-        if hasattr(os, "memfd_create")
+        if has_files_in_memory()
         else tempfile.TemporaryFile()
     ) as file:
         file.write(bytes(num_bytes))

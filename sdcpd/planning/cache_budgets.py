@@ -3,6 +3,7 @@
 import shutil
 
 from sdcpd.config.settings import Config
+from sdcpd.objects.shared_memory import has_files_in_memory
 from sdcpd.planning.hardware import available_bytes
 from sdcpd.prefix_cache.memory_tier import MemoryTier
 from sdcpd.prefix_cache.server.disk_tier import DiskTier
@@ -31,4 +32,7 @@ def disk_use(config: Config) -> tuple[int, int]:
 
 def open_prefix_index(config: Config) -> PrefixIndex:
     disk = DiskTier(config.state_path / "cache", disk_use(config)[1])
-    return PrefixIndex(MemoryTier(memory_budget(config)), disk, 3600 * config.cache_hours)
+    # Where shared memory is a temporary file, it must hold no KV that may not be on the disk.
+    is_shared = has_files_in_memory() or config.cache_disk != 0
+    memory = MemoryTier(memory_budget(config), is_shared)
+    return PrefixIndex(memory, disk, 3600 * config.cache_hours)

@@ -9,7 +9,8 @@ import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from sdcpd.commit_log.server.lmdb_logs import RETENTION_S, LmdbLogs
+from sdcpd.api_errors import ApiError
+from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.planning.cache_budgets import open_prefix_index
@@ -20,7 +21,7 @@ from sdcpd.protocol.problems import Problem
 from sdcpd.serve.dispatcher import Dispatcher
 from sdcpd.serve.startup import listen_or_explain
 from sdcpd.serve.state import Scopes, claimed
-from sdcpd.tasks import first_of
+from sdcpd.tasks import first_of, uninterrupted
 from sdcpd.transport.certificates import Authority, Credentials
 from sdcpd.transport.identity import BaseUri, Identity, Role
 from sdcpd.transport.server import serving
@@ -52,9 +53,11 @@ class DaemonResources:
             self.scopes = Scopes(state)
             self.logs = LmdbLogs(state / "commit-logs", flushes_each_commit=config.flush_each_round)
             exit_stack.callback(self.logs.close)
+            exit_stack.push_async_callback(self.logs.forget_finished)
             self.prefix_cache = exit_stack.enter_context(
                 contextlib.closing(PrefixCacheServer(open_prefix_index(config)))
             )
+            exit_stack.push_async_callback(self.prefix_cache.catch_up)
             self._listener, self.router_uri, folder = self.new_instance(
                 Role.ROUTER, "router", exit_stack, config.sdcp_port
             )
@@ -105,15 +108,21 @@ class DaemonResources:
 
     async def clear_cache(self, live_logs: LiveLogs) -> None:
         """Forgets every prompt and answer, but for those of the sessions that are running."""
-        retired = [self.scopes.of(key) for key in ("", *self.config.api_keys)]
-        self.scopes.renew()
-        await self.prefix_cache.clear(retired)
-        await self.collect_logs(live_logs, retention_s=0)
-
-    async def collect_logs(self, live_logs: LiveLogs, retention_s: float = RETENTION_S) -> None:
-        """Deletes the commit logs of sessions that ended at least `retention_s` ago."""
         try:
-            await self.logs.collect(live_logs(), retention_s)
+            await uninterrupted(self._clear(live_logs))
+        except (OSError, Problem) as error:
+            raise ApiError(f"The cache was not wholly cleared: {error}.", status=503) from None
+
+    async def _clear(self, live_logs: LiveLogs) -> None:
+        # Saved KV goes first, which on a full disk makes room for the two new files.
+        await self.prefix_cache.clear(self.scopes.renew())
+        await self.logs.clear(live_logs)
+        await asyncio.to_thread(self.scopes.save)
+
+    async def collect_logs(self, live_logs: LiveLogs) -> None:
+        """Deletes the commit logs whose retention has ended."""
+        try:
+            await self.logs.collect(live_logs())
         except Problem as problem:
             log.warning("Old commit logs were not removed: %s", problem)
 

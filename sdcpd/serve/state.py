@@ -37,24 +37,36 @@ def claimed(state: Path) -> Iterator[None]:
 
 
 class Scopes:
-    """Gives each API key a scope that lasts, and from which the key cannot be worked out."""
+    """Gives each client's name a scope that lasts, and from which the name cannot be worked out."""
 
     def __init__(self, state: Path) -> None:
         self._path = state / "scope-secret.v1"
-        if not self._path.exists():
-            self.renew()
-        self._secret = self._path.read_bytes()
-        # A crash can leave zeros in a file, and anybody could guess those.
-        if len(self._secret) != SECRET_BYTES or bytes(8) in self._secret:
+        self._given_out: set[bytes] = set()
+        if self._path.exists():
+            self._secret = self._path.read_bytes()
+            # A crash can leave zeros in a file, and anybody could guess those.
+            if len(self._secret) == SECRET_BYTES and bytes(8) not in self._secret:
+                return
             log.warning("%s was damaged. With the new one, the cache starts empty.", self._path)
-            self.renew()
+        self.renew()
+        self.save()
 
-    def of(self, key: str) -> bytes:
-        return hmac.digest(self._secret, key.encode(), "sha256")[:16]
+    def of(self, name: str) -> bytes:
+        scope = hmac.digest(self._secret, name.encode(), "sha256")[:16]
+        self._given_out.add(scope)
+        return scope
 
-    def renew(self) -> None:
-        """Changes every scope, which puts all that is cached out of later requests' reach."""
+    def renew(self) -> set[bytes]:
+        """Changes every scope, which puts all that is cached out of later requests' reach.
+
+        Returns the old scopes that were in use, of which workers may still hold KV.
+        """
         self._secret = secrets.token_bytes(SECRET_BYTES)
+        retired, self._given_out = self._given_out, set()
+        return retired
+
+    def save(self) -> None:
+        """Keeps the scopes for the next start. It waits for the disk."""
         write_private(self._path, self._secret)
 
 

@@ -9,13 +9,14 @@ import ssl
 import time
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import cbor2
 import lmdb
 import pytest
 
 from sdcpd.commit_log import rules
-from sdcpd.commit_log.server.lmdb_logs import RETENTION_S
+from sdcpd.commit_log.server.lmdb_logs import RETENTION_S, LmdbLogs
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.lmdb_damage import find_damage
@@ -65,6 +66,8 @@ def state(killed, tmp_path):
 async def started(state):
     """Does all that `serve` does with the state folder before it loads a model."""
     async with contextlib.AsyncExitStack() as exit_stack:
+        # The tests look at what a start leaves, so the end is as in a crash.
+        exit_stack.enter_context(patch.object(LmdbLogs, "forget_finished"))
         config = Config(state_dir=str(state), cache_memory=1 << 20, cache_disk=1 << 30)
         resources = DaemonResources(config, exit_stack)
         await resources.close_abandoned_logs()
@@ -154,7 +157,9 @@ async def use_everything(resources):
     root = root_name("verifier", bytes(32), "scope")
     block = Block(parent=root, tokens=(1,), size=2, checksum=checksum("", b"kv"))
     num_blocks = index.stats()["disk"]["blocks"]
+    await resources.prefix_cache.catch_up()
     index.add(block, b"kv", root, "verifier", "scope")
+    await resources.prefix_cache.catch_up()
     assert index.stats()["disk"]["blocks"] == num_blocks + 1
     for path in (resources.config.state_path / "cache/blocks").iterdir():
         index.discard(path.name)

@@ -21,8 +21,9 @@ CHAT = decode_plainly([7], 300)
 
 
 @contextlib.asynccontextmanager
-async def caching(folder, memory=1 << 26):
-    kv = PrefixCacheServer(PrefixIndex(MemoryTier(memory), DiskTier(folder, 1 << 26), 3600))
+async def caching(folder, memory=1 << 26, is_shared=True):
+    tiers = MemoryTier(memory, is_shared), DiskTier(folder, 1 << 26)
+    kv = PrefixCacheServer(PrefixIndex(*tiers, 3600))
     with contextlib.closing(kv):
         async with Cluster(kv=kv) as cluster:
             yield cluster

@@ -1,23 +1,26 @@
 """The index and its two tiers, on real files, LMDB and shared memory."""
 
-import asyncio
+import contextlib
+import errno
 import os
 import random
 import shutil
 import stat
 import sys
-import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import lmdb
+import lmdb.verify
 import pytest
 
 from sdcpd.prefix_cache.blocks import Block, block_name, checksum, root_name
 from sdcpd.prefix_cache.memory_tier import PAGE_BYTES, MemoryTier
-from sdcpd.prefix_cache.server import disk_tier, index
+from sdcpd.prefix_cache.server import disk_files, disk_tier, index
+from sdcpd.prefix_cache.server.disk_files import DiskFiles
 from sdcpd.prefix_cache.server.disk_tier import DiskTier
 from sdcpd.prefix_cache.server.index import LEASE_S, PrefixIndex
-from sdcpd.prefix_cache.server.routes import PrefixCacheServer
-from sdcpd.protocol.problems import Problem, to_base64url
+from sdcpd.protocol.problems import Code, Problem, to_base64url
 from sdcpd.token_lists import common_length
 
 SCOPE = to_base64url(bytes(16))
@@ -30,12 +33,28 @@ def content(name):
 
 
 class Cache(PrefixIndex):
-    """Budgets are in blocks, of four tokens each."""
+    """Budgets are in blocks, of four tokens each. The disk keeps up unless `is_stalled`."""
+
+    is_stalled = False
 
     def __init__(self, folder, memory=100, disk=100, now=0):
         self.now = now
         tiers = MemoryTier(memory * PAGE_BYTES), DiskTier(folder / "cache", disk * SIZE)
         super().__init__(*tiers, retention_s=3600, clock=lambda: self.now)
+        self.catch_up()
+
+    def catch_up(self):
+        while not self.is_stalled and (work := self.disk.take_work()):
+            self.disk.perform(work)
+            self.finish_disk_work(work)
+
+    def read(self, entry):
+        return self.read_without_disk(entry) or self.disk.files.read(entry.block)
+
+    def lease(self, entry, holder):
+        if super().lease(entry, holder):
+            self.promote(entry, self.read(entry))
+        return entry.block.name in self.memory
 
     def save(self, text):
         parent = ROOT
@@ -45,13 +64,17 @@ class Cache(PrefixIndex):
             block = Block(
                 parent=parent, tokens=tokens, size=SIZE, checksum=checksum(name, content(name))
             )
-            self.add(block, content(name), ROOT, "verifier", SCOPE)
+            try:
+                self.add(block, content(name), ROOT, "verifier", SCOPE)
+            finally:
+                self.catch_up()
             parent = name
 
     def found(self, text):
         chain = self.tree.find(ROOT, text.encode())
         if chain:
             self.note_use(chain[-1].name)
+            self.catch_up()
         return "".join(bytes(block.tokens).decode() for block in chain)
 
     def last(self, text):
@@ -186,6 +209,7 @@ def test_searching_and_adding_to_a_full_cache_cost_the_same_however_much_it_hold
             count_calls(lambda: cache.tree.find(ROOT, b"0019")),
             count_calls(lambda: cache.save("new!")),
             count_calls(lambda: cache.add(block, bytes(SIZE), ROOT, "verifier", SCOPE)),
+            count_calls(cache.catch_up),
         ]
         assert cache.count("blocks") == [size // 2, 2 * size]
         cache.close()
@@ -205,18 +229,77 @@ def test_the_number_of_blocks_is_limited_and_chains_lose_their_ends_first(open_c
         cache.save("long" * 5)
 
 
-async def test_a_search_does_not_wait_for_the_disk(open_cache, monkeypatch):
-    cache = open_cache()
-    cache.save("aaaa")
-    server, disk_is_back = PrefixCacheServer(cache), threading.Event()
-    monkeypatch.setattr(DiskTier, "wipe", lambda _: disk_is_back.wait(60))
-    clearing = asyncio.create_task(server.clear(()))
-    await asyncio.sleep(0)
-    reference = await server.target_kv(bytes(32), bytes(16), b"aaaabbbb")
-    assert reference.endswith(block_name(ROOT, b"aaaa")) and not clearing.done()
-    disk_is_back.set()
-    await clearing
-    await server.clear(())  # The thread has now finished all that the search gave it.
+def test_a_stalled_disk_costs_a_bounded_queue_and_gets_every_block_later(open_cache, monkeypatch):
+    monkeypatch.setattr(disk_tier, "MAX_QUEUED_BYTES", 2 * SIZE)
+    cache = open_cache(memory=5)
+    cache.is_stalled = True
+    text = "aaaabbbbccccddddeeeeffffgggg"
+    with pytest.raises(Problem) as refusal:
+        cache.save(text + "hhhh")
+    assert refusal.value.code == Code.RATE_LIMITED
+    assert cache.found(text + "hhhh") == text and cache.count("blocks") == [5, 0]
+    assert cache.read(entry := cache.last("aaaa")) == content(entry.block.name)
+    cache.is_stalled = False
+    cache.catch_up()
+    cache.save(text + "hhhh")
+    assert open_cache().found(text + "hhhh") == text + "hhhh"
+
+
+@pytest.mark.parametrize(("memory", "disk"), [(0, 6), (3, 8), (8, 3)])
+def test_the_files_end_up_as_the_index_has_them_however_the_disk_lags(
+    open_cache, tmp_path, monkeypatch, memory, disk
+):
+    monkeypatch.setattr(disk_tier, "MAX_QUEUED_BYTES", 2 * SIZE)
+    cache, randomness = open_cache(memory=memory, disk=disk), random.Random(0)
+    cache.is_stalled, work = True, None
+    for _ in range(600):
+        text = "".join(randomness.choices(["aaaa", "bbbb", "c"], k=randomness.randint(1, 4)))
+        with contextlib.suppress(Problem):
+            cache.save(text)
+        for block in cache.tree.find(ROOT, text.encode()):
+            assert cache.read(cache.entry(block.name, "verifier", SCOPE)) == content(block.name)
+        if randomness.random() < 0.2 and cache.tree.entries:
+            cache.discard(randomness.choice(list(cache.tree.entries)))
+        # The index changes between the taking of each piece of work and its end.
+        for _ in range(randomness.choice((0, 1, 4))):
+            if work:
+                with monkeypatch.context() as patch:
+                    if randomness.random() < 0.1:
+                        patch.setattr(DiskFiles, "write", refuse)
+                    cache.disk.perform(work)
+                cache.finish_disk_work(work)
+            work = cache.disk.take_work()
+        assert len(list(tmp_path.glob("cache/blocks/*"))) <= disk
+    if work:
+        cache.disk.perform(work)
+        cache.finish_disk_work(work)
+    cache.is_stalled = False
+    cache.catch_up()
+    listed = {name for name in cache.tree.entries if name in cache.disk}
+    assert listed and listed == {path.name for path in tmp_path.glob("cache/blocks/*")}
+    assert listed == set(open_cache(memory=memory, disk=disk).tree.entries)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [
+        (lmdb.verify, "verify", OSError(errno.EIO, "Input/output error")),
+        (lmdb.verify, "verify", OSError(errno.EMFILE, "Too many open files")),
+        (lmdb, "open", lmdb.MemoryError("Cannot allocate memory")),
+    ],
+)
+def test_a_passing_error_at_the_start_loses_no_block(open_cache, monkeypatch, owner, name, error):
+    open_cache().save("aaaaAAAA")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, Mock(side_effect=error))
+        cache = open_cache()
+        cache.save("aaaabbbb")
+        assert cache.count("blocks") == [2, 0]
+    cache.age(10)
+    cache.catch_up()
+    assert cache.found("aaaaAAAA") == "aaaaAAAA"
+    cache.note_unreadable(cache.last("aaaaAAAA"), OSError(errno.EIO, "Input/output error"))
+    assert open_cache().count("blocks") == [0, 3]
 
 
 def test_blocks_outlive_a_restart_until_their_retention_ends(open_cache, tmp_path):
@@ -261,8 +344,9 @@ def test_a_later_format_or_a_strangers_folder_is_left_alone(
     cache.save("aaaa")
     assert cache.found("aaaa") == "aaaa"
     cache.clear()
+    cache.disk.files.wipe()
     assert [path.read_text() for path in (tmp_path / "cache").iterdir()] == ["2"]
-    assert why in caplog.text
+    assert (why in caplog.text) == bool(disk)
 
 
 def refuse(*_):
@@ -274,7 +358,7 @@ def refuse(*_):
     [
         (os, "pwrite", refuse, [0, 3]),
         (shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20), [3, 0]),
-        (disk_tier, "INDEX_BYTES", 8192, [3, 0]),
+        (disk_files, "INDEX_BYTES", 8192, [3, 0]),
     ],
     ids=["shared memory", "disk", "map"],
 )
@@ -291,8 +375,10 @@ def test_a_deleted_folder_costs_one_warning_and_fills_again(open_cache, tmp_path
     cache = open_cache(memory=0)
     cache.save("aaaaAAAA")
     shutil.rmtree(tmp_path / "cache")
-    with pytest.raises(Problem):
-        cache.read(cache.last("aaaa"))
+    entry = cache.last("aaaa")
+    with pytest.raises(OSError) as raised:
+        cache.read(entry)
+    cache.note_unreadable(entry, raised.value)
     assert cache.found("aaaaAAAA") == ""
     cache.save("aaaaAAAA")
     assert open_cache().found("aaaaAAAA") == "aaaaAAAA"

@@ -14,8 +14,8 @@ from sdcpd.prefix_cache.blocks import (
     is_piece,
 )
 from sdcpd.prefix_cache.client.client import PrefixCacheClient
+from sdcpd.prefix_cache.client.patience import Patience
 from sdcpd.protocol.problems import Problem
-from sdcpd.protocol.references import Reference
 from sdcpd.token_lists import common_length
 
 
@@ -83,14 +83,17 @@ class CheckpointClient(PrefixCacheClient):
         # What the slot holds cannot be joined to a later checkpoint, so all is loaded anew.
         num_gained = position - self._pool.usable_length(claim, tokens)
         gain_s = num_gained * self.scheduler.prefill_row_s
-        if gain_s <= self._expected_load_s(sum(block.size for block in chain)):
+        num_bytes = sum(block.size for block in chain)
+        if gain_s <= self._expected_load_s(num_bytes):
             return
         async with self._pool.lock:
             if not self._pool.place(claim, max(claim.reserved_tokens, tokens, key=len), 0):
                 return
         start, pieces = 0, bytearray()
+        patience = Patience(gain_s)
         for block in chain:
-            data = await self._fetch(Reference.within(scope, block.name), block)
+            patience.extend(gain_s * block.size / num_bytes)
+            data = await self._fetch(scope, block, patience)
             if data is None:
                 return
             if is_piece(block):

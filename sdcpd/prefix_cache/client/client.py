@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -22,6 +22,7 @@ from sdcpd.prefix_cache.blocks import (
     route_of,
 )
 from sdcpd.prefix_cache.client.allowance import SavingAllowance
+from sdcpd.prefix_cache.client.patience import Patience
 from sdcpd.prefix_cache.memory_tier import read_pages
 from sdcpd.protocol.ladder import M_MAX
 from sdcpd.protocol.problems import Code, Problem, to_base64url
@@ -35,15 +36,21 @@ FIRST_LOAD_RATE = 1e9  # bytes a second, until measured
 MEASURABLE_BYTES = 1 << 20
 # The end of a running session's sequence may be a draft that is about to be rejected.
 UNSETTLED_TOKENS = M_MAX + 1
-# A prompt gives this share of its prefill's time to saving what it overwrites. The limit is checked
-# only between blocks, so a slow disk can overrun it.
+# A prompt gives this share of its prefill's time to saving what it overwrites.
 RESCUE_SHARE = 0.1
 ATTEMPTS = 2
 # After a failure that may pass, a slot is left alone for this long. It is then tried at the next
 # pass or stop, and not by a timer, so that a full cache does not keep an idle worker busy.
 RETRY_S = 10
+# While the store waits for its disk, the pause before the next offer doubles between these.
+FIRST_PAUSE_S = 0.02
+LONGEST_PAUSE_S = 2.0
 
 log = logging.getLogger(__name__)
+
+
+class _StoreIsBehind(Exception):
+    """The store has no room for a block until its disk has taken earlier ones."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +164,7 @@ class PrefixCacheClient:
         starts = accumulate((len(block.tokens) for block in chain), initial=0)
         parent = self._root(scope)
         byte_s = self._expected_load_s(1)
+        patience = Patience((usable - held) * self.scheduler.prefill_row_s)
         for block, start in zip(chain, starts, strict=False):
             # Names are computed here, so only KV of our model, this scope and these tokens fits.
             if block.parent != parent or start >= usable:
@@ -169,7 +177,8 @@ class PrefixCacheClient:
             overlaps_held_and_more_follow = start < held and end < usable
             if gain_s <= load_s and not overlaps_held_and_more_follow:
                 return
-            data = await self._fetch(Reference.within(scope, block.name), block)
+            patience.extend(gain_s)
+            data = await self._fetch(scope, block, patience)
             if data is None:
                 return
             async with self._pool.lock:
@@ -177,27 +186,32 @@ class PrefixCacheClient:
                     return
 
     def _expected_load_s(self, num_bytes: int) -> float:
-        """Estimates how long loading `num_bytes` takes.
+        """Estimates how long loading `num_bytes` takes once the store has them in memory.
 
         Each call also lets the rate recover a little, or one stall would end all loading.
         """
         self._load_rate += max(0.0, FIRST_LOAD_RATE - self._load_rate) / 16
         return num_bytes / self._load_rate
 
-    async def _fetch(self, reference: Reference, block: Block) -> bytes | bytearray | None:
+    async def _fetch(
+        self, scope: bytes, block: Block, patience: Patience
+    ) -> bytes | bytearray | None:
         """Reads a block under a lease. Discards it and returns None if it is damaged."""
-        started = now()
-        path = route_of(reference)
+        path = route_of(Reference.within(scope, block.name))
         data: bytes | bytearray
         try:
-            lease = await self.store.ask(Lease, "PUT", f"{path}/lease", attempts=ATTEMPTS)
+            leasing = f"{path}/lease?wait_ms={patience.wait_ms}"
+            lease = await self.store.ask(Lease, "PUT", leasing, attempts=ATTEMPTS)
+            started = now()
             if lease.pages and self.pages is not None:
                 data = read_pages(self.pages, lease.pages, block.size)
             else:
-                data = await self.store.call("GET", path, attempts=ATTEMPTS)
+                reading = f"{path}?wait_ms={patience.wait_ms}"
+                data = await self.store.call("GET", reading, attempts=ATTEMPTS)
         finally:
             await self.store.call("DELETE", f"{path}/lease", attempts=ATTEMPTS)
-        if block.size >= MEASURABLE_BYTES:
+        # The disk's time is left out, or a slow disk would discourage loading from memory too.
+        if lease.pages and block.size >= MEASURABLE_BYTES:
             self._load_rate += (block.size / (now() - started) - self._load_rate) / 8
         if checksum(block.name, data) == block.checksum:
             return data
@@ -217,15 +231,25 @@ class PrefixCacheClient:
         while True:
             await self._pool.changed.wait()
             self._pool.changed.clear()
-            while self._allowance.permits_saving() and await self._save_one_block(self._pool.slots):
-                pass
+            await self._save_while(self._allowance.permits_saving)
 
     async def save_everything(self) -> None:
         """Saves all that is left, whatever the allowance, for a worker that is about to stop."""
         for _ in range(ATTEMPTS):
             self._retry_at.clear()
-            while await self._save_one_block(self._pool.slots):
-                pass
+            await self._save_while(lambda: True)
+
+    async def _save_while(self, is_permitted: Callable[[], bool]) -> None:
+        """Saves at the pace of the store. It pauses without a lock, so no prompt waits with it."""
+        pause_s = FIRST_PAUSE_S
+        while is_permitted():
+            try:
+                if not await self._save_one_block(self._pool.slots):
+                    return
+                pause_s = FIRST_PAUSE_S
+            except _StoreIsBehind:
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
     async def save_before_overwriting(self, claim: Claim, tokens: list[int]) -> None:
         """Saves what placing `tokens` would evict, since a busy worker has had no time to."""
@@ -235,9 +259,10 @@ class PrefixCacheClient:
         prefill_s = (len(tokens) - placement.num_reused) * self.scheduler.prefill_row_s
         deadline = now() + RESCUE_SHARE * prefill_s
         slots = placement.overwritten
-        # Asked first without the lock, so that a prompt with nothing in its way never waits.
-        while now() < deadline and self._next_unsaved(slots):
-            await self._save_one_block(slots)
+        with contextlib.suppress(_StoreIsBehind):
+            # Asked first without the lock, so that a prompt with nothing in its way never waits.
+            while now() < deadline and self._next_unsaved(slots):
+                await self._save_one_block(slots)
 
     async def _save_one_block(self, slots: Sequence[Slot]) -> bool:
         """Takes one step in saving the slots. Returns False if they hold nothing to save."""
@@ -250,6 +275,8 @@ class PrefixCacheClient:
             return slot is not None
 
     def _note_refusal(self, slot: Slot, problem: Problem) -> None:
+        if problem.code == Code.RATE_LIMITED:
+            raise _StoreIsBehind
         if problem.code == Code.UNUSABLE:  # the cache is off, or has been cleared
             self._pool.mark_unsaveable(slot)
             return
@@ -293,9 +320,12 @@ class PrefixCacheClient:
     async def _offer(self, scope: bytes, parent: str, tokens: tuple[int, ...], data: bytes) -> None:
         name = block_name(parent, tokens)
         block = Block(parent=parent, tokens=tokens, size=len(data), checksum=checksum(name, data))
-        staged = await self.objects.put(Reference.within(scope, f"{name}.{block.checksum}"), data)
+        # A store that keeps its KV out of shared memory must find none on its way there either.
+        stage = self.objects.upload if self.pages is None else self.objects.put
+        staged = await stage(Reference.within(scope, f"{name}.{block.checksum}"), data)
         try:
             offer = Offer(kv_fingerprint=self.kv_fingerprint, block=block, data=str(staged))
-            await self.store.call("POST", f"cache/kv/{staged.scope}", offer, attempts=ATTEMPTS)
+            # Once only, since a prompt may be waiting, and the slot is tried again anyway.
+            await self.store.call("POST", f"cache/kv/{staged.scope}", offer, attempts=1)
         finally:
             await self.objects.end_lease(staged)

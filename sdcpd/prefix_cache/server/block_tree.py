@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, takewhile
 
 from sdcpd.prefix_cache.blocks import MAX_BLOCK_TOKENS, PIECE, Block, is_piece
-from sdcpd.prefix_cache.server.disk_tier import Entry
+from sdcpd.prefix_cache.server.disk_files import Entry
 from sdcpd.token_lists import common_length
 
 

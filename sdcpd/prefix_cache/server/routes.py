@@ -2,33 +2,31 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
 
 from sdcpd.prefix_cache.blocks import Block, Lease, Offer, Search, root_name
-from sdcpd.prefix_cache.server.disk_tier import Entry
+from sdcpd.prefix_cache.server.disk_files import Entry
 from sdcpd.prefix_cache.server.index import PrefixIndex
+from sdcpd.prefix_cache.server.threads import CacheThreads
 from sdcpd.protocol.problems import Code, Problem, from_base64url, to_base64url
 from sdcpd.protocol.references import Reference
 from sdcpd.transport.identity import Role
 from sdcpd.transport.routes import Call, Route
 
 AGEING_PERIOD_S = 10
-
-T = TypeVar("T")
+# How long a read of the disk is waited for, unless `wait_ms` says less. A call ends after 10 s.
+MAX_WAIT_S = 8.0
 
 
 class PrefixCacheServer:
     """Puts a PrefixIndex behind routes. A worker reaches only blocks of its own role.
 
-    All that may wait for the disk runs on one thread. Searches come before a request's first
-    token, so they are answered from memory, on the event loop, whatever that thread is doing.
-    Leases run on that thread, so loading a block, even from shared memory, waits for any write.
+    Only a block that is nowhere but on the disk is waited for, and its reader says for how long.
     """
 
     def __init__(self, index: PrefixIndex) -> None:
         self.index = index
-        self._thread = ThreadPoolExecutor(1, "kv-cache")
+        self._threads = CacheThreads(index)
 
     def routes(self, read_object: Callable[[Reference], bytes]) -> list[Route]:
         async def add(call: Call, offer: Offer) -> None:
@@ -43,7 +41,7 @@ class PrefixCacheServer:
                     raise Problem(Code.UNUSABLE, "the block's bytes do not have its size")
                 self.index.add(offer.block, data, root, role, scope)
 
-            await self._run(work)
+            await self._threads.on_index(work)
 
         workers = {Role.VERIFIER, Role.DRAFTER}
         return [
@@ -58,12 +56,10 @@ class PrefixCacheServer:
         ]
 
     async def run(self) -> None:
+        await self.catch_up()  # with deleting what expired while the daemon was not running
         while True:
             await asyncio.sleep(AGEING_PERIOD_S)
-            await self._run(lambda: self.index.age(AGEING_PERIOD_S))
-
-    async def _run(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            await self._threads.on_index(lambda: self.index.age(AGEING_PERIOD_S))
 
     async def target_kv(
         self, kv_fingerprint: bytes, scope: bytes, tokens: Sequence[int]
@@ -74,7 +70,8 @@ class PrefixCacheServer:
         return str(Reference.within(scope, blocks[-1].name)) if blocks else None
 
     async def clear(self, retired_scopes: Collection[bytes]) -> None:
-        await self._run(lambda: self.index.clear([to_base64url(s) for s in retired_scopes]))
+        """Returns once no tier holds a block. Raises OSError if the files cannot be deleted."""
+        await self._threads.clear([to_base64url(scope) for scope in retired_scopes])
 
     async def _search(self, call: Call, search: Search) -> list[Block]:
         return self._using(self.index.tree.find(self._root(call, search), search.tokens))
@@ -90,32 +87,39 @@ class PrefixCacheServer:
     def _using(self, blocks: list[Block]) -> list[Block]:
         if blocks:
             # Nobody waits for this, but it runs before any later block can evict the chain.
-            loop = asyncio.get_running_loop()
-            loop.run_in_executor(self._thread, self.index.note_use, blocks[-1].name)
+            self._threads.on_index(partial(self.index.note_use, blocks[-1].name))
         return blocks
 
-    async def _with_entry(self, call: Call, work: Callable[[Entry], T]) -> T:
+    def _entry(self, call: Call) -> Entry:
         scope, name = call.names
-        return await self._run(lambda: work(self.index.entry(name, call.caller.role, scope)))
+        return self.index.entry(name, call.caller.role, scope)
 
     async def _read(self, call: Call) -> bytes:
-        return await self._with_entry(call, self.index.read)
+        return await self._threads.read(self._entry(call), _wait_s(call))
 
     async def _discard(self, call: Call) -> None:
-        await self._with_entry(call, lambda entry: self.index.discard(entry.block.name))
+        await self._threads.on_index(lambda: self.index.discard(self._entry(call).block.name))
 
     async def _chain(self, call: Call) -> list[Block]:
-        scope, name = call.names
-        self.index.entry(name, call.caller.role, scope)
-        return self.index.tree.chain(name)
+        return self.index.tree.chain(self._entry(call).block.name)
 
     async def _lease(self, call: Call) -> Lease:
-        pages = await self._with_entry(call, lambda e: self.index.lease(e, call.caller.uri))
-        return Lease(pages=pages)
+        holder = call.caller.uri
+        if await self._threads.on_index(lambda: self.index.lease(self._entry(call), holder)):
+            await self._read(call)
+        return Lease(pages=self.index.memory.pages.get(call.names[1]))
 
     async def _end_lease(self, call: Call) -> None:
-        await self._run(lambda: self.index.end_lease(call.names[1], call.caller.uri))
+        await self._threads.on_index(partial(self.index.end_lease, call.names[1], call.caller.uri))
+
+    async def catch_up(self) -> None:
+        """Gives the disk a few seconds to make the changes that are queued, as before `close`."""
+        await self._threads.catch_up()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._threads.close()
         self.index.close()
+
+
+def _wait_s(call: Call) -> float:
+    return min(call.number("wait_ms") / 1000 or MAX_WAIT_S, MAX_WAIT_S)
