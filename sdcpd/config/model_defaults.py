@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import typing
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -38,8 +37,7 @@ def defaults_of(entry: ModelSettings, model_path: Path) -> ModelDefaults:
     """Works out a model's defaults. It reads files, so call it off the loop. Raises UserError."""
     chosen = {name: getattr(entry, name) for name in SamplingSettings.__struct_fields__}
     chosen = {name: value for name, value in chosen.items() if value != "auto"}
-    is_asked_for = entry.sampling == "recommended"
-    recommended = _recommended_sampling(model_path, log.warning if is_asked_for else log.debug)
+    recommended = _recommended_sampling(model_path)
     thinking = None if entry.thinking == "auto" else entry.thinking
     is_budget = isinstance(thinking, int) and not isinstance(thinking, bool)
     return ModelDefaults(
@@ -48,7 +46,7 @@ def defaults_of(entry: ModelSettings, model_path: Path) -> ModelDefaults:
         thinking=None if thinking is None else bool(thinking),
         reasoning_effort=thinking if isinstance(thinking, str) else None,
         reasoning_budget=int(thinking) if is_budget and thinking else None,
-        usual=_as_defaults(recommended | chosen if is_asked_for else chosen),
+        usual=_as_defaults(chosen if entry.sampling == "api" else recommended | chosen),
         for_ollama=_as_defaults(_OLLAMAS_SAMPLING | recommended | chosen),
     )
 
@@ -65,7 +63,7 @@ def _as_defaults(values: dict[str, float]) -> SamplingDefaults:
     return SamplingDefaults(sampling, logit_options=values)
 
 
-def _recommended_sampling(model_path: Path, warn: Callable[..., None]) -> dict[str, float]:
+def _recommended_sampling(model_path: Path) -> dict[str, float]:
     """Reads the values that the makers wrote into a model's file, by the names of our settings."""
     values: dict[str, float] = {}
     for key, value in read_details(model_path).metadata.items():
@@ -73,12 +71,12 @@ def _recommended_sampling(model_path: Path, warn: Callable[..., None]) -> dict[s
             continue
         try:
             name = _RECOMMENDED[key.removeprefix("general.sampling.")]
+            if name == "top_k" and value == -1:  # llama.cpp's and vLLM's word for none
+                value = 0
             # A file holds single precision, in which 0.05 is 0.05000000074505806.
             values[name] = msgspec.convert(round(value, 6), _RANGES[name])
         except (KeyError, TypeError, ValueError):
-            warn("%s recommends %r = %.40r, which is not used", model_path.name, key, value)
-    if not values:
-        warn("%s recommends no sampling, so the API's defaults apply", model_path.name)
+            log.warning("%s recommends %r = %.40r, which is not used", model_path.name, key, value)
     return values
 
 

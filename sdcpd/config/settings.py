@@ -79,7 +79,7 @@ class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
     kv_type: KvType = "f16"
     system: str = ""
     thinking: Thinking = "auto"
-    sampling: SamplingSource = "api"
+    sampling: SamplingSource = "recommended"
 
     @property
     def named_drafts(self) -> tuple[str, ...]:

@@ -3,15 +3,33 @@ import json
 import pytest
 from gguf import GGUFWriter
 
+from sdcpd.api.dialects.anthropic.messages import MessagesCall
+from sdcpd.api.dialects.llama_server.completion import NativeCompletion, NativeInfill
+from sdcpd.api.dialects.ollama.generating import OllamaChat, OllamaGenerate
 from sdcpd.api.dialects.openai.chat import ChatCompletion
+from sdcpd.api.dialects.openai.completions import TextCompletion
+from sdcpd.api.dialects.openai.responses import ResponsesCall
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.model_defaults import defaults_of
-from sdcpd.config.settings import load_config
+from sdcpd.config.settings import ModelSettings, load_config
 from sdcpd.errors import ConfigurationError
 from sdcpd.protocol.messages import LogitOptions, Sampling
 from tests.support.daemon import Daemon, user_says
+from tests.support.encoders import finish
 
 TEMPLATE = "{% for m in messages %}\n«{{ m.content }}»\n{% endfor %}\n"
+OLLAMAS = [OllamaChat, OllamaGenerate]
+OTHERS = [
+    ChatCompletion,
+    TextCompletion,
+    ResponsesCall,
+    MessagesCall,
+    NativeCompletion,
+    NativeInfill,
+]
+# Each adapter reads its own prompt from this, and ignores the rest.
+PROMPTS = {"model": "m", "messages": user_says("Hi")}
+PROMPTS |= dict.fromkeys(("prompt", "input_prefix", "input_suffix"), "Hi")
 
 
 @pytest.fixture
@@ -36,22 +54,44 @@ def defaults(tmp_path):
     return defaults
 
 
+def as_sent(adapter, **members):
+    prompts = {"input": "Hi"} if adapter is ResponsesCall else PROMPTS
+    return adapter(json.dumps(prompts | members | {"options": members}).encode()).requests[0]
+
+
 def request(defaults, adapter=ChatCompletion, **members):
-    call = adapter(json.dumps({"messages": user_says("Hi")} | members).encode())
-    return defaults.applied_to(call.requests[0])
+    return defaults.applied_to(as_sent(adapter, **members))
 
 
-def test_without_settings_a_request_is_unchanged(defaults):
-    call = ChatCompletion(json.dumps({"messages": user_says("Hi")}).encode())
-    assert defaults("").applied_to(call.requests[0]) == call.requests[0]
+@pytest.mark.parametrize("adapter", OTHERS)
+def test_sampling_set_to_api_leaves_a_request_unchanged(defaults, adapter):
+    assert request(defaults('sampling = "api"'), adapter) == as_sent(adapter)
 
 
-def test_a_request_overrides_a_setting_which_overrides_the_files_advice(defaults, caplog):
-    chosen = defaults('sampling = "recommended"\ntop_k = 5', SDCPD_PRESENCE_PENALTY="1.5")
+@pytest.mark.parametrize("adapter", OLLAMAS + OTHERS)
+@pytest.mark.parametrize("source", ["", 'sampling = "recommended"'])
+def test_sampling_is_the_requests_then_the_settings_then_the_files_then_the_apis(
+    defaults, adapter, source, caplog
+):
+    chosen = defaults(f"{source}\ntop_k = 5", SDCPD_PRESENCE_PENALTY="1.5")
     assert "'general.sampling.top_p' = 9.5, which is not used" in caplog.text
-    plain = request(chosen)
-    assert plain.sampling == Sampling(temperature_milli=600, top_k=5)
+    top_p = 900 if adapter in OLLAMAS else None
+    plain = request(chosen, adapter)
+    assert plain.sampling == Sampling(temperature_milli=600, top_k=5, top_p_milli=top_p)
     assert plain.logit_options == LogitOptions(min_p=0.05, repeat_penalty=1.1, presence_penalty=1.5)
+    stated = request(chosen, adapter, temperature=0, top_k=0, min_p=0, repeat_penalty=1)
+    assert stated.sampling == Sampling(temperature_milli=0, top_k=0, top_p_milli=top_p)
+    assert stated.logit_options == LogitOptions(presence_penalty=1.5)
+
+
+def test_a_file_may_recommend_nothing_or_no_top_k(capitals_model, tmp_path, caplog):
+    entry = ModelSettings(model="m")
+    assert request(defaults_of(entry, capitals_model)).sampling == Sampling()
+    writer = GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_sampling_top_k(-1)
+    path = finish(writer, tmp_path / "model.gguf")
+    assert request(defaults_of(entry, path), OllamaChat).sampling.top_k == 0
+    assert not caplog.text
 
 
 def test_a_template_file_is_read_however_it_was_saved(defaults, tmp_path):
