@@ -1,6 +1,7 @@
 """The front end's routes."""
 
 import logging
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -14,6 +15,7 @@ from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.common.call import ApiCall
 from sdcpd.api.dialects.common.sampling import SamplingFields, temperature_and_top_p
 from sdcpd.api.dialects.llama_server.completion import NativeCompletion, NativeInfill
+from sdcpd.api.dialects.llama_server.embedding import NativeEmbedding
 from sdcpd.api.dialects.llama_server.tokens import Detokenize, Tokenize
 from sdcpd.api.dialects.ollama import routes as ollama
 from sdcpd.api.dialects.ollama.generating import OllamaCall
@@ -69,7 +71,8 @@ class FrontEnd:
                     web.post(base + "apply-template", self._apply_template),
                     web.post(base + "tokenize", self._tokenize),
                     web.post(base + "detokenize", self._detokenize),
-                    web.post(base + "embeddings", self._embed),
+                    web.post(base + "embeddings", partial(self._embed, EmbeddingsCall)),
+                    web.post(base + "embedding", partial(self._embed, NativeEmbedding)),
                     web.post(base + "{_:rerank|reranking}", self._rerank),
                     web.post(base + "{kind:audio|images}{rest:.*}", _not_served),
                     *self._model_routes.routes(base),
@@ -105,9 +108,7 @@ class FrontEnd:
         except ApiError as refusal:
             error = refusal
         except web.HTTPClientError as refusal:
-            error = ApiError(
-                f"{refusal.reason}: {request.method} {request.path}", status=refusal.status
-            )
+            error = _routing_error(request, refusal)
         except ConnectionError:
             error = ApiError("The connection was lost.")
         except Exception:
@@ -128,8 +129,8 @@ class FrontEnd:
         call = await self._bodies.read(request, adapter)
         return await call.run(request, self._backend, self._access.scope_of(request))
 
-    async def _embed(self, request: web.Request) -> web.StreamResponse:
-        call = await self._bodies.read(request, EmbeddingsCall)
+    async def _embed(self, kind: type[EmbeddingsCall], request: web.Request) -> web.StreamResponse:
+        call = await self._bodies.read(request, kind)
         async with self._backend.use_encoder(call.model, "embedding") as encoder:
             with logged_encoding(request, encoder.name):
                 return await call.reply(request, encoder)
@@ -194,12 +195,20 @@ async def _not_served(request: web.Request) -> web.Response:
     raise unsupported(f"sdcpd works on text only: {request.match_info['kind']}", None)
 
 
+def _routing_error(request: web.Request, refusal: web.HTTPClientError) -> ApiError:
+    message = f"{refusal.reason}: {request.method} {request.path}"
+    if "//" in request.path:
+        message += ". The path has a doubled slash: take the slash off the end of the base URL."
+    return ApiError(message, status=refusal.status)
+
+
 def _json(body: bytes) -> web.Response:
     return web.Response(body=body, content_type="application/json", charset="utf-8")
 
 
 def _error_body(path: str, error: ApiError) -> Json:
     """Shapes an error for the API that `path` belongs to, since the request may have no route."""
+    path = re.sub("//+", "/", path)
     if path.startswith(ollama.PREFIX):
         return OllamaCall.error_body(error)
     for route, adapter in ADAPTERS.items():

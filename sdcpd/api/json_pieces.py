@@ -1,4 +1,4 @@
-"""Writes a JSON object that holds one long array, without holding up the event loop."""
+"""Writes a JSON reply that holds one long array, without holding up the event loop."""
 
 import asyncio
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,16 @@ async def reply_in_pieces(
     request: web.Request, fields: Json, name: str, items: Iterable[object]
 ) -> web.StreamResponse:
     """Sends `fields`, and `items` under `name`. A generator's items are made as they are sent."""
-    pieces = _pieces(fields, name, items)
+    opening = msgspec.json.encode(fields | {name: []}).removesuffix(b"]}")
+    return await _send(request, _pieces(opening, items, b"]}"))
+
+
+async def array_in_pieces(request: web.Request, items: Iterable[object]) -> web.StreamResponse:
+    """Does what `reply_in_pieces` does, for a reply that is only the array."""
+    return await _send(request, _pieces(b"[", items, b"]"))
+
+
+async def _send(request: web.Request, pieces: Iterator[bytes]) -> web.StreamResponse:
     first = next(pieces)
     if len(first) < PIECE_BYTES:
         return web.Response(body=first, content_type="application/json", charset="utf-8")
@@ -36,10 +45,10 @@ async def reply_in_pieces(
     return response
 
 
-def _pieces(fields: Json, name: str, items: Iterable[object]) -> Iterator[bytes]:
-    """Yields the object's JSON in pieces. Only the last can be shorter than PIECE_BYTES."""
+def _pieces(opening: bytes, items: Iterable[object], closing: bytes) -> Iterator[bytes]:
+    """Yields the JSON in pieces. Only the last can be shorter than PIECE_BYTES."""
     encoder = msgspec.json.Encoder()
-    piece = bytearray(encoder.encode(fields | {name: []}).removesuffix(b"]}"))
+    piece = bytearray(opening)
     for index, item in enumerate(items):
         if index:
             piece += b","
@@ -47,4 +56,4 @@ def _pieces(fields: Json, name: str, items: Iterable[object]) -> Iterator[bytes]
         if len(piece) >= PIECE_BYTES:
             yield bytes(piece)
             piece.clear()
-    yield bytes(piece + b"]}")
+    yield bytes(piece + closing)

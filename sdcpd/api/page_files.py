@@ -1,5 +1,6 @@
 """Serves the page at `/`. Its files hold nothing private, so they need no key."""
 
+import re
 from pathlib import Path
 
 from aiohttp import web
@@ -32,6 +33,10 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-DNS-Prefetch-Control": "off",
 }
+# Some of Ollama's clients take a server for one only if `/` gives exactly this text.
+GREETING = "Ollama is running"
+# In an `Accept` header, this declines the type that it follows.
+_ZERO_WEIGHT = re.compile(r"q=0(\.0*)?")
 
 _FILES = {
     "/" + file.relative_to(FOLDER).as_posix().removesuffix("index.html"): file
@@ -42,7 +47,20 @@ PAGE_PATHS = frozenset(_FILES)
 
 
 def page_routes() -> list[web.RouteDef]:
-    return [web.get(path, _send_file) for path in _FILES]
+    return [web.get(path, _send_root if path == "/" else _send_file) for path in _FILES]
+
+
+async def _send_root(request: web.Request) -> web.StreamResponse:
+    """Sends the page to a browser, which asks for HTML by name, and the greeting to a program."""
+    is_browser = any(map(_names_html, request.headers.get("Accept", "").split(",")))
+    response = await _send_file(request) if is_browser else web.Response(text=GREETING)
+    response.headers["Vary"] = "Accept"
+    return response
+
+
+def _names_html(media_range: str) -> bool:
+    media_type, *parameters = (part.strip().lower() for part in media_range.split(";"))
+    return media_type == "text/html" and not any(map(_ZERO_WEIGHT.fullmatch, parameters))
 
 
 async def _send_file(request: web.Request) -> web.FileResponse:

@@ -97,6 +97,7 @@ def daemon(tmp_path_factory):
     ("path", "model", "body_for"),
     [
         ("/v1/embeddings", "nan", lambda text: {"input": ["a", text]}),
+        ("/embedding", "nan", lambda text: {"content": text}),
         ("/api/embed", "nan", lambda text: {"input": text}),
         ("/api/embeddings", "nan", lambda text: {"prompt": text}),
         ("/v1/rerank", "ranker", lambda text: {"query": "a", "documents": ["b", text]}),

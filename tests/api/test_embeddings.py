@@ -140,6 +140,9 @@ async def test_a_text_that_is_too_long_is_refused_or_cut(client):
         ("embeddings", {"input": OPENAIS_CAT}, '"own_token_ids": true'),
         ("embeddings", {"input": ["a", CAT], "own_token_ids": False}, "send text"),
         ("embeddings", {"input": [[101, 100_257]], "own_token_ids": True}, "only 30522 tokens"),
+        ("embedding", {"content": OPENAIS_CAT}, '"own_token_ids": true'),
+        ("embedding", {"content": []}, "`content` must not be an empty"),
+        ("embeddings", {}, "`input` is missing"),
         ("embeddings", {"input": [1 << 31]}, "input"),
         ("embeddings", {"input": []}, "empty"),
         ("embeddings", {"input": [[1], []], "own_token_ids": True}, "Input 1 has no tokens"),
@@ -164,6 +167,27 @@ async def test_a_large_reply_comes_in_pieces(client):
     assert client.last.headers["Transfer-Encoding"] == "chunked"
     assert cosines(vectors[99:], VECTORS[:1]) > 0.9999
     assert usage["total_tokens"] == 99 * 3 + len(CAT)
+    assert len(await client.post("embedding", content=["a"] * 50)) == 50
+    assert client.last.headers["Transfer-Encoding"] == "chunked"
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        ("/embedding", "content"),
+        ("/embedding", "input"),
+        ("/embeddings", "content"),
+        ("/v1/embeddings", "content"),
+    ],
+)
+async def test_llama_servers_own_route_and_field_get_its_shape(daemon, client, path, field):
+    vectors, _ = await client.embed("A cat")
+    assert json.load(daemon.send(path, {field: "A cat"})) == [
+        {"index": 0, "embedding": vectors.tolist()}
+    ]
+    reply = json.load(daemon.send(path, {field: TEXTS[:2]}))
+    assert [each["index"] for each in reply] == [0, 1]
+    assert cosines([each["embedding"][0] for each in reply], VECTORS[:2]).min() > 0.9999
 
 
 async def test_ollamas_client_gets_the_same_vectors_and_cuts_by_default(daemon):

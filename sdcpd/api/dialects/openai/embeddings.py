@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sdcpd.api.answers.encoder_client import MAX_INPUTS, EncoderClient, Input
 from sdcpd.api.dialects.common.bodies import Refusals, read_json
-from sdcpd.api.json_pieces import reply_in_pieces
+from sdcpd.api.json_pieces import array_in_pieces, reply_in_pieces
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Json
 from sdcpd.vectors import normalised
@@ -18,6 +18,7 @@ from sdcpd.vectors import normalised
 MAX_INTEGER = (1 << 31) - 1
 
 _TokenId = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
+_Inputs = str | list[str | _TokenId | list[_TokenId]]
 _Count = Annotated[int, Meta(ge=1, le=MAX_INTEGER)]
 # These are fields of llama-server, vLLM and Cohere.
 _REFUSED: Refusals = {
@@ -53,7 +54,9 @@ class _CommonFields(Struct, kw_only=True):
 
 
 class _EmbeddingsBody(_CommonFields, kw_only=True):
-    input: str | list[str | _TokenId | list[_TokenId]]
+    input: _Inputs | None = None
+    # llama-server's name for the same.
+    content: _Inputs | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: _Count | None = None
     own_token_ids: bool | None = None
@@ -73,12 +76,19 @@ class _RerankBody(_CommonFields, kw_only=True):
 class EmbeddingsCall:
     """A request to /v1/embeddings, and its reply. Like an `ApiCall`, it must be picklable."""
 
+    # Whether the reply has llama-server's own shape, as it does there for a body with `content`.
+    gets_native_reply = False
+
     def __init__(self, data: bytes) -> None:
         body = read_json(data, _EmbeddingsBody, _REFUSED)
         self.model = body.model
-        self._inputs = _inputs(body.input)
+        name, given = "input", body.input
+        if given is None and body.content is not None:
+            name, given = "content", body.content
+            self.gets_native_reply = True
+        self._inputs = _inputs(given, name)
         if not body.own_token_ids and not all(isinstance(each, str) for each in self._inputs):
-            raise ApiError(_FOREIGN_IDS, "input", code="unsupported_parameter")
+            raise ApiError(_FOREIGN_IDS, name, code="unsupported_parameter")
         self._cutting = body.cutting()
         self._dimensions = body.dimensions
         self._is_base64 = body.encoding_format == "base64"
@@ -86,6 +96,10 @@ class EmbeddingsCall:
     async def reply(self, request: web.Request, encoder: EncoderClient) -> web.StreamResponse:
         result = await encoder.embed(self._inputs, *self._cutting)
         vectors = shortened(result.vectors, self._dimensions)
+        if self.gets_native_reply:
+            # Each has a list of vectors, as a model that does not pool would give one for a token.
+            rows = ({"index": i, "embedding": [each.tolist()]} for i, each in enumerate(vectors))
+            return await array_in_pieces(request, rows)
         items = (
             {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
             for index, vector in enumerate(vectors)
@@ -133,18 +147,20 @@ def shortened(vectors: NDArray[np.float32], dimensions: int | None) -> NDArray[n
     return normalised(vectors[:, :dimensions])
 
 
-def _inputs(given: str | list[str | int | list[int]]) -> list[Input]:
+def _inputs(given: _Inputs | None, name: str) -> list[Input]:
+    if given is None:
+        raise ApiError(f"`{name}` is missing.", name)
     if isinstance(given, str):
         return [given]
     if not given:
-        raise ApiError("`input` must not be an empty list.", "input")
+        raise ApiError(f"`{name}` must not be an empty list.", name)
     # Arrays, because unpickling millions of integers one by one would hold up `serve`.
     if tokens := [each for each in given if isinstance(each, int)]:
         if len(tokens) < len(given):
-            raise ApiError("`input` must not mix token ids with texts or lists.", "input")
+            raise ApiError(f"`{name}` must not mix token ids with texts or lists.", name)
         return [array("i", tokens)]
     if len(given) > MAX_INPUTS:
-        raise ApiError(f"`input` has {len(given)} items, and the limit is {MAX_INPUTS}.", "input")
+        raise ApiError(f"`{name}` has {len(given)} items, and the limit is {MAX_INPUTS}.", name)
     return [array("i", each) if isinstance(each, list) else str(each) for each in given]
 
 
