@@ -39,6 +39,7 @@ class ResponsesCall(ApiCall):
         self.dropped = []
         self.requests = [body.read(toolbox, self.dropped)]
         self.is_streamed = bool(body.stream)
+        self._only_warms_cache = body.only_warms_cache
         self._client_names = toolbox.client_names
         self._settings = _echoed_settings(body)
 
@@ -65,10 +66,12 @@ class ResponsesCall(ApiCall):
         if self.is_streamed:
             return await self._stream(request, answer, begun)
         blocks = await whole_blocks(answer)
+        if self._only_warms_cache:
+            blocks = []
         output = [self._item(answer, block, "completed") for block in blocks]
         if output and answer.finish_reason == "length":
             output[-1]["status"] = "incomplete"
-        return web.json_response(begun | _outcome(answer, output))
+        return web.json_response(begun | self._outcome(answer, output))
 
     async def _stream(
         self, request: web.Request, answer: Answer, begun: Json
@@ -92,11 +95,13 @@ class ResponsesCall(ApiCall):
             await stream.send(event("created", response=begun))
             await stream.send(in_progress())
             async for change in changes(answer):
+                if self._only_warms_cache:
+                    continue
                 for kind, members in self._events(answer, change):
                     await stream.send(event(kind, output_index=change[1].index, **members))
                     if kind == "output_item.done":
                         output.append(members["item"])
-            outcome = _outcome(answer, output)
+            outcome = self._outcome(answer, output)
             await stream.send(event(outcome["status"], response=begun | outcome))
         return stream.response
 
@@ -137,6 +142,27 @@ class ResponsesCall(ApiCall):
             members = _call(name, block.content if is_whole else "") | {"call_id": block.call_id}
         prefix = _ID_PREFIXES.get(members["type"], "fc")
         return {"id": f"{prefix}_{answer.id}{block.index}", "status": status, **members}
+
+    def _outcome(self, answer: Answer, output: list[Json]) -> Json:
+        num_input = len(answer.job.prompt)
+        num_output = 0 if self._only_warms_cache else answer.num_tokens
+        usage = {
+            "input_tokens": num_input,
+            "input_tokens_details": {
+                "cached_tokens": answer.counts.cached,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": num_output,
+            "output_tokens_details": {
+                "reasoning_tokens": min(answer.num_reasoning_tokens, num_output)
+            },
+            "total_tokens": num_input + num_output,
+        }
+        totals = {"output": output, "usage": usage, "timings": answer.timings()}
+        if answer.finish_reason == "length" and not self._only_warms_cache:
+            details = {"reason": "max_output_tokens"}
+            return totals | {"status": "incomplete", "incomplete_details": details}
+        return totals | {"status": "completed", "completed_at": int(time.time())}
 
 
 def _call(name: ClientName, arguments: str) -> Json:
@@ -210,19 +236,3 @@ def _sampling_used(answer: Answer) -> Json:
         "presence_penalty": options.presence_penalty,
         "frequency_penalty": options.frequency_penalty,
     }
-
-
-def _outcome(answer: Answer, output: list[Json]) -> Json:
-    num_input = len(answer.job.prompt)
-    usage = {
-        "input_tokens": num_input,
-        "input_tokens_details": {"cached_tokens": answer.counts.cached, "cache_write_tokens": 0},
-        "output_tokens": answer.num_tokens,
-        "output_tokens_details": {"reasoning_tokens": answer.num_reasoning_tokens},
-        "total_tokens": num_input + answer.num_tokens,
-    }
-    totals = {"output": output, "usage": usage, "timings": answer.timings()}
-    if answer.finish_reason == "length":
-        details = {"reason": "max_output_tokens"}
-        return totals | {"status": "incomplete", "incomplete_details": details}
-    return totals | {"status": "completed", "completed_at": int(time.time())}

@@ -2,71 +2,36 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 from sdcpd.api.dialects.common import client_tools, tools
+from sdcpd.api.dialects.common.bodies import checked
 from sdcpd.api.dialects.common.constraints import schema_in
 from sdcpd.api.dialects.common.fields import CommonFields, Limit
-from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
+from sdcpd.api.dialects.common.reasoning import ReasoningObject
+from sdcpd.api.dialects.common.tools import ClientName, Toolbox
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
+from sdcpd.api.dialects.openai.responses_tools import ActiveTools, ResponsesTool, ToolUpdate
 from sdcpd.api_errors import ApiError, unsupported
-from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
+from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, ToolCall
 
 _LOGPROBS = "message.output_text.logprobs"
 _CALLS = [f"{kind}_call" for kind in ("function", "custom_tool", *client_tools.OPENAI)]
 _CALL_ITEMS = (*_CALLS, "tool_search_call")
 _RESULT_ITEMS = (*(f"{call}_output" for call in _CALLS), "tool_search_output")
-# What OpenAI's servers did in an earlier turn. The answers that came of it are items of their own.
-_HOSTED_ITEMS = (
+# What OpenAI's servers did in an earlier turn, and the use of tools that the model is not given.
+# The answers that came of them are items of their own.
+_LEFT_OUT_ITEMS = (
     *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
     *("mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+    *("clock_call", "clock_call_output", "reasoning_deadline", "program", "program_output"),
+    *("computer_call", "computer_call_output", "video_read_call", "video_read_call_output"),
+    *("video_metadata_call", "video_metadata_call_output"),
 )
-
-
-class ResponsesTool(ToolFields, kw_only=True):
-    """A tool of any type in the Responses API, or a namespace of them."""
-
-    type: str
-    tools: "list[ResponsesTool] | None" = None
-    execution: str | None = None
-    environment: Json | None = None
-
-    def is_run_by_client(self) -> bool:
-        if self.type == "tool_search":
-            return self.execution == "client"
-        if self.type == "shell":
-            return (self.environment or {}).get("type") in (None, "local")
-        return self.type in ("function", "custom", "namespace", *client_tools.OPENAI)
-
-    def flattened(self, dropped: list[str]) -> Iterator[tuple[Tool, ClientName, bool]]:
-        """Yields each tool in this one, the client's name for it, and whether it is deferred."""
-        if not self.is_run_by_client():
-            dropped.append(tools.left_out_tool(self.type))
-        elif self.type == "namespace":
-            # What is said about the group is said once, with its first tool.
-            introduction = self.description
-            for member in self.tools or ():
-                for tool, name, is_deferred in member.flattened(dropped):
-                    description = "\n\n".join(filter(None, (introduction, tool.description)))
-                    introduction = None
-                    name = replace(name, namespace=self.name)
-                    yield replace(tool, description=description), name, is_deferred
-        elif self.type in ("function", "custom"):
-            tool = self.function() if self.type == "function" else self.custom(dropped)
-            yield tool, ClientName(tool.name, self.type), bool(self.defer_loading)
-        else:
-            tool = client_tools.OPENAI.get(self.type) or self.function()
-            yield tool, ClientName(self.type, self.type), False
-
-    def echoed(self) -> Json:
-        members: Json = msgspec.to_builtins(self)
-        if self.type == "function":
-            return dict.fromkeys(("description", "parameters", "strict")) | members
-        return members
+# Only OpenAI's servers can decrypt the summary in a `compaction` item.
+_COMPACTION_NOTE = "[The earlier part of this conversation was left out here.]"
 
 
 class _ShellOutput(Part):
@@ -83,6 +48,18 @@ class _ShellOutput(Part):
         return Part("text", f"{self.stdout or ''}{self.stderr or ''}\n{json.dumps(self.outcome)}")
 
 
+class _Text(Struct):
+    format: Json | None = None
+
+
+class _Update(Struct):
+    """A `configuration_update` item. What it sets holds until a later one changes it."""
+
+    reasoning: ReasoningObject | None = None
+    text: _Text | None = None
+    tools: ToolUpdate | None = None
+
+
 class _Item(Struct):
     type: str | None = None
     id: str | None = None
@@ -97,8 +74,16 @@ class _Item(Struct):
     input: str | None = None
     action: Json | None = None
     operation: Json | None = None
-    output: str | list[_ShellOutput] | None = None
+    output: str | list[_ShellOutput] | Json | None = None
     status: str | None = None
+    current_time: str | None = None
+    # Only a `configuration_update` gives these a meaning, so only there are they checked.
+    reasoning: object = None
+    text: object = None
+
+    def as_update(self) -> _Update:
+        members = {"reasoning": self.reasoning, "text": self.text, "tools": self.tools}
+        return checked(members, _Update)
 
     def listed_tools(self) -> list[ResponsesTool]:
         return self.tools if isinstance(self.tools, list) else []
@@ -119,7 +104,7 @@ class _Item(Struct):
 
 
 class _Reader:
-    """Reads the input's items in order. Some bring tools, and several may make up one turn."""
+    """Reads the input's items in order. Several may make up one turn."""
 
     def __init__(self, toolbox: Toolbox, dropped: list[str]) -> None:
         self._toolbox = toolbox
@@ -152,8 +137,14 @@ class _Reader:
             case kind if kind in _RESULT_ITEMS:
                 call_id = item.call_id or item.id or ""
                 return ChatMessage("tool", self._result(item), call_id=call_id)
-            case "additional_tools":
+            case "additional_tools" | "configuration_update":
                 return None
+            # These notes are the user's, as a system message would displace the `system` setting.
+            case "current_time_reminder" if item.current_time:
+                return ChatMessage("user", f"[The current time is {item.current_time}.]")
+            case "compaction":
+                self._dropped.append("the encrypted summary in a `compaction` item")
+                return ChatMessage("user", _COMPACTION_NOTE)
             case "item_reference" | None if item.id:
                 if not item.id.startswith("rs_"):
                     raise ApiError(
@@ -164,7 +155,7 @@ class _Reader:
                     )
                 self._dropped.append("a reference to earlier reasoning")
                 return None
-            case kind if kind in _HOSTED_ITEMS:
+            case kind if kind in _LEFT_OUT_ITEMS:
                 self._dropped.append(f"an item of type {kind!r}")
                 return None
         raise unsupported(f"An input item of type {str(item.type)[:40]!r}", "input")
@@ -174,15 +165,13 @@ class _Reader:
             return "\n".join(self._load(item.listed_tools())) or "No tool was found."
         if isinstance(item.output, list):
             return self._transcript.text_of([part.as_part() for part in item.output])
-        if item.type == "apply_patch_call_output":
-            return item.output or item.status or ""
-        return item.output or ""
+        if item.type == "apply_patch_call_output" and not item.output:
+            return item.status or ""
+        return self._transcript.text_of(item.output)
 
     def _load(self, found: list[ResponsesTool]) -> Iterator[str]:
         for fields in found:
-            for tool, name, _ in fields.flattened(self._dropped):
-                if name.for_model not in self._toolbox.client_names:
-                    self._toolbox.add(tool, name, is_deferred=True)
+            for _, name, _ in fields.flattened(self._dropped):
                 yield self._toolbox.load(name.for_model)
 
 
@@ -195,8 +184,8 @@ def _joined(earlier: ChatMessage, later: ChatMessage) -> ChatMessage:
     )
 
 
-class _Text(Struct):
-    format: Json | None = None
+class _CacheOptions(Struct):
+    prewarm: bool | None = None
 
 
 class ResponsesBody(CommonFields, kw_only=True):
@@ -211,7 +200,12 @@ class ResponsesBody(CommonFields, kw_only=True):
     truncation: str | None = None
     metadata: Json | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: _CacheOptions | None = None
     safety_identifier: str | None = None
+
+    @property
+    def only_warms_cache(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     @property
     def format(self) -> Json | None:
@@ -223,12 +217,14 @@ class ResponsesBody(CommonFields, kw_only=True):
         if self.truncation == "auto":
             dropped.append("`truncation`, since a prompt is never shortened")
         items = self._items()
-        self._gather_tools(items, toolbox, dropped)
+        self._follow_updates(items, toolbox, dropped)
         chat = Chat(_Reader(toolbox, dropped).messages(items))
         choice = tools.openai_tool_choice(self.tool_choice)
         chat = toolbox.offered_in(chat, choice, self.parallel_tool_calls is not False)
         schema = schema_in(self.format, "text")
-        return self.request(chat, self.limit("max_output_tokens"), schema=schema)
+        # A session makes at least one token, which a request to warm the cache is not sent.
+        limit = 1 if self.only_warms_cache else self.limit("max_output_tokens")
+        return self.request(chat, limit, schema=schema)
 
     def _items(self) -> list[_Item]:
         items = [_Item(role="system", content=self.instructions)] if self.instructions else []
@@ -236,18 +232,19 @@ class ResponsesBody(CommonFields, kw_only=True):
             return [*items, _Item(role="user", content=self.input)]
         return items + self.input
 
-    def _gather_tools(self, items: list[_Item], toolbox: Toolbox, dropped: list[str]) -> None:
-        given = list(self.tools or ())
+    def _follow_updates(self, items: list[_Item], toolbox: Toolbox, dropped: list[str]) -> None:
+        """Sets the tools, the effort and the format to what they are after the last item."""
+        active = ActiveTools(dropped)
+        active.define(self.tools or [])
         for item in items:
             if item.type == "additional_tools":
-                given += item.listed_tools()
-        # Without a search that the client runs, nothing would ever load a deferred tool.
-        can_defer = any(tool.type == "tool_search" and tool.is_run_by_client() for tool in given)
-        # A later definition of a tool replaces an earlier one.
-        latest = {
-            name: (tool, is_deferred)
-            for fields in given
-            for tool, name, is_deferred in fields.flattened(dropped)
-        }
-        for name, (tool, is_deferred) in latest.items():
-            toolbox.add(tool, name, can_defer and is_deferred)
+                active.define(item.listed_tools())
+            elif item.type == "tool_search_output":
+                active.note_found(item.listed_tools())
+            elif item.type == "configuration_update":
+                update = item.as_update()
+                active.update(update.tools or ToolUpdate())
+                self.text = update.text or self.text
+                if update.reasoning and update.reasoning.effort:
+                    self.reasoning = update.reasoning
+        active.add_to(toolbox)
