@@ -42,8 +42,10 @@ class Access:
     administrator_key: str
     allowed_hosts: Sequence[str]
     cors_origins: Sequence[str]
-    # From an API key, or "" for none, to its cache scope.
+    # From an API key, or a name that `user_of` gave, to its cache scope.
     scope_for: Callable[[str], bytes]
+    # Names the user of the machine who sent a request.
+    user_of: Callable[[web.Request], str] = lambda _: ""
 
     def check_sender(self, request: web.Request) -> None:
         """Keeps out web pages, which can post to this machine or point a name of theirs at it."""
@@ -76,16 +78,16 @@ class Access:
                     "Access-Control-Allow-Headers": wanted,
                     "Access-Control-Expose-Headers": "Retry-After",
                     "Access-Control-Max-Age": "600",
-                    "Vary": "Origin",
                 }
             )
+            response.headers.add("Vary", "Origin")
 
     def scope_of(self, request: web.Request) -> bytes:
         """Returns the request's cache scope. Raises ApiError if it needs a key and lacks one."""
         matches = [key for key in self.api_keys if _has_key(request, key)]
         if self.api_keys and not matches and not _has_key(request, self.administrator_key):
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
-        return self.scope_for(matches[0] if matches else "")
+        return self.scope_for(matches[0] if matches else self.user_of(request))
 
     def check_administrator(self, request: web.Request) -> None:
         if not _has_key(request, self.administrator_key):

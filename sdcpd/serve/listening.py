@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 import ssl
+from typing import cast
 
 from aiohttp import web
 
@@ -11,13 +12,18 @@ from sdcpd.api.app import FrontEnd
 from sdcpd.api.backend import Backend, Library
 from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError
+from sdcpd.serve.client_connections import ClientConnections
 from sdcpd.serve.resources import DaemonResources
+from sdcpd.serve.socket_owners import SocketOwners
 from sdcpd.serve.startup import listen_or_explain
 from sdcpd.serve.state import DaemonAddress
+from sdcpd.transport.accepting import Acceptor, share_of_descriptors
 from sdcpd.transport.identity import BaseUri
 
 # How long streams get to receive their closing error.
 SHUTDOWN_S = 1.0
+# The SDCP port takes an eighth, and the rest is kept for files and for starting workers.
+DESCRIPTOR_SHARE = 1 / 4
 
 
 async def open_front_end(
@@ -35,17 +41,29 @@ async def open_front_end(
     scheme = "https" if tls else "http"
     address = DaemonAddress(f"{scheme}://{authority}", secrets.token_hex(32))
     hosts = (*config.allowed_hosts, config.host)
-    access = Access(config.api_keys, address.key, hosts, config.cors_origins, resources.scopes.of)
+    owners = None if config.api_keys else SocketOwners.open(listener)
+    if owners:
+        exit_stack.callback(owners.close)
+    clients = ClientConnections(owners)
+    access = Access(
+        config.api_keys,
+        address.key,
+        hosts,
+        config.cors_origins,
+        resources.scopes.of,
+        clients.user_of,
+    )
+    application = FrontEnd(backend, library, access).application()
+    application.middlewares.insert(0, clients.note_use)
     # Cancelling the handler of a client that has gone is what frees its session.
     runner = web.AppRunner(
-        FrontEnd(backend, library, access).application(),
-        handler_cancellation=True,
-        access_log=None,
-        shutdown_timeout=SHUTDOWN_S,
+        application, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_S
     )
     await runner.setup()
     exit_stack.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listener, ssl_context=tls).start()
+    limit = share_of_descriptors(DESCRIPTOR_SHARE)
+    acceptor = Acceptor(listener, cast(web.Server, runner.server), tls, limit, clients.idle_from)
+    await exit_stack.enter_async_context(acceptor.running())
     exit_stack.enter_context(address.published(config.state_path))
     return address.url
 

@@ -1,4 +1,4 @@
-"""Starting and stopping: signals and listening sockets."""
+"""Starting and stopping: signals, limits and listening sockets."""
 
 import asyncio
 import signal
@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from sdcpd.errors import UserError
+from sdcpd.transport.accepting import raise_descriptor_limit
 from sdcpd.transport.server import listen
 
 Signals = asyncio.Queue[int]
@@ -14,6 +15,7 @@ Signals = asyncio.Queue[int]
 
 def run_with_signals(work: Callable[[Signals], Coroutine[Any, Any, None]]) -> None:
     """Runs `work` on a new loop, with a queue that receives SIGTERM, SIGHUP and Ctrl-C."""
+    raise_descriptor_limit()
 
     async def run() -> None:
         signals = Signals()

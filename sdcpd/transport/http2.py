@@ -59,6 +59,7 @@ class Connection(asyncio.Protocol):
         self.peer_max_streams = MAX_STREAMS
         self._is_client = client_side
         self._awaits_preface = not client_side
+        self._awaits_settings = True
         self._unread = b""
         self._block_reader = BlockReader()
         # A HEADERS frame's flags, stream and block, while CONTINUATION frames add to the block.
@@ -147,6 +148,9 @@ class Connection(asyncio.Protocol):
 
     def _take_frame(self, kind: int, flags: int, id: int, payload: bytes) -> None:
         """Acts on a frame, unless it is of an unknown kind or of a forgotten stream."""
+        if self._awaits_settings and (kind != frames.SETTINGS or flags & frames.ACK):
+            raise BrokenProtocol("the first frame is not SETTINGS")
+        self._awaits_settings = False
         if self._open_block:
             first_flags, first_id, block = self._open_block
             if (kind, id) != (frames.CONTINUATION, first_id):
@@ -266,6 +270,13 @@ class Connection(asyncio.Protocol):
         for name, value in frames.SETTING.iter_unpack(payload):
             if name == frames.HEADER_TABLE_SIZE:
                 self._next_block_start = EMPTY_TABLE
+            elif name == frames.ENABLE_PUSH:
+                # Only a client may ask for pushes, and it is sent none.
+                if value > (0 if self._is_client else 1):
+                    raise BrokenProtocol(f"ENABLE_PUSH cannot be {value}")
+            elif name == frames.MAX_FRAME_SIZE:
+                if not frames.MAX_FRAME_BYTES <= value <= frames.LARGEST_FRAME_BYTES:
+                    raise BrokenProtocol(f"MAX_FRAME_SIZE cannot be {value}")
             elif name == frames.MAX_CONCURRENT_STREAMS:
                 self.peer_max_streams = value
             elif name == frames.INITIAL_WINDOW_SIZE:

@@ -2,25 +2,29 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 from collections.abc import AsyncIterator, Mapping
 
 from sdcpd.protocol.problems import Code, Problem
+from sdcpd.transport.accepting import Acceptor, share_of_descriptors
 from sdcpd.transport.certificates import Credentials
 from sdcpd.transport.exchange import MAX_BODY_BYTES, Handler, Request, Response
 from sdcpd.transport.header_blocks import Headers
 from sdcpd.transport.http2 import MAX_STREAMS, Connection
 from sdcpd.transport.identity import BaseUri
 
-HANDSHAKE_TIMEOUT_S = 10
-MAX_CONNECTIONS = 256
+BACKLOG = 1024
+DESCRIPTOR_SHARE = 1 / 8
+# A peer that has shown its certificate may lose its place only after this long without a request.
+IDLE_S = 60
 # Counted apart from streams, because a handler outlives a stream that the peer resets.
 MAX_HANDLERS = 4 * MAX_STREAMS
 
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-    return socket.create_server((host, port), family=family, backlog=MAX_CONNECTIONS)
+    return socket.create_server((host, port), family=family, backlog=BACKLOG)
 
 
 @contextlib.asynccontextmanager
@@ -29,16 +33,17 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Answers requests on `listener`. Leaving it closes all connections and cancels handlers."""
     shared = _Shared(handler, BaseUri.parse(credentials.identity.uri).path)
-    server = await asyncio.get_running_loop().create_server(
+    acceptor = Acceptor(
+        listener,
         lambda: _ServerConnection(shared),
-        sock=listener,
-        ssl=credentials.server_context,
-        ssl_handshake_timeout=HANDSHAKE_TIMEOUT_S,
+        credentials.server_context,
+        share_of_descriptors(DESCRIPTOR_SHARE),
+        _ServerConnection.idle_from,
     )
     try:
-        yield
+        async with acceptor.running():
+            yield
     finally:
-        server.close()
         for connection in list(shared.connections):
             connection.close()
         for task in shared.handlers:
@@ -58,6 +63,11 @@ class _ServerConnection(Connection):
     def __init__(self, shared: _Shared) -> None:
         super().__init__(client_side=False)
         self._shared = shared
+        self._num_answering = 0
+        self._answered_at = 0.0
+
+    def idle_from(self) -> float:
+        return math.inf if self._num_answering else self._answered_at + IDLE_S
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         # asyncio sets this only on sockets that were made with IPPROTO_TCP. Without it, a reply
@@ -65,8 +75,7 @@ class _ServerConnection(Connection):
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().connection_made(transport)
         self._shared.connections.add(self)
-        if len(self._shared.connections) > MAX_CONNECTIONS:
-            self.close()
+        self._answered_at = self.loop.time()
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
@@ -95,7 +104,12 @@ class _ServerConnection(Connection):
         self._refuse(stream, Code.TOO_LARGE, f"a body may hold {MAX_BODY_BYTES} bytes at most")
 
     async def _answer(self, stream: int, request: Request) -> None:
-        self._respond(stream, await self._shared.handler(self.peer, request))
+        self._num_answering += 1
+        try:
+            self._respond(stream, await self._shared.handler(self.peer, request))
+        finally:
+            self._num_answering -= 1
+            self._answered_at = self.loop.time()
 
     def _refuse(self, stream: int, code: Code, detail: str) -> None:
         self._respond(stream, Response.refusing(Problem(code, detail)))

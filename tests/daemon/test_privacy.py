@@ -3,30 +3,15 @@
 import contextlib
 import json
 import os
-import random
 import signal
 from pathlib import Path
 
-import cbor2
-import psutil
-
 from tests.daemon.test_cache import complete
-from tests.support.commit_logs import NextLog
 from tests.support.daemon import Daemon, sdcpd, wait_for
+from tests.support.secret_prompts import held_answer, holders, secret, text_of
 
 # Imported by every process of a daemon, which then finds itself as on macOS.
 WITHOUT_MEMFD = "import os; del os.memfd_create"
-
-
-def secret(seed):
-    return random.Random(seed).choices(range(30, 250), k=200)
-
-
-def holders(daemon, prompt):
-    """Names the top folder of each file that has the start of the prompt."""
-    wanted = cbor2.dumps(prompt[:12])[1:]
-    files = (path for path in daemon.state.rglob("*") if path.is_file())
-    return {p.relative_to(daemon.state).parts[0] for p in files if wanted in p.read_bytes()}
 
 
 def saved(daemon, prompt):
@@ -35,33 +20,15 @@ def saved(daemon, prompt):
     return prompt
 
 
-@contextlib.contextmanager
-def held_answer(daemon, prompt):
-    """Yields the stream of an answer that has begun, while its verifier is frozen."""
-    verifier = psutil.Process(daemon.instances("verifier")[0]["pid"])
-    request = {"prompt": prompt, "temperature": 0, "max_tokens": 400, "speculative": False}
-    log = NextLog(daemon)
-    stream = daemon.send("/v1/completions", request | {"stream": True})
-    wait_for(log.records, pause_s=0.001)
-    verifier.suspend()
-    try:
-        assert not any("x_end" in record for record in log.records())
-        yield stream
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            verifier.resume()
-
-
 def test_clearing_and_stopping_leave_no_token_of_a_finished_request(tmp_path, capitals_model):
     with Daemon(tmp_path, capitals_model, "none") as daemon:
         key = json.loads((daemon.state / "running.json").read_text())["key"]
         cleared, running = saved(daemon, secret(1)), secret(2)
-        with held_answer(daemon, running) as stream:
+        with held_answer(daemon, running) as (stream, _):
             assert daemon.send("/cache", headers={"X-Api-Key": key}, method="DELETE").status == 200
             assert holders(daemon, cleared) == set()
             assert holders(daemon, running) == {"commit-logs"}
-        chunks = [json.loads(line[6:]) for line in stream if line.startswith(b"data: {")]
-        text = "".join(chunk["choices"][0]["text"] for chunk in chunks)
+        text = text_of(stream)
         assert text == complete(daemon, running, max_tokens=400, cache_prompt=False)[0]
 
         finished, unfinished = saved(daemon, secret(3)), secret(4)

@@ -189,8 +189,9 @@ def headers(stream, flags=WHOLE, fields=REQUEST):
 async def served(*parts):
     """Returns a server that has read the parts, and the frames of its reply to them."""
     ours = Ours(False)
+    ours.data_received(frames.PREFACE + frame(frames.SETTINGS, 0, 0))
     await ours.written()
-    ours.data_received(frames.PREFACE + b"".join(parts))
+    ours.data_received(b"".join(parts))
     return ours, frames.split_frames(await ours.written())[0]
 
 
@@ -219,6 +220,35 @@ async def test_a_broken_rule_ends_the_connection_with_its_reason(case):
     kind, _, _, payload = replies[-1]
     assert kind == frames.GOAWAY and payload[4:8] != bytes(4) and payload[8:]
     assert ours.wire.is_closed and not ours.messages
+
+
+FIRST_FRAMES = [
+    frame(frames.PING, 0, 0, bytes(8)),
+    frame(frames.SETTINGS, frames.ACK, 0),
+    frame(200, 0, 0),
+]
+
+
+async def goaway_code(client_side, first_frame):
+    ours = Ours(client_side)
+    await ours.written()
+    ours.data_received((b"" if client_side else frames.PREFACE) + first_frame)
+    kind, _, _, payload = frames.split_frames(await ours.written())[0][-1]
+    assert ours.wire.is_closed == (kind == frames.GOAWAY)
+    return int.from_bytes(payload[4:8])
+
+
+@pytest.mark.parametrize("client_side", [False, True])
+async def test_the_first_frame_must_be_settings_with_values_that_the_rfc_allows(client_side):
+    def setting(name, value):
+        return frame(frames.SETTINGS, 0, 0, frames.SETTING.pack(name, value))
+
+    push, size = SettingCodes.ENABLE_PUSH, SettingCodes.MAX_FRAME_SIZE
+    refused = [*FIRST_FRAMES, setting(push, 2), setting(size, 16_383), setting(size, 1 << 24)]
+    allowed = [setting(push, 0), setting(size, 16_384), setting(size, (1 << 24) - 1)]
+    (refused if client_side else allowed).append(setting(push, 1))
+    assert {await goaway_code(client_side, each) for each in refused} == {frames.PROTOCOL_ERROR}
+    assert {await goaway_code(client_side, each) for each in allowed} == {frames.NO_ERROR}
 
 
 MALFORMED = {
