@@ -33,16 +33,15 @@ class EncoderInputs:
         self.vocabulary_size = tokenizer.size
         vocabulary = tokenizer.vocabulary
         separator: int = llama.llama_vocab_sep(vocabulary)
+        self._closing = closing_tokens(tokenizer)
         self._encode: Callable[[str], list[int]]
         if llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_WPM:
             self._encode = _word_pieces(tokenizer)
             # BERT has one frame, and older files lack the flags that would describe it.
-            self._opening, self._closing, self._between = [tokenizer.bos], [separator], [separator]
+            self._opening, self._between = [tokenizer.bos], [separator]
         else:
             self._encode = self._encode_with_llama
-            end = tokenizer.eos if tokenizer.eos >= 0 else separator
             self._opening = [tokenizer.bos] if tokenizer.adds_bos else []
-            self._closing = [end] if llama.llama_vocab_get_add_eos(vocabulary) else []
             adds_separator = llama.llama_vocab_get_add_sep(vocabulary) and separator >= 0
             self._between = self._closing + ([separator] if adds_separator else [])
         self._template = self._split_at_markers(tokenizer.template(b"rerank"))
@@ -120,6 +119,16 @@ class EncoderInputs:
 
     def _encode_with_llama(self, text: str) -> list[int]:
         return with_stack_for(len(text), lambda: self._tokenizer.encode(text, parse_markers=False))
+
+
+def closing_tokens(tokenizer: Tokenizer) -> list[int]:
+    """Returns the special tokens that the model expects after a whole text. Most have none."""
+    vocabulary = tokenizer.vocabulary
+    separator: int = llama.llama_vocab_sep(vocabulary)
+    if llama.llama_vocab_type(vocabulary) == llama.LLAMA_VOCAB_TYPE_WPM:
+        return [separator]
+    end = tokenizer.eos if tokenizer.eos >= 0 else separator
+    return [end] if llama.llama_vocab_get_add_eos(vocabulary) else []
 
 
 def _cut_longer(
