@@ -7,9 +7,6 @@ from numpy.typing import NDArray
 # tells them apart.
 PROBE_QUERY = "What barks?"
 PROBE_TEXTS = ["Dogs bark.", "Tea is at five."]
-LIKELY_CAUSE = (
-    "Its weights are probably damaged. Fetch the file again, or try another quantisation."
-)
 
 
 def defect_of(outputs: NDArray[np.float32], are_scores: bool) -> str | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from sdcpd.api_errors import ApiError
-from sdcpd.encoder.damage import LIKELY_CAUSE, PROBE_QUERY, PROBE_TEXTS, defect_of, defect_of_model
+from sdcpd.encoder.damage import PROBE_QUERY, PROBE_TEXTS, defect_of, defect_of_model
 from sdcpd.engine.encoder import LlamaEncoder, ModelInput
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.text.encoder_inputs import Framed
@@ -14,6 +14,7 @@ from sdcpd.models.token_types import TypedRows
 from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.processes.core_share import CoreShare
 from sdcpd.processes.encoder_wire import (
+    DAMAGE_ADVICE,
     SLICE_TOKENS,
     Compute,
     EncoderCall,
@@ -54,7 +55,7 @@ class EncoderService:
         probes = dict.fromkeys(_packed(each.tokens[:context], each.second_start) for each in framed)
         outputs = self._encoder.run(list(map(self._model_input, probes)))
         if defect := defect_of_model(outputs, self._ranks):
-            raise UserError(f"{self._plan.file.path} gives {defect}. {LIKELY_CAUSE}")
+            raise UserError(f"{self._plan.file.path} gives {defect}. {DAMAGE_ADVICE}")
 
     def answer(self, calls: list[EncoderCall]) -> list[EncoderReply]:
         replies, due = [], []
@@ -79,7 +80,7 @@ class EncoderService:
                 own, rows = np.split(rows, [len(reply.inputs)])
                 reply.outputs = own.tobytes()
         elif len(replies) == 1:
-            message = f"{self._plan.entry.name} gave {defect} for this request. {LIKELY_CAUSE}"
+            message = f"{self._plan.entry.name} gave {defect} for this request. {DAMAGE_ADVICE}"
             replies[0].refusal = ApiError(message, status=500, code="damaged_weights")
         else:  # one input's NaN spreads to all that share its pass
             for reply in replies:

@@ -13,6 +13,10 @@ SLICE_TOKENS = 512
 MIN_READ_CHARACTERS = 100_000
 READ_CHARACTERS_PER_TOKEN = 16
 TOKEN_BYTES = 4
+# This ends every error about a model's unusable output.
+DAMAGE_ADVICE = (
+    "Its weights are probably damaged. Fetch the file again, or try another quantisation."
+)
 
 
 class GivenTokens(Struct, frozen=True):

@@ -9,6 +9,8 @@ import pytest
 from gguf import PoolingType
 from msgspec.structs import replace
 
+from sdcpd.api.dialects.openai.embeddings import shortened
+from sdcpd.api_errors import ApiError
 from sdcpd.encoder.service import EncoderService
 from sdcpd.errors import UserError
 from sdcpd.models.identity import identify
@@ -76,6 +78,13 @@ def test_a_context_too_short_to_tell_texts_apart_is_not_taken_for_damage(tmp_pat
     service = load(identify(path, "m", tmp_path / "digests"), context=1)
     (reply,) = service.answer([Compute([TokenisedInput(np.int32(7).tobytes(), 0)])])
     assert reply.outputs and not reply.refusal
+
+
+def test_a_vector_that_is_cut_down_to_its_zeros_is_refused():
+    vectors = np.array([[0.6, 0, 0.8], [0, 0, 1]], np.float32)
+    assert shortened(vectors[:1], 2).tolist() == [[1, 0]]
+    with pytest.raises(ApiError, match="zeros for all of the first 2 dimensions"):
+        shortened(vectors, 2)
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from sdcpd.api.answers.encoder_client import MAX_INPUTS, EncoderClient, Input
 from sdcpd.api.dialects.common.bodies import Refusals, read_json
 from sdcpd.api.json_pieces import array_in_pieces, reply_in_pieces
 from sdcpd.api_errors import ApiError
+from sdcpd.processes.encoder_wire import DAMAGE_ADVICE
 from sdcpd.prompting.request import Json
 from sdcpd.vectors import normalised
 
@@ -138,12 +139,17 @@ class RerankCall:
 
 
 def shortened(vectors: NDArray[np.float32], dimensions: int | None) -> NDArray[np.float32]:
-    """Returns the first `dimensions` of each vector, normalised. Raises ApiError for too many."""
+    """Returns the first `dimensions` of each vector, normalised. Raises ApiError."""
     width = vectors.shape[1]
     if dimensions is None or dimensions == width:
         return vectors
     if dimensions > width:
         raise ApiError(f"`dimensions` can be at most {width} with this model.", "dimensions")
+    if not vectors[:, :dimensions].any(axis=1).all():
+        message = (
+            f"The model gave zeros for all of the first {dimensions} dimensions. {DAMAGE_ADVICE}"
+        )
+        raise ApiError(message, status=500, code="damaged_weights")
     return normalised(vectors[:, :dimensions])
 
 
