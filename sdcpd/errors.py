@@ -9,5 +9,9 @@ class ConfigurationError(UserError):
     """A setting is wrong, so starting again will not help."""
 
 
+class TransientError(UserError):
+    """The cause may pass by itself, as a killed process, a full disk or a busy hub does."""
+
+
 class InvariantBroken(Exception):
     """A bug in sdcpd: going on could give wrong output."""

@@ -56,7 +56,7 @@ class FrontEnd:
         self._backend = backend
         self._library = library
         self._access = access
-        self._bodies = BodyReader()
+        self._bodies = BodyReader(backend.call_memory)
         self._model_routes = ModelRoutes(backend, library)
 
     def application(self) -> web.Application:

@@ -10,6 +10,7 @@ from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.models.details import ModelDetails
 from sdcpd.models.identity import ModelFile, ModelKind
+from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.prompting.request import Json
 
 
@@ -26,6 +27,8 @@ class ModelCard:
     """All that can be told about a model whose file is here."""
 
     name: str
+    # Each has a tag, and there is more than one if it was pulled under several.
+    names_in_tags: tuple[str, ...]
     file: ModelFile
     details: ModelDetails
     context: int
@@ -34,7 +37,11 @@ class ModelCard:
 
 @dataclass(frozen=True)
 class RunningModel:
-    card: ModelCard
+    """A model as it was loaded, whatever has become of its file since."""
+
+    name: str
+    file: ModelFile
+    context: int
     memory_bytes: int
     gpu_bytes: int
     # Until it is unloaded for being idle, which may be never.
@@ -45,23 +52,29 @@ class Library(Protocol):
     """The models as files and as names. Where a name is unknown, the error is a 404."""
 
     async def listings(self) -> list[ModelListing]:
-        """Lists the models, the default first. It reads only the start of each file."""
+        """Lists the default model, and then every other that is sound. It hashes nothing."""
 
-    def resolve(self, name: str) -> str:
-        """Returns the listed name that this one stands for."""
+    async def listing(self, name: str, is_exact: bool) -> ModelListing:
+        """Gives the model that would answer to a name. With `is_exact`, only `local` falls back."""
 
-    async def card(self, name: str | None) -> ModelCard:
-        """Describes one model. None stands for the default one."""
+    async def resolve(self, name: str) -> str:
+        """Returns the listed name that this one stands for, or `local`."""
 
+    async def card(self, name: str) -> ModelCard: ...
     async def cards(self) -> list[ModelCard]: ...
     async def loaded(self) -> list[RunningModel]: ...
     async def unload(self, name: str) -> None: ...
     async def pull(self, name: str, report: Callable[[Json], None]) -> None: ...
-    async def delete(self, name: str) -> None: ...
+
+    async def delete(self, name: str, check_administrator: Callable[[], None]) -> None:
+        """Deletes a model by its whole name. The check is for one that a pull cannot just redo."""
 
 
 class Backend(Protocol):
-    """The models at work. Where a name is unknown, a default model answers."""
+    """The models at work. Where a name is only a placeholder, a default model answers."""
+
+    # What all the processes that work on requests' text may take together.
+    call_memory: CallMemory
 
     @property
     def served(self) -> list[ServedModel]:

@@ -11,6 +11,7 @@ from typing import TypeVar
 from aiohttp import web
 
 from sdcpd.api_errors import ApiError
+from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.processes.forking.limits import Activity, doing
 from sdcpd.processes.forking.pool import ProcessPool
 
@@ -30,8 +31,9 @@ class BodyReader:
     They are not a `PreparerClient`'s, because only the parsed body says which model it is for.
     """
 
-    def __init__(self) -> None:
-        self._pool = ProcessPool(f"{__name__}:BodyParser", lambda: contextlib.nullcontext(()))
+    def __init__(self, memory: CallMemory) -> None:
+        service = f"{__name__}:BodyParser"
+        self._pool = ProcessPool(service, lambda: contextlib.nullcontext(()), memory)
 
     async def read(self, request: web.Request, parse: Callable[[bytes], T]) -> T:
         """Receives a body and parses it. Raises ApiError. `parse` and its result must pickle."""

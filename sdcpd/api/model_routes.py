@@ -1,6 +1,5 @@
 """The routes that list and describe models, but for Ollama's."""
 
-import contextlib
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from aiohttp import web
 
 from sdcpd.api.backend import Backend, Library, ModelListing
-from sdcpd.api_errors import ApiError
+from sdcpd.config.model_names import LOCAL
 from sdcpd.prompting.request import Json
 
 
@@ -22,18 +21,19 @@ class ModelRoutes:
         return [
             web.get(base + "props", self._properties),
             web.get(base + "models", self._models),
-            web.get(base + "models/{name:.+}", self._models),
+            web.get(base + "models/{name:.+}", self._model),
         ]
 
     async def _models(self, request: web.Request) -> web.Response:
-        models = {each.name: self._describe(each) for each in await self._library.listings()}
-        names = list(models)
-        if name := request.match_info.get("name"):
-            with contextlib.suppress(ApiError):
-                name = self._library.resolve(name)
-            return web.json_response(models.get(name) or models[names[0]])
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return web.json_response({"object": "list", "data": list(models.values())} | page)
+        models = await self._library.listings()
+        page = {"has_more": False, "first_id": models[0].name, "last_id": models[-1].name}
+        data = list(map(self._describe, models))
+        return web.json_response({"object": "list", "data": data} | page)
+
+    async def _model(self, request: web.Request) -> web.Response:
+        is_exact = request.query.get("exact") == "true"
+        model = await self._library.listing(request.match_info["name"], is_exact)
+        return web.json_response(self._describe(model))
 
     def _describe(self, model: ModelListing) -> Json:
         """Describes a model in OpenAI's terms and Anthropic's, since both ask the same route."""
@@ -44,6 +44,7 @@ class ModelRoutes:
             "owned_by": "sdcpd",
             "type": "model",
             "display_name": model.name,
+            "lifecycle": "active",
             "kind": model.kind or "chat",
             "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
             # Clients look for the context under any of these names.
@@ -52,17 +53,18 @@ class ModelRoutes:
 
     async def _properties(self, request: web.Request) -> web.Response:
         """Answers /props with as much of it as llama-server's clients read."""
-        card = await self._library.card(request.query.get("model") or None)
+        card = await self._library.card(request.query.get("model") or LOCAL)
         status = self._backend.status()
+        loaded = next((each for each in status["models"] if each["name"] == card.name), None)
         return web.json_response(
             {
                 "default_generation_settings": {"n_ctx": card.context, "params": {}},
-                "total_slots": status["sessions"]["limit"] or 1,
+                "total_slots": (loaded and loaded["sessions"]["limit"]) or 1,
                 "model_alias": card.name,
                 "model_path": Path(card.file.path).name,
                 "chat_template": card.details.chat_template,
                 "modalities": {"vision": False, "audio": False},
                 "build_info": f"sdcpd-{status['version']}",
-                "is_sleeping": all(model["name"] != card.name for model in status["models"]),
+                "is_sleeping": loaded is None,
             }
         )

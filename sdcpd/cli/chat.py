@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import click
 
@@ -48,6 +49,10 @@ def chat(
     from sdcpd.cli.conversation import Conversation, single_question
 
     daemon = daemon_named_by(file, state_dir)
+    if fields["model"]:
+        # The API would let the default model answer to some names that no model has.
+        path = f"/v1/models/{quote(fields['model'], safe='')}?exact=true"
+        fields["model"] = daemon.ask("GET", path)["id"]
     Conversation(daemon, system, fields).hold(single_question(words))
 
 

@@ -80,8 +80,8 @@ def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:
             return text
     spec = parse_spec(text)
     if isinstance(spec, Repository):
-        _pull_at(daemon, spec)
-        return spec.name
+        _pull_at(daemon, text)
+        return spec.name if spec.has_tag else spec.id
     digest = pull(ModelStore(config.models_path), spec).digest.hex()
     offered = daemon.ask("GET", "/api/tags")["models"]
     return next((model["name"] for model in offered if model["digest"] == digest), None)
@@ -91,7 +91,7 @@ def _is_local(text: str) -> bool:
     return any(os.path.exists(os.path.expanduser(p)) for p in (text, text.rpartition(":")[0]))
 
 
-def _pull_at(daemon: DaemonClient, spec: Repository) -> None:
+def _pull_at(daemon: DaemonClient, name: str) -> None:
     """Has the daemon pull a model, since a system service has a store of its own."""
     with contextlib.ExitStack() as bar:
         label, report = None, None
@@ -106,13 +106,13 @@ def _pull_at(daemon: DaemonClient, spec: Repository) -> None:
                 report = bar.enter_context(progress(label))
             report(event["completed"], event["total"])
 
-        daemon.follow("/api/pull", {"model": spec.name}, show)
+        daemon.follow("/api/pull", {"model": name}, show)
 
 
 def _model_flags(text: str, config: Config) -> list[str]:
     catalogue = Catalogue(config)
     known = None if _is_local(text) else catalogue.find(text)
-    if known and known.entry == catalogue.default:
+    if known and known == catalogue.default:
         return []  # it keeps its drafters and its other settings
     return [f"--model={known.entry.model if known else text}"]
 

@@ -138,7 +138,7 @@ def _certificates(state: Path) -> Finding:
 
 
 def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
-    entry, store = Catalogue(config).default, ModelStore(config.models_path)
+    entry, store = Catalogue(config).default.entry, ModelStore(config.models_path)
     specs = [parse_spec(text) for text in (entry.model, *entry.named_drafts)]
     for spec in specs:
         if store.find(spec) is None:

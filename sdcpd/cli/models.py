@@ -26,8 +26,9 @@ def pull(file: Path | None, drafter: bool | None, as_json: bool, spec: str) -> N
     """Fetch a model, convert it if need be, and print the path of its GGUF file.
 
     SPEC is a GGUF file, owner/repo[:QUANT] or a file's link on Hugging Face, or a safetensors
-    folder[:QUANT]. QUANT is Q4_K_M unless given; safetensors convert to F16, Q8_0, Q4_0 or Q4_K_M.
-    An interrupted download goes on from where it stopped.
+    folder[:QUANT]. Without QUANT it is the one that is stored, or else Q4_K_M; safetensors convert
+    to F16, Q8_0, Q4_0 or Q4_K_M. A stored model is replaced if it has changed on the hub. An
+    interrupted download goes on from where it stopped.
 
     With --json each line is an object: progress, and at the end `path` or `error`.
     """
@@ -41,7 +42,8 @@ def pull(file: Path | None, drafter: bool | None, as_json: bool, spec: str) -> N
     try:
         with settings(file) as config:
             with_drafter = config.drafts != () if drafter is None else drafter
-            path = puller.pull(ModelStore(config.models_path), parse_spec(spec), with_drafter).path
+            store = ModelStore(config.models_path)
+            path = puller.pull(store, parse_spec(spec), with_drafter, spelling=spec).path
     except UserError as error:
         if as_json:
             click.echo(json.dumps({"error": str(error)}))
@@ -89,8 +91,7 @@ def show(file: Path | None, as_json: bool, name: str) -> None:
     """Describe a stored or configured model, or a GGUF file. --json adds all of its metadata."""
     from sdcpd.config.catalogue import Catalogue
     from sdcpd.models.details import read_details
-    from sdcpd.models.gguf_header import read_trained_context
-    from sdcpd.models.identity import read_kind
+    from sdcpd.models.identity import read_outline
 
     with settings(file) as config:
         path = Path(name)
@@ -99,15 +100,15 @@ def show(file: Path | None, as_json: bool, name: str) -> None:
             if model is None or model.path is None:
                 raise UserError(f"No stored model is named {name}. `sdcpd models` lists them.")
             name, path = model.name, model.path
-        details = read_details(path)
+        details, outline = read_details(path), read_outline(path)
         facts = {
             "name": name,
             "path": str(path),
-            "kind": read_kind(path),
-            "architecture": details.architecture,
-            "parameters": details.parameter_size,
-            "quantisation": details.quantisation,
-            "trained_context": read_trained_context(path),
+            "kind": outline.kind if outline else "unusable",
+            "architecture": details.summary.architecture,
+            "parameters": details.summary.parameter_size,
+            "quantisation": details.summary.quantisation,
+            "trained_context": outline.trained_context if outline else None,
             "reasoning": details.can_reason,
             "fill_in_the_middle": details.can_infill,
         }

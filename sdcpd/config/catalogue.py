@@ -1,20 +1,25 @@
 """The models that a request may name: those configured, and all that are in the store."""
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
+from sdcpd.config.model_names import likeness, may_fall_back, spellings
 from sdcpd.config.settings import ANY_STORED_MODEL, DEFAULT_DRAFTS, Config, ModelSettings, merged
 from sdcpd.errors import ConfigurationError, UserError
-from sdcpd.models.identity import ModelKind, read_kind
-from sdcpd.models.spec import DEFAULT_QUANTISATION, Spec, parse_spec
+from sdcpd.models.gguf_names import DEFAULT_QUANTISATION
+from sdcpd.models.identity import ModelKind, Outline, read_outline
+from sdcpd.models.provenance import Provenance
+from sdcpd.models.spec import Spec, parse_spec
+from sdcpd.models.stamps import FileStamp
 from sdcpd.models.store import ModelStore
 
-MAX_NAME_LENGTH = 1000
+NUM_NEAREST = 3
 
 log = logging.getLogger(__name__)
 
@@ -28,55 +33,92 @@ class Listed:
     own_name: str
     # None for a configured model that has not been pulled yet.
     path: Path | None
+    is_configured: bool
+    provenance: Provenance
+
+    @property
+    def arrival(self) -> int:
+        """Where a name fits several models, the one with the lowest wins."""
+        return 0 if self.is_configured else self.provenance.arrival
 
     @property
     def name(self) -> str:
         return self.entry.name
 
     @property
-    def kind(self) -> ModelKind | None:
-        return read_kind(self.path) if self.path else None
+    def outline(self) -> Outline | None:
+        """It is None if the model is not here, or unsound. A first reading may take a while."""
+        return read_outline(self.path) if self.path else None
 
-    def short_names(self) -> set[str]:
-        """Returns its names in lower case: with or without owner and quantisation, or a file's."""
-        name = self.own_name.lower()
-        names = {name, name.partition(":")[0]}
+    @property
+    def kind(self) -> ModelKind | None:
+        return outline.kind if (outline := self.outline) else None
+
+    @property
+    def names_in_tags(self) -> tuple[str, ...]:
+        """Its names as Ollama would list them: as they were pulled, and always with a tag."""
+        names = self.provenance.spellings
+        if self.is_configured or not names:
+            names = (self.name, *names)
+        return tuple(dict.fromkeys(name if ":" in name else f"{name}:latest" for name in names))
+
+    @property
+    def whole_name(self) -> str:
+        """Its own name in lower case, without the hub's host."""
+        return "/".join(self.own_name.lower().split("/")[-2:])
+
+    @functools.cached_property
+    def all_names(self) -> set[str]:
+        """Its names in lower case: with or without owner and quantisation, or a file's."""
+        names = {self.whole_name, self.whole_name.partition(":")[0]}
         names |= {each.rpartition("/")[2] for each in names}
         if self.path:
             names |= {self.path.name.lower(), self.path.stem.lower()}
-        return names
+        return names | {self.name.lower()}
 
 
 class Catalogue:
     """Maps the names in requests to models' settings. It neither pulls nor loads anything.
 
-    The store is read each time, so that a model can be asked for as soon as it has been pulled.
+    It reads the store again whenever that has changed, so call it off the event loop. Several
+    threads may do so at once.
     """
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._store = ModelStore(config.models_path)
-        self._configured: dict[str, tuple[ModelSettings, Spec]] = {}
+        self._configured: list[tuple[ModelSettings, Spec]] = []
+        self._named_drafters: list[Spec] = []
         self._for_stored = merged(asdict(config), {"model": ANY_STORED_MODEL})
         for entry in (config.default_model, *config.models):
             if entry.model == ANY_STORED_MODEL and self._configured:
                 self._for_stored = entry
             else:
                 self._add(entry)
-        self.default, _ = next(iter(self._configured.values()))
+        self._scanning = threading.Lock()
+        self._scanned_version: tuple[FileStamp, ...] | None = None
+        self._listed: list[Listed] = []
+        # A name that has meant a model is never taken for a placeholder, even after its removal.
+        self._names_so_far: set[str] = set()
+        self.listed()
 
     def _add(self, entry: ModelSettings) -> None:
         try:
-            spec, *_ = [parse_spec(text) for text in (entry.model, *entry.named_drafts)]
+            spec, *drafters = [parse_spec(text) for text in (entry.model, *entry.named_drafts)]
         except UserError as error:
             raise ConfigurationError(str(error)) from None
-        name = entry.name or spec.name
-        if name in self._configured and entry.name:
-            raise ConfigurationError(f"Two models have the name {name!r}; change one.")
-        self._configured.setdefault(name, (self._complete(entry, name), spec))
+        if entry.name in (other.name or its_spec.name for other, its_spec in self._configured):
+            raise ConfigurationError(f"Two models have the name {entry.name!r}; change one.")
+        self._configured.append((entry, spec))
+        self._named_drafters += drafters
 
     def _complete(self, entry: ModelSettings, name: str) -> ModelSettings:
         return replace(entry, name=name, drafts=entry.drafts if self._config.own_drafters else ())
+
+    @property
+    def default(self) -> Listed:
+        """The default model as the store was last seen, which is safe to ask on the event loop."""
+        return self._listed[0]
 
     def say_what_is_not_inherited(self) -> None:
         """Logs the settings at the top of the file that stored models do not get."""
@@ -94,19 +136,37 @@ class Catalogue:
                 " and ".join(keys),
             )
 
-    def listed(self) -> list[Listed]:
-        """Lists the default model, the others that are configured, and the rest of the store."""
-        models = {
-            name: Listed(entry, spec.name, self._path_of(spec))
-            for name, (entry, spec) in self._configured.items()
-        }
+    def listed(self, afresh: bool = False) -> list[Listed]:
+        """Lists the default model, the others that are configured, and the rest of the store.
+
+        Only `afresh` does it notice changes that were made to the store by hand.
+        """
+        if afresh or self._store.version() != self._scanned_version:
+            with self._scanning:
+                version = self._store.version()
+                if afresh or version != self._scanned_version:
+                    self._listed = self._scan()
+                    self._scanned_version = version
+                    names = (model.all_names for model in self._listed)
+                    self._names_so_far = self._names_so_far.union(*names)
+        return self._listed
+
+    def _scan(self) -> list[Listed]:
+        stored = {model.parts[0]: model for model in self._store.stored()}
+        models: dict[str, Listed] = {}
+        for entry, open_spec in self._configured:
+            spec = self._store.settled(open_spec)
+            name, path = entry.name or spec.name, self._path_of(spec)
+            provenance = stored[path].provenance if path in stored else Provenance()
+            listed = Listed(self._complete(entry, name), spec.name, path, True, provenance)
+            models.setdefault(name, listed)
         configured = {model.path for model in models.values()}
-        for stored in self._store.stored():
-            path = stored.parts[0]
+        for path, model in stored.items():
             # An imported file answers to its own name even if a table gives it another.
-            if stored.is_imported or path not in configured:
-                entry = self._complete(replace(self._for_stored, model=str(path)), stored.name)
-                models.setdefault(stored.name, Listed(entry, stored.name, path))
+            if model.is_imported or path not in configured:
+                entry = self._complete(replace(self._for_stored, model=str(path)), model.name)
+                listed = Listed(entry, model.name, path, False, model.provenance)
+                models.setdefault(model.name, listed)
         return list(models.values())
 
     def _path_of(self, spec: Spec) -> Path | None:
@@ -114,23 +174,31 @@ class Catalogue:
             return self._store.find(spec)
         return None
 
-    def find(self, name: str | None) -> Listed | None:
+    def configured_paths(self) -> set[Path | None]:
+        """Returns the first files of the models and the drafters that the settings name."""
+        specs = [*(spec for _, spec in self._configured), *self._named_drafters]
+        return set(map(self._path_of, specs))
+
+    def find(self, name: str) -> Listed | None:
         """Finds a model by any of several spellings, since people and proxies change names."""
         models = self.listed()
         if exact := [model for model in models if model.name == name]:
             return exact[0]
-        for spelling in _spellings(name or ""):
-            for wanted in (spelling, f"{spelling}:{DEFAULT_QUANTISATION.lower()}"):
-                if alike := [model for model in models if model.name.lower() == wanted]:
-                    return alike[0]
-            if alike := [model for model in models if spelling in model.short_names()]:
+        for spelling in spellings(name):
+            if alike := [model for model in models if model.name.lower() == spelling]:
                 return alike[0]
+            if alike := [model for model in models if spelling in model.all_names]:
+                # Models that were stored with no note of their arrival are all equally old.
+                usual = f"{spelling}:{DEFAULT_QUANTISATION.lower()}"
+                return min(alike, key=lambda model: (model.arrival, model.whole_name != usual))
         return None
 
+    def may_answer_for(self, name: str, default: Listed | None) -> bool:
+        """Says whether a default model may answer to a name that `find` does not know."""
+        own = (default.name.lower(), default.whole_name) if default else ()
+        return may_fall_back(name, own, self._names_so_far)
 
-def _spellings(name: str) -> Iterator[str]:
-    """Yields the name, and then what is left without each prefix such as `openai/` or `hf.co/`."""
-    rest = name[:MAX_NAME_LENGTH].strip().lower().removesuffix(":latest")
-    while rest:
-        yield rest
-        rest = rest.partition("/")[2]
+    def nearest(self, name: str) -> list[str]:
+        """Lists the few models whose names are most like this one."""
+        models = sorted(self.listed(), key=lambda model: -likeness(name, model.all_names))
+        return [model.name for model in models[:NUM_NEAREST]]

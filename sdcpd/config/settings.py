@@ -85,6 +85,11 @@ class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
     def named_drafts(self) -> tuple[str, ...]:
         return () if self.drafts == "auto" else self.drafts
 
+    @property
+    def are_drafts_optional(self) -> bool:
+        """Whether sdcpd chose the drafters, in which case the model is served without them too."""
+        return self.drafts == "auto" or (self.model, self.drafts) == (DEFAULT_MODEL, DEFAULT_DRAFTS)
+
 
 # These fit only the model for which they were written, so no other model inherits them.
 NOT_INHERITED = ("model", "name", "drafts", "context", "chat_template")

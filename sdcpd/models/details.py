@@ -10,7 +10,7 @@ from typing import Any
 from gguf import LlamaFileType
 
 from sdcpd.errors import UserError
-from sdcpd.models.gguf_header import read_header
+from sdcpd.models.gguf_header import GgufHeader, read_header
 from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.stamps import FileStamp, stamps_of
 
@@ -21,12 +21,25 @@ _INFILL_TOKEN = re.compile(r"<.?fim.(prefix|begin).?>|.?<PRE>")
 
 
 @dataclass(frozen=True)
-class ModelDetails:
-    """The facts about a model that listings show."""
+class Summary:
+    """What one line of a listing says about a model."""
 
-    architecture: str
-    num_parameters: int
-    quantisation: str
+    architecture: str = ""
+    num_parameters: int = 0
+    quantisation: str = "unknown"
+
+    @property
+    def parameter_size(self) -> str:
+        """The number of parameters in short, such as 135M or 1.7B."""
+        millions = self.num_parameters / 1e6
+        return f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.3g}M"
+
+
+@dataclass(frozen=True)
+class ModelDetails:
+    """The facts about a model that its description shows."""
+
+    summary: Summary
     chat_template: str
     can_infill: bool
     # The file's settings, without its vocabulary and its template.
@@ -36,11 +49,16 @@ class ModelDetails:
     def can_reason(self) -> bool:
         return bool(_REASONING.search(self.chat_template))
 
-    @property
-    def parameter_size(self) -> str:
-        """The number of parameters in short, such as 135M or 1.7B."""
-        millions = self.num_parameters / 1e6
-        return f"{millions / 1000:.1f}B" if millions >= 1000 else f"{millions:.3g}M"
+
+def summarise(headers: list[GgufHeader]) -> Summary:
+    metadata = headers[0].metadata
+    types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
+    file_type = metadata.get("general.file_type")
+    return Summary(
+        architecture=str(metadata.get("general.architecture", "")),
+        num_parameters=sum(math.prod(t.shape) for header in headers for t in header.tensors),
+        quantisation=types.get(file_type if isinstance(file_type, int) else -1, "unknown"),
+    )
 
 
 def read_details(path: Path) -> ModelDetails:
@@ -57,11 +75,8 @@ def _read(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...]) -> ModelDetail
     """Reads the parts' headers. `stamps` keeps the cache from answering for a changed file."""
     headers = [read_header(part) for part in parts]
     metadata = headers[0].metadata
-    types = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
     return ModelDetails(
-        architecture=str(metadata.get("general.architecture", "")),
-        num_parameters=sum(math.prod(t.shape) for header in headers for t in header.tensors),
-        quantisation=types.get(metadata.get("general.file_type", -1), "unknown"),
+        summary=summarise(headers),
         chat_template=str(metadata.get(_TEMPLATE, "")),
         can_infill=_can_infill(metadata),
         metadata={key: value for key, value in metadata.items() if _is_setting(key, value)},

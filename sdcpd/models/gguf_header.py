@@ -1,10 +1,9 @@
 """Reads a GGUF file's header. The gguf package's reader takes seconds over a large vocabulary."""
 
-import contextlib
 import math
 import os
 import struct
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,12 +16,20 @@ from sdcpd.errors import UserError
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING = 8
 _ARRAY = 9
+_LENGTH = struct.Struct("<Q")
 # Before it come the magic number, the version and the count of tensors.
 _ENTRY_COUNT_AT = 16
 # The largest that real files hold is a whole tokenizer.json, of some tens of megabytes.
 MAX_VALUE_BYTES = 256 << 20
-_VOCABULARY_KEYS = ("tokenizer.ggml.tokens", "tokenizer.ggml.merges")
-_DAMAGE = (EOFError, struct.error, KeyError, TypeError, OverflowError, ZeroDivisionError)
+_DAMAGE = (
+    EOFError,
+    struct.error,
+    KeyError,
+    ValueError,
+    TypeError,
+    OverflowError,
+    ZeroDivisionError,
+)
 
 
 @dataclass(frozen=True)
@@ -53,8 +60,9 @@ class _Cursor:
     kills the process with SIGBUS.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, with_vocabulary: bool = True) -> None:
         self._file = file
+        self._with_vocabulary = with_vocabulary
         self.file_bytes = os.fstat(file.fileno()).st_size
         self._entry_start = 0
 
@@ -87,18 +95,20 @@ class _Cursor:
             return self.text() if kind == _STRING else self.number(_SCALARS[kind])
         kind = self.number("I")
         count = self.number("Q")
-        if kind == _STRING:
+        if kind != _STRING:
+            return list(self.numbers(_SCALARS[kind], count))
+        if self._with_vocabulary:
             return [self.text() for _ in range(count)]
-        return list(self.numbers(_SCALARS[kind], count))
+        for _ in range(count):
+            self._file.seek(_LENGTH.unpack(self._file.read(_LENGTH.size))[0], os.SEEK_CUR)
+        return []
 
-    def entries(self, until: Container[str] = ()) -> Iterator[tuple[str, Any]]:
-        """Yields the metadata's keys and values. It stops at a key in `until`, before its value."""
+    def entries(self) -> Iterator[tuple[str, Any]]:
+        """Yields the metadata's keys and values."""
         self._file.seek(_ENTRY_COUNT_AT)
         for _ in range(self.number("Q")):
             self._entry_start = self.position
-            if (key := self.text()) in until:
-                return
-            yield key, self.value()
+            yield self.text(), self.value()
 
     def last_entry(self) -> bytes:
         """Returns the entry that was just yielded, as the file holds it."""
@@ -107,36 +117,29 @@ class _Cursor:
         return self.read(length)
 
 
-def read_header(path: Path) -> GgufHeader:
-    """Reads a whole header. Raises UserError if it is unsound, or the file lacks tensor data."""
+def read_header(path: Path, with_vocabulary: bool = True) -> GgufHeader:
+    """Reads a whole header. Raises UserError if it is unsound, or the file lacks tensor data.
+
+    Without the vocabulary it is several times quicker, and every list of strings is empty.
+    """
     try:
         with path.open("rb") as file:
-            if file.read(4) != b"GGUF":
-                raise UserError(
-                    f"{path} is not a GGUF file. Give a .gguf file, a Hugging Face repository or "
-                    "a folder of safetensors."
-                )
-            return _parse(_Cursor(file), path)
+            if (magic := file.read(4)) != b"GGUF":
+                raise UserError(f"{path} is not a GGUF file. {_what_else(magic + file.read(100))}")
+            return _parse(_Cursor(file, with_vocabulary), path)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     except _DAMAGE:
-        raise UserError(f"{path} is truncated or damaged. Delete it and fetch it again.") from None
+        raise UserError(f"{path} is truncated or damaged. Fetch it again.") from None
 
 
-def read_trained_context(path: Path) -> int | None:
-    """Returns the context length, if it can be read. It precedes the vocabulary, so is quick."""
-    with contextlib.suppress(OSError, ValueError, *_DAMAGE), path.open("rb") as file:
-        for key, value in _Cursor(file).entries():
-            if key.partition(".")[2] == "context_length":
-                return int(value)
-    return None
-
-
-def read_leading_metadata(path: Path) -> dict[str, Any]:
-    """Reads the metadata before the vocabulary, which is quick. An unreadable file has none."""
-    with contextlib.suppress(OSError, ValueError, *_DAMAGE), path.open("rb") as file:
-        return dict(_Cursor(file).entries(until=_VOCABULARY_KEYS))
-    return {}
+def _what_else(start: bytes) -> str:
+    """Names what people get by mistake when they download a model, from the file's first bytes."""
+    if start.startswith(b"version https://git-lfs"):
+        return "It is a Git LFS pointer; `git lfs pull` fetches the file that it stands for."
+    if start.lstrip().startswith(b"<"):
+        return "It is a web page. Give the page's link to `sdcpd pull`, which fetches the file."
+    return "Give a .gguf file, a Hugging Face repository or a folder of safetensors."
 
 
 def without_weights(path: Path) -> bytes:
@@ -176,7 +179,7 @@ def _parse(cursor: _Cursor, path: Path) -> GgufHeader:
     if cursor.file_bytes < needed_bytes:
         raise UserError(
             f"{path} is truncated: it has {cursor.file_bytes:,} of {needed_bytes:,} bytes. "
-            "Delete it and fetch it again."
+            "Fetch it again."
         )
     return GgufHeader(metadata, tensors, data_start)
 

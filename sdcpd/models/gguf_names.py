@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from sdcpd.errors import UserError
 
+DEFAULT_QUANTISATION = "Q4_K_M"
 _SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _QUANTISATION = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?16|FP?32|MXFP4\w*))(?!\w)")
 # A draft head is published under such a prefix, or in such a folder. Later in a name, "MTP" means
@@ -37,27 +38,52 @@ def choose_gguf(repository: str, files: list[str], tag: str) -> list[str]:
     The list is empty if the repository is one to convert, or holds no GGUF model at all. Raises
     UserError if it has only other quantisations, or lacks a part.
     """
+    if candidates := _files_with(tag, files):
+        parts = parts_of(candidates[0])
+        if missing := set(parts) - set(files):
+            raise UserError(f"{repository} lacks {min(missing)}; choose another quantisation.")
+        return parts
+    if offered := _offered_tags(files):
+        raise UserError(
+            f"{repository} has no {tag} file. Name one of these after a colon: "
+            f"{', '.join(offered)}."
+        )
+    return []
+
+
+def default_tag(files: list[str]) -> str:
+    """Chooses a quantisation for a user who has named none: a usual one, or else the only one."""
+    for tag in (DEFAULT_QUANTISATION, "Q8_0"):
+        if _files_with(tag, files) or not _offered_tags(files):
+            return tag
+    only, *others = _offered_tags(files)
+    return DEFAULT_QUANTISATION if others else only
+
+
+def _files_with(tag: str, files: list[str]) -> list[str]:
+    """Lists the GGUF files that this tag may mean, the likeliest first."""
     ggufs = sorted((name for name in files if name.lower().endswith(".gguf")), key=len)
     models = [name for name in ggufs if not _is_side_file(name)]
     spelled = re.escape(tag).replace("F16", "FP?16")
-    candidates = [
+    return [
         *(name for name in ggufs if file_tag(name) == tag),
         *(name for name in models if re.search(rf"(^|[-._]){spelled}$", _stem(name))),
         # Google's names go on after the quantisation. An underscore would make it another one.
         *(name for name in models if re.search(rf"(^|[-._]){spelled}[-.]", _stem(name))),
     ]
-    if candidates:
-        parts = parts_of(candidates[0])
-        if missing := set(parts) - set(files):
-            raise UserError(f"{repository} lacks {min(missing)}; choose another quantisation.")
-        return parts
-    if models and not any(name.endswith(".safetensors") for name in files):
-        offered = {_quantisation_of(name) or file_tag(name) for name in models}
-        raise UserError(
-            f"{repository} has no {tag} file. Name one of these after a colon: "
-            f"{', '.join(sorted(offered))}."
-        )
-    return []
+
+
+def _offered_tags(files: list[str]) -> list[str]:
+    """Lists the tags of a repository's GGUF models, or none if it has safetensors to convert."""
+    if any(name.endswith(".safetensors") for name in files):
+        return []
+    models = [name for name in files if name.lower().endswith(".gguf") and not _is_side_file(name)]
+    return sorted({_quantisation_of(name) or file_tag(name) for name in models})
+
+
+def has_quantisation(name: str) -> bool:
+    """Returns whether a name holds a quantisation, as `Chat-Q8_0` does."""
+    return bool(_QUANTISATION.search(name.upper()))
 
 
 def _stem(path: str) -> str:

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError
 from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.stamps import FileStamp, stamps_of
@@ -31,17 +31,18 @@ HASH_BLOCK_BYTES = 8 << 20
 log = logging.getLogger(__name__)
 
 
-class FileChanged(UserError):
+class FileChanged(TransientError):
     """A model's files may no longer have the digest under which it is served."""
 
 
 def check_unchanged(file: ModelFile) -> None:
     """Raises FileChanged if the files' stamps have changed. It is cheap enough for every pass."""
-    if not _is_unchanged(file):
+    if not is_unchanged(file):
         raise FileChanged(f"The file of {file.name} was changed or removed while it was in use.")
 
 
-def _is_unchanged(file: ModelFile) -> bool:
+def is_unchanged(file: ModelFile) -> bool:
+    """Returns whether the files still have the stamps with which they were identified."""
     try:
         return stamps_of(_cached_paths(file.path)) == file.stamps
     except OSError:
@@ -66,7 +67,7 @@ class HeldFile:
         self._holding = contextlib.ExitStack()
         self._descriptors: list[int] = []
         self._links: Path | None = None
-        if _is_unchanged(file):
+        if is_unchanged(file):
             self._hold()
 
     async def current(self) -> ModelFile:
@@ -76,12 +77,14 @@ class HeldFile:
         FileChanged if neither the held files nor those at the original path are the right ones.
         """
         async with self._lock:
-            if _is_unchanged(self._current):
+            if is_unchanged(self._current):
                 return self._current
             original = Path(self._original.path)
             with contextlib.suppress(OSError):
                 if await self._adopt(self._link_to_held()):
-                    log.warning("%s was touched or replaced. Still serving the original.", original)
+                    log.warning(
+                        "%s was touched or replaced. Running answers keep the original.", original
+                    )
                     return self._current
             with contextlib.suppress(OSError):
                 if await self._adopt(original):
@@ -90,7 +93,7 @@ class HeldFile:
                     return self._current
             raise FileChanged(
                 f"The model file {original} was changed after it had been loaded. Put the original "
-                "back, or restart sdcpd to serve what is there now."
+                "back, or a whole model in its place."
             )
 
     async def _adopt(self, path: Path) -> bool:

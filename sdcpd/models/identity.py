@@ -15,9 +15,11 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from sdcpd.errors import UserError
-from sdcpd.models.gguf_header import TensorInfo, read_header, read_leading_metadata
+from sdcpd.models.details import Summary, summarise
+from sdcpd.models.gguf_header import TensorInfo
 from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.memory_needs import Layers
+from sdcpd.models.soundness import read_model_headers
 from sdcpd.models.stamps import FileStamp, stamps_of
 from sdcpd.protocol.codec import encode
 
@@ -41,7 +43,7 @@ ENCODER_ARCHITECTURES = (
 USUAL_CONTEXT_KEY = "sdcpd.usual_context_length"
 # How the names of a layer's routed experts begin, as a regular expression.
 EXPERT_TENSORS = r"ffn_\w+_(ch)?exps\."
-MAX_REMEMBERED_KINDS = 1024
+MAX_REMEMBERED_OUTLINES = 1024
 # Those whose head for multi-token prediction (MTP) has been tested against llama.cpp's drafts.
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
 
@@ -54,6 +56,15 @@ class MtpHeadFacts(Struct, frozen=True):
     layer: int
     num_bytes: int
     kv_bytes_per_token: int
+
+
+class Outline(Struct, frozen=True):
+    """The few facts about a model that a listing needs, which are quick to read."""
+
+    kind: ModelKind
+    trained_context: int
+    # The length at which an encoder's makers cut texts, which may be less than it has room for.
+    usual_context: int | None
 
 
 class ModelFile(Struct, frozen=True):
@@ -79,7 +90,6 @@ class ModelFile(Struct, frozen=True):
     # The recurrent state of one sequence, if the model has any.
     state_bytes: int = 0
     kind: ModelKind = "chat"
-    # The length at which an encoder's makers cut texts, which may be less than it has room for.
     usual_context: int | None = None
     # What one token holds in a layer at once, which sizes an encoder's memory for a pass.
     hidden_size: int = 0
@@ -93,6 +103,11 @@ class ModelFile(Struct, frozen=True):
     # The weights of each layer, and the part of them that its experts take.
     layer_bytes: tuple[int, ...] = ()
     expert_bytes: tuple[int, ...] = ()
+    summary: Summary = Summary()
+
+    @property
+    def outline(self) -> Outline:
+        return Outline(self.kind, self.trained_context, self.usual_context)
 
 
 def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
@@ -105,21 +120,15 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
         stamps = stamps_of(parts)
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    headers = [read_header(part) for part in parts]
+    headers = read_model_headers(parts)
     metadata = headers[0].metadata
-    architecture = metadata.get("general.architecture")
-    context = metadata.get(f"{architecture}.context_length")
-    if not isinstance(context, int) or "tokenizer.ggml.tokens" not in metadata:
-        raise UserError(
-            f"{path} is not a language model (it may be an adapter or a vision projector). "
-            "Give the model's own GGUF file."
-        )
     tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}
+    outline = _outline(metadata, tensors)
+    context = outline.trained_context
     short_rope_context = None
     if "rope_factors_long.weight" in tensors:
         short_rope_context = _number(metadata, "rope.scaling.original_context_length", context)
     layers = Layers(metadata, tensors)
-    usual_context = metadata.get(USUAL_CONTEXT_KEY)
     return ModelFile(
         name=name,
         path=str(parts[0]),
@@ -135,8 +144,8 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
         pass_bytes=_pass_bytes(metadata, tensors),
         table_bytes=_table_bytes(tensors),
         state_bytes=layers.state_bytes(),
-        kind=_kind(metadata, tensors),
-        usual_context=usual_context if isinstance(usual_context, int) else None,
+        kind=outline.kind,
+        usual_context=outline.usual_context,
         hidden_size=_number(metadata, "embedding_length", 0),
         feed_forward_size=_number(metadata, "feed_forward_length", 0),
         mtp_head=_mtp_head(metadata, tensors, layers),
@@ -144,27 +153,36 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
         window_bytes_per_token=layers.window_bytes_per_token(),
         layer_bytes=_bytes_by_layer(tensors, ""),
         expert_bytes=_bytes_by_layer(tensors, EXPERT_TENSORS),
+        summary=summarise(headers),
     )
 
 
-def read_kind(path: Path) -> ModelKind:
-    """Returns a model's kind, quickly enough for a listing. An unreadable file counts as "chat"."""
+def read_outline(path: Path) -> Outline | None:
+    """Returns a model's outline, or None if its files are unsound. It hashes nothing."""
+    parts = part_paths(path)
     try:
-        return _read_kind(path, stamps_of([path]))
-    except (OSError, UserError):
-        return "chat"
+        return _read_outline(parts, stamps_of(parts))
+    except OSError:
+        return None
 
 
-@lru_cache(MAX_REMEMBERED_KINDS)
-def _read_kind(path: Path, stamps: tuple[FileStamp, ...]) -> ModelKind:
-    """Reads no more than shows the kind. `stamps` only makes a changed file be read again."""
-    leading = read_leading_metadata(path)
-    architecture = leading.get("general.architecture")
-    if f"{architecture}.context_length" in leading and architecture not in ENCODER_ARCHITECTURES:
-        return _kind(leading, ())
-    # An encoder may show what it is only by its tensors, which are listed after the vocabulary.
-    headers = [read_header(part) for part in part_paths(path)]
-    return _kind(headers[0].metadata, {t.name for header in headers for t in header.tensors})
+@lru_cache(MAX_REMEMBERED_OUTLINES)
+def _read_outline(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...]) -> Outline | None:
+    """`stamps` only makes a changed file be read again."""
+    try:
+        headers = read_model_headers(parts, with_vocabulary=False)
+    except UserError:
+        return None
+    return _outline(headers[0].metadata, {t.name for header in headers for t in header.tensors})
+
+
+def _outline(metadata: dict[str, Any], tensor_names: Container[str]) -> Outline:
+    usual_context = metadata.get(USUAL_CONTEXT_KEY)
+    return Outline(
+        _kind(metadata, tensor_names),
+        _number(metadata, "context_length", 0),
+        usual_context if isinstance(usual_context, int) else None,
+    )
 
 
 def _kind(metadata: dict[str, Any], tensor_names: Container[str]) -> ModelKind:

@@ -2,15 +2,14 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
 from sdcpd.errors import UserError
-from sdcpd.models.gguf_names import file_tag
+from sdcpd.models.gguf_names import DEFAULT_QUANTISATION, file_tag
 
-DEFAULT_QUANTISATION = "Q4_K_M"
-_HUB = r"(?:https://)?(?:huggingface|hf)\.co/"
+_HUB = r"(?:https://)?(?P<host>(?:huggingface|hf)\.co/)"
 _ID = r"(?P<id>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
 # A tag is a quantisation, or else the `file_tag` of one file. It becomes the name of a folder.
 _REPOSITORY = re.compile(
@@ -40,6 +39,10 @@ class Repository:
 
     id: str
     quantisation: str
+    # False if the user left the quantisation open. `ModelStore.settled` then says which is meant.
+    has_tag: bool = field(default=True, compare=False)
+    # The hub's host and a slash, if the name began with them as Ollama's names do.
+    prefix: str = field(default="", compare=False)
 
     @property
     def name(self) -> str:
@@ -93,8 +96,10 @@ def parse_hub_spec(text: str) -> Repository | None:
     """
     if link := _FILE_LINK.fullmatch(text):
         return _linked_file(link)
-    if named := _REPOSITORY.fullmatch(text):
-        return Repository(named["id"], (named["tag"] or DEFAULT_QUANTISATION).upper())
+    if named := _REPOSITORY.fullmatch(text.removesuffix(":latest")):
+        quantisation = (named["tag"] or DEFAULT_QUANTISATION).upper()
+        prefix = "" if text.startswith("https://") else named["host"] or ""
+        return Repository(named["id"], quantisation, has_tag=bool(named["tag"]), prefix=prefix)
     return None
 
 

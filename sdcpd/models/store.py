@@ -4,31 +4,42 @@
 and renamed when whole, so a folder with that name is always complete. Converted folders have
 `.local/<hash>` for their owner and repository; imported files lie in `v1/.imported/<name>/`.
 
-Beside that folder, `.<QUANT>.partial` is the one being filled and `.<QUANT>.downloads` holds what
-was fetched so far. Only the holder of `.<QUANT>.lock` changes any of the three.
+Beside that folder, `.<QUANT>.partial` is the one being filled, `.<QUANT>.downloads` holds what was
+fetched so far, and `.<QUANT>.replaced` is an old version on its way out. Only the holder of
+`.<QUANT>.lock` changes any of them, and it then makes `changes` one byte longer.
 """
 
 import contextlib
 import difflib
+import errno
 import hashlib
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
+import msgspec
 from filelock import FileLock, Timeout
 
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.checkpoint_files import files_to_convert
-from sdcpd.models.gguf_header import read_header
+from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.identity import ModelFile, identify
-from sdcpd.models.spec import Folder, GgufFile, Repository, Spec
+from sdcpd.models.provenance import Provenance, read_provenance, write_provenance
+from sdcpd.models.soundness import read_model_headers
+from sdcpd.models.spec import Folder, GgufFile, Repository, Spec, parse_hub_spec
+from sdcpd.models.stamps import FileStamp, stamps_of
 
 LOCK_WAIT_S = 6 * 3600
 SPARE_BYTES = 100_000_000
+
+AnySpec = TypeVar("AnySpec", bound=Spec)
+# Gets a folder for downloads, which outlives an interrupted pull for the next to use, and an empty
+# folder in which to leave the model's files. Returns the hub's tags for what they were made from.
+Write = Callable[[Path, Path], dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,7 @@ class Stored:
 
     name: str
     parts: list[Path]
+    provenance: Provenance
 
     @property
     def place(self) -> Path:
@@ -45,6 +57,11 @@ class Stored:
     @property
     def is_imported(self) -> bool:
         return self.place.parent.name == ".imported"
+
+    @property
+    def is_from_hub(self) -> bool:
+        """Whether a pull can bring it back."""
+        return not self.is_imported and self.place.parent.parent.name != ".local"
 
     @property
     def num_bytes(self) -> int:
@@ -76,27 +93,63 @@ def _ggufs_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("*.[gG][gG][uU][fF]"))
 
 
+def _stored_in(folder: Path) -> Stored | None:
+    if not (parts := _ggufs_in(folder)):
+        return None
+    provenance = read_provenance(folder)
+    owner, repository, quantisation = folder.parts[-3:]
+    if repository == ".imported":
+        name = GgufFile(parts[0]).name
+    else:
+        name = parts[0].stem if owner == ".local" else f"{owner}/{repository}:{quantisation}"
+    return Stored(provenance.name or name, parts, provenance)
+
+
 class ModelStore:
     """The stored models, to fill, list and remove. Several processes may use one store at once."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
 
+    def version(self) -> tuple[FileStamp, ...]:
+        """Returns a value that changes whenever sdcpd changes the store, in one system call."""
+        try:
+            return stamps_of([self._root / "changes"])
+        except OSError:
+            return ()
+
+    def settled(self, spec: AnySpec) -> AnySpec:
+        """Fills in a quantisation that was left open with the first that was stored, if any was."""
+        if not isinstance(spec, Repository) or spec.has_tag:
+            return spec
+        folders = self._place(spec).parent.glob("[!.]*")
+        first = min(
+            filter(None, map(_stored_in, folders)),
+            key=lambda each: (each.provenance.arrival, each.place != self._place(spec), each.place),
+            default=None,
+        )
+        return replace(spec, quantisation=first.place.name, has_tag=True) if first else spec
+
     def find(self, spec: Spec) -> Path | None:
         """Returns the model's first file, or None if it must be pulled. Never uses the network."""
         if isinstance(spec, GgufFile):
             return spec.path
-        return min(_ggufs_in(self._place(spec)), default=None)
+        return min(_ggufs_in(self._place(self.settled(spec))), default=None)
+
+    def recover(self, spec: Repository) -> None:
+        """Puts a model back if a pull was killed between taking it away and adding the new one."""
+        for folder in self._place(spec).parent.glob(".*.replaced"):
+            place = folder.with_name(folder.stem[1:])
+            with self._changing(place, spec.name, "put back"):
+                _finish_replacing(place)
+
+    def stored_as(self, spec: Repository) -> Stored | None:
+        return _stored_in(self._place(self.settled(spec)))
 
     def stored(self) -> list[Stored]:
-        imported = map(_ggufs_in, sorted(self._root.glob("v1/.imported/[!.]*")))
-        models = [Stored(GgufFile(parts[0]).name, parts) for parts in imported if parts]
-        for folder in sorted(self._root.glob("v1/*/*/[!.]*")):
-            owner, repository, quantisation = folder.parts[-3:]
-            if parts := _ggufs_in(folder):
-                name = f"{owner}/{repository}:{quantisation}"
-                models.append(Stored(parts[0].stem if owner == ".local" else name, parts))
-        return models
+        patterns = ("v1/.imported/[!.]*", "v1/*/*/[!.]*")
+        folders = (folder for each in patterns for folder in sorted(self._root.glob(each)))
+        return list(filter(None, map(_stored_in, folders)))
 
     def unfinished(self) -> list[Unfinished]:
         places = {
@@ -115,25 +168,32 @@ class ModelStore:
     def identify_file(self, path: Path, name: str) -> ModelFile:
         return identify(path, name, self._root / "digests")
 
+    def named(self, name: str) -> Stored | None:
+        """Finds a model by its whole name only, since a short one might stand for another."""
+        spellings = (name.lower(), name.lower().removesuffix(":latest"))
+        listed = next((model for model in self.stored() if model.name.lower() in spellings), None)
+        spec = parse_hub_spec(name)
+        return listed or (self.stored_as(spec) if spec else None)
+
     def remove(self, name: str) -> int:
         """Deletes a model or an unfinished pull, and returns the bytes freed.
 
-        A daemon that has the model loaded keeps its copy.
+        A daemon that has the model loaded keeps its copy until the running answers have ended.
         """
-        removable: list[Unfinished | Stored] = [*self.unfinished(), *self.stored()]
-        names = {model.name.lower(): model for model in removable}
-        if (model := names.get(name.lower())) is None:
-            nearest = difflib.get_close_matches(name.lower(), names, n=1)
+        unfinished = {model.name.lower(): model for model in self.unfinished()}
+        if (model := self.named(name) or unfinished.get(name.lower())) is None:
+            names = {each.name.lower(): each.name for each in self.stored()}
+            nearest = difflib.get_close_matches(name.lower(), [*names, *unfinished], n=1)
             if nearest:
-                hint = f"Did you mean {names[nearest[0]].name}?"
+                hint = f"Did you mean {names.get(nearest[0], nearest[0])}?"
             else:
                 hint = "`sdcpd models` lists them."
             raise UserError(f"No stored model is named {name}. {hint}")
         num_bytes = model.num_bytes
         place = model.place
-        with _locked(place, name, "removed"), _filling(place) as unnamed:
+        with self._changing(place, name, "removed"), _filling(place) as unnamed:
             # Moving it before it is deleted means that no half of it ever looks whole.
-            for folder in (place, _beside(place, "downloads")):
+            for folder in (place, _beside(place, "downloads"), _beside(place, "replaced")):
                 if folder.exists():
                     folder.rename(unnamed / folder.name)
         return num_bytes
@@ -144,7 +204,7 @@ class ModelStore:
         place = self._root / "v1" / ".imported" / name
         if not min(parts).endswith(".gguf") or name[:1] in ("", "."):
             raise UserError(f"{min(parts)} must have a name such as model.gguf.")
-        with _locked(place, name, f"stored in {self._root}"), _filling(place) as output:
+        with self._changing(place, name, f"stored in {self._root}"), _filling(place) as output:
             if place.exists():
                 raise UserError(
                     f"{name} is stored already. `sdcpd models remove {name}` deletes it."
@@ -153,32 +213,71 @@ class ModelStore:
             for part, source in parts.items():
                 with (output / part).open("wb") as copy:
                     shutil.copyfileobj(source, copy)
-            self.identify_file(output / min(parts), name)
-            _finish(output, place)
+            _finish(output, place, Provenance(arrival=self._next_arrival()))
+        # Its digest is taken now, so that the first request need not wait for that.
+        self.identify_file(place / min(parts), name)
         return name
 
     def identify(self, spec: Spec) -> ModelFile:
         """Reads the facts about a model that is here. Raises UserError if it must be pulled."""
+        spec = self.settled(spec)
         path = self.find(spec)
         if path is None:
             raise UserError(f"{spec.name} is not pulled yet; run `sdcpd pull {spec.name}`.")
         return self.identify_file(path, spec.name)
 
-    def fill(self, spec: Repository | Folder, write: Callable[[Path, Path], None]) -> None:
-        """Stores a model, unless another process does so first. Raises UserError.
+    def fill(
+        self,
+        spec: Repository | Folder,
+        write: Write,
+        is_current: Callable[[Stored], bool] = lambda stored: True,
+    ) -> None:
+        """Stores a model, unless one is there that `is_current`. Raises UserError.
 
-        `write` gets a folder for downloads, which outlives an interrupted pull for the next to
-        use, and an empty folder in which to leave the model's files.
+        An old version stays in use until the new one is whole.
         """
         place = self._place(spec)
         downloads = _beside(place, "downloads")
-        with _locked(place, spec.name, f"stored in {self._root}"):
-            if self.find(spec):
+        with self._changing(place, spec.name, f"stored in {self._root}"):
+            old = _stored_in(place)
+            if old and is_current(old):
                 return
             with _filling(place) as output:
-                write(downloads, output)
-                _finish(output, place)
+                etags = write(downloads, output)
+                name = spec.prefix + spec.name if isinstance(spec, Repository) else ""
+                new = Provenance(name=name, arrival=self._next_arrival())
+                provenance = old.provenance if old else new
+                _finish(output, place, msgspec.structs.replace(provenance, etags=etags))
             shutil.rmtree(downloads, ignore_errors=True)
+
+    def note_spelling(self, spec: Repository, spelling: str) -> None:
+        """Has a stored model listed as a pull has just spelled it. Raises UserError."""
+        spec = self.settled(spec)
+        place = self._place(spec)
+
+        def noted(old: Provenance) -> Provenance:
+            named = msgspec.structs.replace(old, name=old.name or spec.prefix + spec.name)
+            return named.with_spelling(spelling)
+
+        if noted(before := read_provenance(place)) != before:
+            with self._changing(place, spec.name, "listed under this name"):
+                write_provenance(place, noted(read_provenance(place)))
+
+    def _next_arrival(self) -> int:
+        return 1 + max((model.provenance.arrival for model in self.stored()), default=0)
+
+    @contextlib.contextmanager
+    def _changing(self, place: Path, name: str, outcome: str) -> Iterator[None]:
+        """Holds a model's lock. An OSError becomes a UserError: `name` could not be `outcome`."""
+        try:
+            with _locked(place, name):
+                yield
+                # A full disk must not fail a removal, and a daemon notices a missing file anyway.
+                with contextlib.suppress(OSError), (self._root / "changes").open("ab") as changes:
+                    changes.write(b".")
+        except OSError as error:
+            kind = TransientError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UserError
+            raise kind(f"{name} could not be {outcome}: {error}") from None
 
     def _place(self, spec: Repository | Folder) -> Path:
         if isinstance(spec, Repository):
@@ -203,36 +302,48 @@ def _filling(place: Path) -> Iterator[Path]:
         shutil.rmtree(output, ignore_errors=True)
 
 
-def _finish(output: Path, place: Path) -> None:
+def _finish(output: Path, place: Path, provenance: Provenance) -> None:
+    """Checks the model in `output`, and puts it in the place of any that was there."""
+    try:
+        read_model_headers(part_paths(_ggufs_in(output)[0]))
+    except UserError as error:
+        # The folder is about to go, and the user knows the file by its own name.
+        raise UserError(str(error).replace(f"{output}/", "")) from None
     for path in output.iterdir():
-        read_header(path)
         with path.open("rb") as file:
             os.fsync(file.fileno())
-    output.rename(place)
-
-
-@contextlib.contextmanager
-def _locked(place: Path, name: str, outcome: str) -> Iterator[None]:
-    """Holds a model's lock. An OSError becomes a UserError: `name` could not be `outcome`."""
+    write_provenance(output, provenance)
     try:
-        place.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(_beside(place, "lock"), timeout=LOCK_WAIT_S)
-        try:
-            held = lock.acquire(timeout=0)
-        except Timeout:
-            print(f"Waiting for another pull of {name}", file=sys.stderr, flush=True)
-            held = lock.acquire()
-        with held:
-            yield
-    except OSError as error:
-        raise UserError(f"{name} could not be {outcome}: {error}") from None
+        if place.exists():
+            place.rename(_beside(place, "replaced"))
+        output.rename(place)
+    finally:
+        _finish_replacing(place)
+
+
+def _finish_replacing(place: Path) -> None:
+    """Deletes an old version, or puts it back if the new one never arrived."""
+    replaced = _beside(place, "replaced")
+    if replaced.exists() and not place.exists():
+        replaced.rename(place)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _locked(place: Path, name: str) -> contextlib.AbstractContextManager[object]:
+    place.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(_beside(place, "lock"), timeout=LOCK_WAIT_S)
+    try:
+        return lock.acquire(timeout=0)
+    except Timeout:
+        print(f"Waiting for another pull of {name}", file=sys.stderr, flush=True)
+        return lock.acquire()
 
 
 def check_space(folder: Path, needed_bytes: int) -> None:
     """Raises UserError unless the folder's disk has this much room, and some to spare."""
     free_bytes = shutil.disk_usage(folder).free
     if free_bytes < needed_bytes + SPARE_BYTES:
-        raise UserError(
+        raise TransientError(
             f"This pull needs {(needed_bytes + SPARE_BYTES) / 1e9:.1f} GB while it runs, but the "
             f"disk of {folder.parent} has {free_bytes / 1e9:.1f} GB free. Free some space, or set "
             "SDCPD_MODELS_DIR to a folder on another disk."

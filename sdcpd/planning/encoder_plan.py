@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from sdcpd.config.settings import Config, ModelSettings
 from sdcpd.errors import UserError
-from sdcpd.models.identity import ModelFile
+from sdcpd.models.identity import ModelFile, Outline
 from sdcpd.planning.hardware import default_threads
-from sdcpd.planning.layout import layers_on_gpu
+from sdcpd.planning.layout import layers_on_gpu, wanted_context
 from sdcpd.processes.child import Launch
 from sdcpd.processes.environment import worker_environment
 from sdcpd.sizes import show_size
@@ -15,8 +15,8 @@ from sdcpd.sizes import show_size
 MAX_DEFAULT_CONTEXT = 4096
 # Processor time for tokenising one slice. After that the worker ends by SIGPROF.
 TOKENISING_LIMIT_S = 10.0
-# Python, llama.cpp and a tokenizer, without the vocabulary.
-PROCESS_BYTES = 100 << 20
+# Python, llama.cpp and a tokenizer, without the vocabulary or the code that all workers share.
+PROCESS_BYTES = 70 << 20
 BYTES_PER_VOCABULARY_ENTRY = 1000
 
 
@@ -55,8 +55,7 @@ def plan_encoder(
     config: Config, entry: ModelSettings, file: ModelFile, memory_bytes: int
 ) -> EncoderPlan:
     """Chooses the context and the device. Raises UserError if the model cannot fit."""
-    # BERT has no position beyond those that it was trained for, and llama.cpp would abort there.
-    context = min(entry.context, file.trained_context) or default_context(file)
+    context = context_for(entry, file.outline)
     needed = needed_bytes(file, context)
     if needed > memory_bytes:
         raise UserError(
@@ -70,16 +69,19 @@ def plan_encoder(
     )
 
 
-def default_context(file: ModelFile) -> int:
-    return min(
-        file.usual_context or file.trained_context, file.trained_context, MAX_DEFAULT_CONTEXT
-    )
+def context_for(entry: ModelSettings, outline: Outline) -> int:
+    """Returns the context that a model of any kind gets, unless memory is short."""
+    if outline.kind == "chat":
+        return wanted_context(entry, outline.trained_context)
+    usual = min(outline.usual_context or outline.trained_context, MAX_DEFAULT_CONTEXT)
+    # BERT has no position beyond those that it was trained for, and llama.cpp would abort there.
+    return min(entry.context or usual, outline.trained_context)
 
 
 def needed_bytes(file: ModelFile, context: int) -> int:
     """Estimates, on the safe side, the worker's memory after an input of `context` tokens."""
-    # llama.cpp may repack the weights, and a reranker's worker copies its table of tokens.
-    weights = 2 * file.file_bytes
+    # A reranker's worker copies its table of tokens, which may be most of the file.
+    weights = file.file_bytes * (2 if file.kind == "reranker" else 1)
     activations = 4 * (8 * file.hidden_size + 3 * file.feed_forward_size)
     # The mask that says which tokens see which, of which a sliding window needs a second.
     masks = 2 * 6 * context

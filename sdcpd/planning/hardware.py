@@ -135,12 +135,3 @@ def available_bytes() -> int:
                 used = max(0, sum(_numbers(group, names.usage)) - cached)
                 amounts.append(max(0, limit - used))
     return min(amounts)
-
-
-def private_bytes(pid: int) -> int:
-    """Returns a process's memory less its mapped files, which is what its end would free."""
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return memory.rss - getattr(memory, "shared", 0)  # only Linux tells the two apart

@@ -24,6 +24,12 @@ TOKENS_PER_DEFAULT_SESSION = 512
 CONTEXT_STEP = 256
 # A default context leaves the rest of the memory to saved KV and to the machine's other work.
 DEFAULT_MEMORY_SHARE = 0.9
+# Models stay loaded together within this share, so a small one fits beside one that was fitted.
+SHARED_MEMORY_SHARE = 0.95
+# The room for an encoder has this share more, since free memory is never quite the same twice.
+DRIFT_SHARE = 0.01
+# Room for an encoder, which may never be asked for, leaves at least this share of the context.
+MIN_SHARE_OF_CONTEXT = 1 / 3
 # Measured: the processes that prepare a model's prompts, and a drafter that has no model.
 PREPARER_BYTES = 80 << 20
 PREPARER_BYTES_PER_VOCABULARY_ENTRY = 500
@@ -48,6 +54,8 @@ class Layout(Struct, frozen=True):
     # What its processes besides `serve` and the models' workers take.
     other_bytes: int = 0
     is_gpu_integrated: bool = False
+    # The memory that was left for encoders when its context was chosen.
+    encoder_bytes: int = 0
 
     @property
     def models(self) -> tuple[ModelPlacement, ...]:
@@ -75,6 +83,8 @@ def lay_out(
     memory_bytes: int,
     cached_bytes: int = 0,
     held_gpu_bytes: int = 0,
+    encoder_needs: Callable[[], Sequence[int]] = tuple,
+    earlier: Layout | None = None,
 ) -> Layout:
     """Chooses the devices, context and sessions for `files`: a target, and then its drafters.
 
@@ -82,6 +92,8 @@ def lay_out(
 
     `memory_bytes` is free, and the prefix cache's memory tier holds `cached_bytes` besides. A model
     that will make way holds `held_gpu_bytes`. With a GPU this waits for a child process.
+    `encoder_needs` lists amounts of memory worth leaving free, the best first. `earlier` is how
+    the model ran when it was last loaded.
     """
     if config.require_gpu:
         _demand_gpu("require_gpu")
@@ -90,18 +102,26 @@ def lay_out(
     wanted = configured or wanted_context(entry, target_file.trained_context)
     layout = _with_context(config, _place(config, entry, files, memory_bytes), wanted)
     if any(model.gpu_layers for model in layout.models):
-        least = configured or MIN_GPU_CONTEXT
+        least = configured or max(MIN_GPU_CONTEXT, earlier.context if earlier else 0)
         layout = _on_gpu(config, entry, layout, least, held_gpu_bytes)
     reserved_bytes = unfilled_cache_bytes(config, cached_bytes)
-    budget = DEFAULT_MEMORY_SHARE * (memory_bytes - reserved_bytes)
-    least = configured or MIN_DEFAULT_CONTEXT
-    layout = _shortened(config, layout, least, lambda each: each.needed_bytes <= budget)
+    if not configured:
+        fitted = _fitted(config, layout, memory_bytes - reserved_bytes, encoder_needs)
+        # A conversation that fitted before the model was unloaded must fit again. Only an encoder
+        # that is new since then, or a real lack of memory, makes the context shorter.
+        if earlier and fitted.context < earlier.context <= layout.context:
+            same = _with_context(config, layout, earlier.context)
+            has_new_encoder = fitted.encoder_bytes > earlier.encoder_bytes
+            if same.needed_bytes <= memory_bytes and not has_new_encoder:
+                fitted = replace(same, encoder_bytes=earlier.encoder_bytes)
+        layout = fitted
     context, needed_bytes, drafters = layout.context, layout.needed_bytes, layout.drafters
     if context < wanted:
         log.warning("Memory is short: the context is %d tokens, not %d.", context, wanted)
     if needed_bytes > memory_bytes and drafters and drafters[0].is_optional:
-        log.warning("Memory is short: %s is not started as a drafter.", drafters[0].file.name)
-        return lay_out(config, entry, [target_file], memory_bytes, cached_bytes, held_gpu_bytes)
+        log.warning("Memory is short: %s is not started as a drafter.", drafters[-1].file.name)
+        memory = (memory_bytes, cached_bytes, held_gpu_bytes)
+        return lay_out(config, entry, files[:-1], *memory, encoder_needs, earlier)
     if needed_bytes > memory_bytes:
         raise UserError(
             f"{target_file.name} needs {show_size(needed_bytes)} with a context of {context}, but "
@@ -128,7 +148,7 @@ def _place(
     kv_type = entry.kv_type
     target = ModelPlacement(target_file, layers_on_gpu(entry.gpu_layers, "gpu_layers"), kv_type)
     target = _with_snapshots(target, _most_sessions(config, target_file), memory_bytes)
-    are_optional = entry.drafts == "auto"
+    are_optional = entry.are_drafts_optional
     drafters = tuple(
         ModelPlacement(
             file, layers_on_gpu(entry.draft_gpu_layers, "draft_gpu_layers"), kv_type, are_optional
@@ -163,6 +183,25 @@ def _shortened(
     while layout.context > least and not fits(layout):
         shorter = (layout.context - 1) // CONTEXT_STEP * CONTEXT_STEP
         layout = _with_context(config, layout, max(least, shorter))
+    return layout
+
+
+def _fitted(
+    config: Config, layout: Layout, memory_bytes: int, encoder_needs: Callable[[], Sequence[int]]
+) -> Layout:
+    """Shortens a default context to fit the memory, and further if an encoder then fits too."""
+
+    def within(budget: float, least: int) -> Layout:
+        return _shortened(config, layout, least, lambda each: each.needed_bytes <= budget)
+
+    layout = within(DEFAULT_MEMORY_SHARE * memory_bytes, MIN_DEFAULT_CONTEXT)
+    if layout.needed_bytes <= memory_bytes / 2:
+        return layout  # Looking for encoders would only slow the start.
+    least = max(MIN_DEFAULT_CONTEXT, int(MIN_SHARE_OF_CONTEXT * layout.context))
+    for need in encoder_needs():
+        budget = (SHARED_MEMORY_SHARE - DRIFT_SHARE) * memory_bytes - need
+        if (shorter := within(budget, least // CONTEXT_STEP * CONTEXT_STEP)).needed_bytes <= budget:
+            return replace(shorter, encoder_bytes=need)
     return layout
 
 

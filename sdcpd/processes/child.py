@@ -2,7 +2,7 @@
 
 `serve` starts every child in the same way. Its standard input is a socket to its parent, on which
 the first message is its plan: all that it needs to know. If it gives up, it writes the reason to
-standard output and exits with GAVE_UP.
+standard output and exits with GAVE_UP, or with GAVE_UP_FOR_NOW if that reason may pass.
 """
 
 import asyncio
@@ -18,11 +18,16 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sdcpd.errors import TransientError, UserError
 from sdcpd.processes.framing import framed, receive_frame
 from sdcpd.processes.watching import Hang, watching
 from sdcpd.tasks import uninterrupted
 
 GAVE_UP = 78
+GAVE_UP_FOR_NOW = 75
+# These come from outside, as from a user or from a kernel that is out of memory, and never from
+# what the child was given to do.
+OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM)
 MAX_REASON_BYTES = 4096
 
 log = logging.getLogger(__name__)
@@ -68,6 +73,17 @@ class Child:
     def exit_code(self) -> int | None:
         """The status with which it ended, negative for a signal, or None while it runs."""
         return self._process.returncode
+
+    @property
+    def gave_up(self) -> bool:
+        """Whether it ended of its own accord, and said why."""
+        return self.exit_code in (GAVE_UP, GAVE_UP_FOR_NOW)
+
+    def failure(self, message: str) -> UserError:
+        """Makes the error for a child that ended too soon. It is transient if another might not."""
+        code = self.exit_code
+        may_pass = code is None or code == GAVE_UP_FOR_NOW or -code in OUTSIDE_SIGNALS
+        return TransientError(message) if may_pass else UserError(message)
 
     def send(self, message: object) -> None:
         self._writer.write(framed(pickle.dumps(message)))
@@ -124,7 +140,7 @@ class Child:
         code = await self._process.wait()
         if self.hang:
             return self.hang.value
-        if code == GAVE_UP:
+        if self.gave_up:
             return output.decode(errors="replace").strip()
         return f"it was killed by signal {-code}" if code < 0 else f"it exited with status {code}"
 

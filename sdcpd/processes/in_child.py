@@ -12,8 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from sdcpd.errors import UserError
-from sdcpd.processes.child import GAVE_UP
+from sdcpd.errors import TransientError, UserError
+from sdcpd.processes.child import GAVE_UP, GAVE_UP_FOR_NOW
 from sdcpd.processes.framing import framed, read_frame
 
 PR_SET_PDEATHSIG = 1
@@ -66,7 +66,7 @@ def give_up(reason: Exception) -> NoReturn:
     """Ends the process at once, from any thread, and tells the parent why."""
     with contextlib.suppress(OSError):
         os.write(1, f"{reason}\n".encode(errors="replace"))
-    os._exit(GAVE_UP)
+    os._exit(GAVE_UP_FOR_NOW if isinstance(reason, TransientError) else GAVE_UP)
 
 
 def die_with_parent() -> None:

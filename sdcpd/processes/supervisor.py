@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from sdcpd.clock import now
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.held_file import FileChanged
 from sdcpd.processes.child import GAVE_UP, Child, ChildEnded, Launch, started
 from sdcpd.tasks import first_of
@@ -17,6 +17,8 @@ LONGEST_BACK_OFF_S = 30
 STEADY_S = 10
 # A worker that has failed this many starts in a row is no longer waited for.
 MAX_FAILED_STARTS = 3
+# The very first start is tried so often, if what ended it may pass.
+FIRST_START_ATTEMPTS = 2
 # How often to look whether a model's file is back.
 FILE_CHECK_S = 1
 
@@ -69,8 +71,12 @@ class Supervisor(ABC):
         """Says whether a process that ended before it was ready makes waiting less hopeful."""
         return exit_code == GAVE_UP
 
+    def _give_up_starting(self, failure: UserError) -> None:
+        """Deals with a worker that never came up. If this returns, the starts go on."""
+        raise failure
+
     async def run(self, report: ReportProblem = lambda problem: None) -> None:
-        """Runs processes until `stop`. Raises UserError if the very first one fails to start."""
+        """Runs processes until `stop`. Raises UserError if none comes up in the first place."""
         self._report = report
         await first_of(self._keep_running(), self._has_stopped.wait())
 
@@ -94,11 +100,13 @@ class Supervisor(ABC):
         while True:
             launch = await self._wait_for_model()
             began = now()
-            reason, may_be_a_request = await self._run_once(launch)
+            reason, failure, may_be_a_request = await self._run_once(launch)
             if self._is_stopping:
                 return
-            if not self.has_started.is_set():
-                raise UserError(f"The {self.name} could not start: {reason}")
+            may_pass = isinstance(failure, TransientError)
+            has_attempts = may_pass and self.num_restarts + 1 < FIRST_START_ATTEMPTS
+            if not (self.has_started.is_set() or has_attempts):
+                self._give_up_starting(failure)
             if self._num_failed_starts >= MAX_FAILED_STARTS:
                 self._report(f"The {self.name} cannot be started again: {reason}")
             # One client's bad input must not make the others wait ever longer.
@@ -129,8 +137,12 @@ class Supervisor(ABC):
             self._report(None)
         return launch
 
-    async def _run_once(self, launch: Launch) -> tuple[str, bool]:
-        """Runs one process. Returns why it ended, and whether a request may be to blame."""
+    async def _run_once(self, launch: Launch) -> tuple[str, UserError, bool]:
+        """Runs one process.
+
+        Returns why it ended, that as a start's error, and whether a request may be to blame.
+        """
+        failed = f"The {self.name} could not start"
         try:
             async with started(launch) as child:
                 self._child = child
@@ -142,8 +154,9 @@ class Supervisor(ABC):
                     self._num_failed_starts += self._is_failed_start(child.exit_code)
         except OSError as error:
             self._num_failed_starts += self._is_failed_start(None)
-            return f"no process could be created ({error})", False
+            reason = f"no process could be created ({error})"
+            return reason, TransientError(f"{failed}: {reason}"), False
         finally:
             self._child = None
             self.is_ready = False
-        return reason, self._clear_up(child, reason)
+        return reason, child.failure(f"{failed}: {reason}"), self._clear_up(child, reason)

@@ -1,4 +1,4 @@
-"""Tells a process that has hung from one that is merely slow."""
+"""Looks at a process from outside: whether it has hung or is merely slow, and what it holds."""
 
 import asyncio
 import contextlib
@@ -54,3 +54,12 @@ def watching(
         yield
     finally:
         timer.cancel()
+
+
+def private_bytes(pid: int) -> int:
+    """Returns a process's memory less its mapped files, which is what its end would free."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return memory.rss - getattr(memory, "shared", 0)  # only Linux tells the two apart

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import hashlib
 import io
+import math
 import re
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -25,7 +27,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 from huggingface_hub.utils.tqdm import tqdm
 
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.progress import Report, progress
 
 TIMEOUT_S = 30
@@ -55,6 +57,13 @@ class HubRepository:
             listing = response.json()
             self._revision: str = listing["sha"]
             self.files: list[str] = [file["rfilename"] for file in listing.get("siblings", [])]
+            changed = listing.get("lastModified")
+            # When anything in it was last changed, in seconds since 1970.
+            self.changed_at = datetime.fromisoformat(changed).timestamp() if changed else math.inf
+
+    def etag_of(self, name: str) -> str:
+        """Returns a tag that changes with the file's content. For a large file it is a SHA-256."""
+        return self._metadata(name).etag or ""
 
     def size_of(self, name: str) -> int:
         return self._metadata(name).size or 0
@@ -67,17 +76,17 @@ class HubRepository:
         path = _local_path(name, folder)
         folder.mkdir(parents=True, exist_ok=True)
         # The hub tags a large file with its SHA-256, which tells whether the old part belongs.
-        checksum = self._metadata(name).etag or ""
+        checksum = self.etag_of(name)
         has_checksum = re.fullmatch(r"[0-9a-f]{64}", checksum)
         if has_checksum and 0 < _size_on_disk(path) <= self.size_of(name):
             self._fetch_the_rest(name, path)
-            if _sha256_of(path) == checksum:
+            if sha256_of(path) == checksum:
                 return path
         path.unlink(missing_ok=True)
         self._fetch_the_rest(name, path)
-        if has_checksum and _sha256_of(path) != checksum:
+        if has_checksum and sha256_of(path) != checksum:
             path.unlink()
-            raise UserError(f"{name} arrived damaged (its checksum is wrong). Pull it again.")
+            raise TransientError(f"{name} arrived damaged (its checksum is wrong). Pull it again.")
         return path
 
     def _fetch_the_rest(self, name: str, path: Path) -> None:
@@ -122,7 +131,7 @@ class HubRepository:
                 "it is private."
             ) from None
         except Exception as error:  # its HTTP and Xet libraries share no base class
-            raise UserError(
+            raise TransientError(
                 f"{self.id} could not be fetched from Hugging Face: {error}\n{_advice(error)}"
             ) from None
 
@@ -145,7 +154,7 @@ def _size_on_disk(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _sha256_of(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

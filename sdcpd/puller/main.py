@@ -13,12 +13,12 @@ from sdcpd.processes.in_child import Parent, run_child
 from sdcpd.puller.pull import pull
 
 
-def _work(plan: tuple[Spec, Path, bool, bool], parent: Parent) -> None:
-    spec, models_path, with_drafter, sends_progress = plan
+def _work(plan: tuple[Spec, Path, bool, str | None, bool], parent: Parent) -> None:
+    spec, models_path, with_drafter, spelling, sends_progress = plan
     parent.keep_listening()
     if sends_progress:
         LISTENER.set(parent.send)
-    pull(ModelStore(models_path), spec, with_drafter)
+    pull(ModelStore(models_path), spec, with_drafter, spelling)
     parent.send(None)
 
 

@@ -1,8 +1,8 @@
 """The daemon as the front end sees it."""
 
+import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from enum import Enum, auto
 from typing import TypeVar
@@ -14,29 +14,27 @@ from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.api_errors import ApiError
 from sdcpd.config.catalogue import Catalogue, Listed
-from sdcpd.config.settings import ModelSettings
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
+from sdcpd.models.held_file import FileChanged
 from sdcpd.models.identity import ModelKind
+from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.prompting.request import Json
 from sdcpd.serve.hosting.deployment import Deployment
+from sdcpd.serve.hosting.hosted_model import SERVING
+from sdcpd.serve.hosting.model_finder import ModelFinder, ModelVersion, wrong_kind
 from sdcpd.serve.hosting.model_loader import ModelLoader
 from sdcpd.serve.hosting.spare_preparer import SparePreparer
 from sdcpd.serve.reports.metrics import Latencies, Scrape
 from sdcpd.serve.reports.status import Health, StatusReport, report_status
 from sdcpd.serve.resources import DaemonResources
 
-# Each unknown name is logged once, and no more than this many of them.
-MAX_WARNINGS = 100
-MAX_LOGGED_NAME_LENGTH = 100
-_KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
-_SUGGESTED = {
-    "embedding": "sentence-transformers/all-MiniLM-L6-v2:F16",
-    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2:F16",
-}
+# For a model's pull, the answers that are in its way, and its load.
+WAIT_LIMIT_S = 3600
+DRAIN_POLL_S = 0.02
+_STOPPING = "The server is shutting down."
 
 T = TypeVar("T")
-
-log = logging.getLogger(__name__)
+Use = Callable[[ModelVersion], AbstractAsyncContextManager[T]]
 
 
 class Lifecycle(Enum):
@@ -48,35 +46,58 @@ class Lifecycle(Enum):
 
 
 class DaemonBackend:
-    """Implements the front end's Backend: finds the model for a request, and reports on the daemon.
+    """Implements the front end's Backend: gets the model for a request, and reports on the daemon.
 
-    Requests are taken only in the phase SERVING. The Daemon moves the phase.
+    Requests are taken only in the phase SERVING. The Daemon ends that phase.
     """
 
     def __init__(
         self,
         resources: DaemonResources,
         catalogue: Catalogue,
+        finder: ModelFinder,
         loader: ModelLoader,
         spare_preparer: SparePreparer,
         latencies: Latencies,
+        call_memory: CallMemory,
     ) -> None:
+        self.call_memory = call_memory
         self.phase = Lifecycle.STARTING
         self._resources = resources
         self._catalogue = catalogue
+        self._finder = finder
         self._loader = loader
         self._spare_preparer = spare_preparer
         self._latencies = latencies
-        self._last_asked = catalogue.default
-        self._unknown_names: set[str] = set()
+        self._last_asked = ""
+        # The time limits of the requests that do not have their models yet.
+        self._waits: set[asyncio.Timeout] = set()
+
+    async def start(self) -> None:
+        """Loads the default model, and begins to take requests. Raises UserError."""
+        model, _ = await self._finder.choose("", None)
+        async with self._loader.use(await self._version_of(model, "", None)):
+            if self.phase == Lifecycle.STARTING:
+                self.phase = Lifecycle.SERVING
+
+    async def drain(self) -> None:
+        """Waits until no request holds a model, or waits for one."""
+        while self._waits or any(model.holders for model in self._loader.models):
+            await asyncio.sleep(DRAIN_POLL_S)
+
+    def refuse_waiting(self) -> None:
+        """Gives a 503 to the requests that still wait for their models, as the daemon stops."""
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(0)
 
     def _chat_models(self) -> list[Deployment]:
         """Lists the chat models that are loaded or loading, the one last asked first."""
-        residents = sorted(
-            self._loader.residents.values(),
-            key=lambda each: (each.deployment.entry != self._last_asked, -each.last_used),
+        models = sorted(
+            self._loader.in_memory,
+            key=lambda each: (each.name != self._last_asked, -each.last_used),
         )
-        return [each.deployment for each in residents if isinstance(each.deployment, Deployment)]
+        return [each.deployment for each in models if isinstance(each.deployment, Deployment)]
 
     @property
     def served(self) -> list[ServedModel]:
@@ -86,91 +107,127 @@ class DaemonBackend:
     async def use(
         self, name: str | None, keep_s: float | None = None
     ) -> AsyncIterator[ServedModel]:
-        entry = self._admit(name, "chat")
-        async with _loading(entry, self._loader.use(entry, keep_s)) as deployment:
+        async with self._holding(name, "chat", lambda v: self._loader.use(v, keep_s)) as deployment:
             if not isinstance(deployment, Deployment):
-                raise _wrong_kind(entry.name, deployment.plan.file.kind, "chat")
+                raise wrong_kind(deployment.entry.name, deployment.plan.file.kind, "chat")
             if problem := self._log_problem() or deployment.problem:
                 raise ApiError(problem, status=503)
-            self._last_asked = entry
+            self._last_asked = deployment.entry.name
             yield deployment.served
 
     @contextlib.asynccontextmanager
     async def use_encoder(
         self, name: str | None, kind: ModelKind, keep_s: float | None = None
     ) -> AsyncIterator[EncoderClient]:
-        entry = self._admit(name, kind)
-        async with _loading(entry, self._loader.use(entry, keep_s)) as deployment:
+        async with self._holding(name, kind, lambda v: self._loader.use(v, keep_s)) as deployment:
             if isinstance(deployment, Deployment) or deployment.plan.file.kind != kind:
-                raise _wrong_kind(entry.name, deployment.plan.file.kind, kind)
+                raise wrong_kind(deployment.entry.name, deployment.plan.file.kind, kind)
             yield deployment.encoder
 
+    def use_text(self, name: str | None) -> AbstractAsyncContextManager[PreparerClient]:
+        """Gives the preparer of the model that would answer under this name, loaded or not."""
+        return self._holding(name, None, self._preparer_of)
+
     @contextlib.asynccontextmanager
-    async def use_text(self, name: str | None) -> AsyncIterator[PreparerClient]:
-        """Yields the preparer of the model that would answer under this name, loaded or not."""
-        entry = self._admit(name, None)
-        if self._loader.is_available(entry):
-            async with self._loader.use(entry) as deployment:
+    async def _preparer_of(self, version: ModelVersion) -> AsyncIterator[PreparerClient]:
+        if self._loader.is_available(version):
+            async with self._loader.use(version) as deployment:
                 if isinstance(deployment, Deployment):
                     yield deployment.served.preparer
                     return
-        async with _loading(entry, self._spare_preparer.use(entry)) as preparer:
+        async with self._spare_preparer.use(version) as preparer:
             yield preparer
 
     async def load(self, name: str, keep_s: float | None) -> None:
-        entry = self._admit(name, None)
-        async with _loading(entry, self._loader.use(entry, keep_s)):
+        async with self._holding(name, None, lambda version: self._loader.use(version, keep_s)):
             pass
 
-    def _admit(self, name: str | None, kind: ModelKind | None) -> ModelSettings:
-        """Finds a request's model, and refuses one of the wrong kind early if its file tells."""
-        if self.phase == Lifecycle.STARTING:
-            raise ApiError("The model is still loading.", status=503)
-        if self.phase == Lifecycle.STOPPING:
-            raise ApiError("The server is shutting down.", status=503)
-        model = self._catalogue.find(name)
-        if model is None:
-            model = self._default_for(kind or "chat")
-            self._warn_of_unknown(name, model.name)
-        if kind and (actual := model.kind) and actual != kind:
-            raise _wrong_kind(model.name, actual, kind)
-        return model.entry
+    @contextlib.asynccontextmanager
+    async def _holding(
+        self, name: str | None, kind: ModelKind | None, use: Use[T]
+    ) -> AsyncIterator[T]:
+        """Finds a request's model, and enters `use` with it. Raises ApiError."""
+        if self.phase != Lifecycle.SERVING:
+            is_starting = self.phase == Lifecycle.STARTING
+            raise ApiError("The model is still loading." if is_starting else _STOPPING, status=503)
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._waiting():
+                held = await self._enter(name or "", kind, use, stack)
+            yield held
 
-    def _default_for(self, kind: ModelKind) -> Listed:
-        models = self._catalogue.listed()
-        if kind == "chat" or models[0].kind == kind:
-            return models[0]
-        # Vectors of two models cannot be compared, so a pull must never change which one answers.
-        fitting = [model for model in models if model.kind == kind]
-        if len(fitting) == 1:
-            return fitting[0]
-        advice = f"Run `sdcpd pull {_SUGGESTED[kind]}` to get one."
-        if fitting:
-            advice = f"Choose from {', '.join(model.name for model in fitting)}."
-        message = f"`model` must name {_KINDS[kind]}. {advice}"
-        raise ApiError(message, "model", code="unsupported_parameter")
+    @contextlib.asynccontextmanager
+    async def _waiting(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(WAIT_LIMIT_S) as wait:
+                self._waits.add(wait)
+                try:
+                    yield
+                finally:
+                    self._waits.remove(wait)
+        except TimeoutError:
+            too_long = f"The model was not ready within {WAIT_LIMIT_S // 60} minutes."
+            is_stopping = self.phase == Lifecycle.STOPPING
+            raise ApiError(_STOPPING if is_stopping else too_long, status=503) from None
 
-    def _warn_of_unknown(self, name: str | None, instead: str) -> None:
-        name = (name or "")[:MAX_LOGGED_NAME_LENGTH]
-        if name and name not in self._unknown_names and len(self._unknown_names) < MAX_WARNINGS:
-            self._unknown_names.add(name)
-            log.warning("No model is named %a, so %s answers to that name.", name, instead)
+    async def _enter(
+        self, name: str, kind: ModelKind | None, use: Use[T], stack: contextlib.AsyncExitStack
+    ) -> T:
+        model, version = await self._finder.choose(name, kind)
+        try:
+            version = version or await self._version_of(model, name, kind)
+            try:
+                return await stack.enter_async_context(use(version))
+            except FileChanged:  # It was replaced while this request waited.
+                model, _ = await self._finder.choose(name, kind)
+                version = await self._version_of(model, name, kind)
+                return await stack.enter_async_context(use(version))
+        except UserError as error:
+            # Clients try again after a 503, which for a lasting fault would be in vain.
+            status = 503 if isinstance(error, TransientError) else 422
+            message = f"{model.name} could not be loaded: {error}"
+            raise ApiError(message, "model", status=status, code="model_not_loaded") from None
+
+    async def _version_of(self, model: Listed, name: str, kind: ModelKind | None) -> ModelVersion:
+        """Identifies a model, after pulling it if it is not here. Raises UserError."""
+        entry = model.entry
+        try:
+            if model.path is None:
+                await self._finder.obtain(entry.model, with_drafter=entry.drafts == "auto")
+                await self._finder.listed(afresh=True)
+                # The pull may have settled its quantisation, and with that its name.
+                model, _ = await self._finder.choose(name, kind)
+            if model.path is None:
+                raise TransientError("It was deleted as soon as it had been pulled.")
+            return await self._finder.version_of(model, model.path)
+        except UserError:
+            # Until a sound file takes its place, the one that was loaded is still the model.
+            for loaded in reversed(self._loader.models):
+                if loaded.version.entry == entry and loaded.state in SERVING:
+                    return loaded.version
+            raise
 
     def health(self) -> Health:
-        """Sums up the daemon's state. It is never "ok" while `use` would answer with a 503."""
-        if self.phase == Lifecycle.STOPPING:
-            return "stopping"
-        ready = [deployment for deployment in self._chat_models() if deployment.is_ready]
-        if self.phase == Lifecycle.STARTING or (self._loader.loading and not ready):
-            return "loading"
+        """Says whether the daemon can answer.
+
+        A model's trouble counts only if it is the default, and no other loaded chat model is sound.
+        """
+        if self.phase != Lifecycle.SERVING:
+            return "loading" if self.phase == Lifecycle.STARTING else "stopping"
         if self._problem():
             return "failing"
-        return "ok" if all(deployment.has_verifier for deployment in ready) else "recovering"
+        return "recovering" if self._troubled_default() else "ok"
+
+    def _troubled_default(self) -> Deployment | None:
+        ready = [deployment for deployment in self._chat_models() if deployment.is_ready]
+        if any(deployment.has_verifier for deployment in ready):
+            return None
+        default = self._catalogue.default.name
+        return next((deployment for deployment in ready if deployment.entry.name == default), None)
 
     def _problem(self) -> str | None:
         """Says why requests fail until someone puts it right, or None if they do not."""
-        problems = [self._log_problem(), *(each.problem for each in self._chat_models())]
-        return next(filter(None, problems), None)
+        default = self._troubled_default()
+        return self._log_problem() or (default.problem if default else None)
 
     def _log_problem(self) -> str | None:
         failure = self._resources.logs.failure
@@ -186,7 +243,12 @@ class DaemonBackend:
 
     def _report(self) -> StatusReport:
         return report_status(
-            self.health(), self._problem(), self._chat_models(), self._loader, self._resources
+            self.health(),
+            self._problem(),
+            self._chat_models(),
+            self._loader,
+            self._resources,
+            self._catalogue.default.name,
         )
 
     async def clear_cache(self) -> None:
@@ -197,21 +259,3 @@ class DaemonBackend:
 
     def _live_logs(self) -> set[str]:
         return {key for deployment in self._chat_models() for key in deployment.router.live_logs}
-
-
-def _wrong_kind(name: str, actual: ModelKind, wanted: ModelKind) -> ApiError:
-    message = f"{name} is {_KINDS[actual]}, and this route needs {_KINDS[wanted]}."
-    return ApiError(message, "model", code="unsupported_parameter")
-
-
-@contextlib.asynccontextmanager
-async def _loading(entry: ModelSettings, use: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
-    """Enters `use`, and turns a failure to load into the client's error."""
-    async with contextlib.AsyncExitStack() as stack:
-        try:
-            loaded = await stack.enter_async_context(use)
-        except UserError as error:
-            # Not a 5xx, which clients would retry, each time unloading a model that works.
-            message = f"{entry.name} could not be loaded: {error}"
-            raise ApiError(message, "model", status=422, code="model_not_loaded") from None
-        yield loaded

@@ -13,9 +13,11 @@ from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError
 from sdcpd.planning.hardware import available_bytes
 from sdcpd.planning.worker_plan import SAVE_LIMIT_S
+from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.serve.backend import DaemonBackend, Lifecycle
 from sdcpd.serve.hosting.deployer import Deployer
-from sdcpd.serve.hosting.memory_account import MemoryAccount
+from sdcpd.serve.hosting.memory_account import MemoryAccount, promised_bytes
+from sdcpd.serve.hosting.model_finder import ModelFinder
 from sdcpd.serve.hosting.model_library import ModelLibrary
 from sdcpd.serve.hosting.model_loader import ModelLoader
 from sdcpd.serve.hosting.spare_preparer import SparePreparer
@@ -62,39 +64,59 @@ class Daemon:
         async with contextlib.AsyncExitStack() as exit_stack:
             resources = DaemonResources(self._config, exit_stack)
             await resources.close_abandoned_logs()
-            latencies = Latencies()
-            deployer = Deployer(resources, latencies, self._announce)
-            loader = ModelLoader(
-                deployer,
-                MemoryAccount(
-                    self._config.max_loaded_models, available_bytes, resources.reserved_cache_bytes
-                ),
-                60 * self._config.idle_minutes or math.inf,
-                self._announce,
-                resources.core_share.set_busy_models,
-            )
-            spare_preparer = SparePreparer(deployer.open_preparer)
-            backend = DaemonBackend(resources, self._catalogue, loader, spare_preparer, latencies)
-            library = ModelLibrary(self._config, self._catalogue, loader)
+            backend, library, loader, spare_preparer = self._hosting(resources, exit_stack)
             url = await open_front_end(backend, library, resources, self._tls, exit_stack)
             await first_of(
                 loader.run(),
+                library.run(),
                 spare_preparer.run(),
-                self._start(backend, loader, url),
+                self._start(backend, url),
                 self._stop_when_signalled(backend, loader, signals),
                 self._notifier.run(),
                 resources.run(),
                 resources.prefix_cache.run(),
             )
 
+    def _hosting(
+        self, resources: DaemonResources, exit_stack: contextlib.AsyncExitStack
+    ) -> tuple[DaemonBackend, ModelLibrary, ModelLoader, SparePreparer]:
+        """Puts together the parts that find, load and unload models."""
+        config, catalogue = self._config, self._catalogue
+
+        def plannable_bytes() -> int:
+            """Counts as free what comes and goes, so that a model gets the same at each load."""
+            is_cache_counted = config.cache_memory != "auto"
+            cached = 0 if is_cache_counted else resources.prefix_cache.index.memory.used_bytes
+            return available_bytes() + cached + spare_preparer.private_bytes()
+
+        latencies = Latencies()
+        finder = ModelFinder(config, catalogue, self._announce)
+        exit_stack.push_async_callback(finder.close)
+        account = MemoryAccount(
+            config.max_loaded_models, plannable_bytes, resources.reserved_cache_bytes
+        )
+        call_memory = CallMemory(lambda: available_bytes() - promised_bytes(loader.in_memory))
+        deployer = Deployer(resources, catalogue, finder, latencies, call_memory)
+        spare_preparer: SparePreparer = SparePreparer(deployer.open_preparer)
+        loader: ModelLoader = ModelLoader(
+            deployer,
+            account,
+            60 * config.idle_minutes or math.inf,
+            self._announce,
+            resources.core_share.set_busy_models,
+        )
+        backend = DaemonBackend(
+            resources, catalogue, finder, loader, spare_preparer, latencies, call_memory
+        )
+        return backend, ModelLibrary(config, catalogue, finder, loader), loader, spare_preparer
+
     def _announce(self, news: str) -> None:
         log.info("%s", news)
         self._notifier.status(news)
 
-    async def _start(self, backend: DaemonBackend, loader: ModelLoader, url: str) -> None:
+    async def _start(self, backend: DaemonBackend, url: str) -> None:
         """Loads the default model, and from then on deletes old commit logs."""
-        async with loader.use(self._catalogue.default):
-            backend.phase = Lifecycle.SERVING
+        await backend.start()
         self._catalogue.say_what_is_not_inherited()
         gc.freeze()  # a full collection of everything imported would stall every stream
         log.info("Ready: the API is at %s/v1, and the page at %s/", url, url)
@@ -110,12 +132,13 @@ class Daemon:
         number = await signals.get()
         backend.phase = Lifecycle.STOPPING
         self._notifier.stopping()
-        await first_of(_wind_down(loader, number), signals.get())
+        await first_of(_wind_down(backend, loader, number), signals.get())
+        backend.refuse_waiting()
 
 
-async def _wind_down(loader: ModelLoader, signal_number: int) -> None:
-    if signal_number == signal.SIGTERM:
-        await first_of(loader.drain(), asyncio.sleep(DRAIN_S))
-        await loader.save_and_stop(SAVE_LIMIT_S)
-    else:
-        await loader.save_and_stop(INTERRUPTED_SAVE_LIMIT_S)
+async def _wind_down(backend: DaemonBackend, loader: ModelLoader, signal_number: int) -> None:
+    is_gentle = signal_number == signal.SIGTERM
+    if is_gentle:
+        await first_of(backend.drain(), asyncio.sleep(DRAIN_S))
+    backend.refuse_waiting()
+    await loader.save_and_stop(SAVE_LIMIT_S if is_gentle else INTERRUPTED_SAVE_LIMIT_S)

@@ -268,3 +268,9 @@ async def test_a_mutated_body_is_answered_or_refused(client, route):
         with contextlib.suppress(ApiError):
             pickle.loads(pickle.dumps(CALLS[route](bytes(data))))
     assert statuses == {200, 400}
+
+
+async def test_tokenize_and_the_list_of_models_agree_on_the_context(daemon, client):
+    reply = await client.post("tokenize", model="all-MiniLM-L6-v2", content="a")
+    listed = json.load(daemon.send("/v1/models/all-MiniLM-L6-v2"))
+    assert reply["max_model_len"] == listed["max_model_len"] == 256

@@ -12,6 +12,7 @@ import pytest
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.body_reader import SMALL_BODY_BYTES
 from sdcpd.models.identity import identify
+from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.prompting.defaults import ModelDefaults
 from tests.support.daemon import Daemon, is_gone, user_says, wait_for
 from tests.support.tiny_checkpoint import TEMPLATE
@@ -184,7 +185,9 @@ async def test_a_wrong_file_as_the_template_gets_a_warning_at_the_start(
     async def model_file():
         return identify(capitals_model, "capitals", tmp_path)
 
-    preparer = PreparerClient(model_file, CONTEXT, ModelDefaults(chat_template=template))
+    preparer = PreparerClient(
+        model_file, CONTEXT, ModelDefaults(chat_template=template), CallMemory()
+    )
     async with preparer.running():
         assert fault in caplog.text
 

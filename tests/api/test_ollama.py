@@ -20,6 +20,7 @@ from tests.support.templates import FAMILIES
 from tests.support.tiny_gguf import write_gguf
 
 CAPITALS = "hf.co/own/capitals:latest"
+LISTED = "hf.co/own/capitals:Q4_K_M"
 GREEDY = {"temperature": 0, "num_predict": 12}
 
 
@@ -58,13 +59,13 @@ def refusal(call, *arguments, **options):
 
 def test_models_are_listed_and_described(daemon, client):
     first, second = client.list().models
-    assert (first.model, second.model) == ("hermes", "own/capitals:Q4_K_M")
+    assert (first.model, second.model) == ("hermes:latest", CAPITALS)
     assert first.size == daemon.hermes.stat().st_size and first.details.family == "llama"
     shown = client.show("HERMES:latest")
     assert shown.capabilities == ["completion", "tools", "thinking"]
     assert shown.modelinfo["llama.context_length"] == 2048 and "<think>" in shown.template
     assert json.load(daemon.send("/api/version"))["version"].count(".") == 2
-    assert [model.id for model in daemon.client.models.list()] == [first.model, second.model]
+    assert [model.id for model in daemon.client.models.list()] == ["hermes", LISTED]
 
 
 def test_chat_and_generate_give_the_text_that_the_other_routes_do(daemon, client):
@@ -154,7 +155,8 @@ def test_keep_alive_is_read_as_go_reads_it():
 
 def test_errors_have_ollamas_shape(daemon, client):
     for call in (client.chat, client.generate, client.show, client.embed, client.delete):
-        assert refusal(call, "llama3") == (404, "model 'llama3' not found")
+        status, message = refusal(call, "llama3")
+        assert status == 404 and message.startswith("model 'llama3' not found")
     status, message = refusal(client.generate, "hermes", "a" * 5000)
     assert status == 400 and "context" in message
     assert "typical_p" in refusal(client.generate, "hermes", "a", options={"typical_p": 0.5})[1]
@@ -167,11 +169,11 @@ def test_errors_have_ollamas_shape(daemon, client):
 def test_keep_alive_loads_and_unloads(daemon, client):
     assert client.generate(CAPITALS).done_reason == "load"
     assert client.chat("hermes").done_reason == "load"
-    assert loaded(client) == {"hermes", "own/capitals:Q4_K_M"}
+    assert loaded(client) == {"hermes:latest", CAPITALS}
     sdcpd("models", "unload", "capitals", "--state-dir", daemon.state)
-    assert loaded(client) == {"hermes"}
+    assert loaded(client) == {"hermes:latest"}
     assert client.generate(CAPITALS, "Hi", options=GREEDY, keep_alive="100ms").response
-    wait_for(lambda: loaded(client) == {"hermes"})
+    wait_for(lambda: loaded(client) == {"hermes:latest"})
 
 
 def test_two_models_answer_at_once_and_one_outlives_the_others_verifier(daemon, client):
@@ -180,23 +182,23 @@ def test_two_models_answer_at_once_and_one_outlives_the_others_verifier(daemon, 
         return client.generate(model, "Hi", raw=True, options=options).response
 
     alone = [write("hermes"), write(CAPITALS)]
-    assert daemon.status()["model"] == "own/capitals:Q4_K_M"
+    assert daemon.status()["model"] == LISTED
     verifiers = {each["serves"]: each["pid"] for each in daemon.instances("verifier")}
-    os.kill(verifiers["own/capitals:Q4_K_M"], signal.SIGKILL)
+    os.kill(verifiers[LISTED], signal.SIGKILL)
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(write, ["hermes", CAPITALS])) == alone
     assert psutil.pid_exists(verifiers["hermes"])
-    assert "hermes:\nverifier" in sdcpd("status", "--state-dir", daemon.state).stdout
+    assert "hermes (default): ready" in sdcpd("status", "--state-dir", daemon.state).stdout
 
 
 def test_a_pulled_model_is_served_at_once_and_a_deleted_one_is_gone(daemon, client):
     run = ("run", "own/spare", "Hi", "--state-dir", daemon.state, "--max-tokens", 3, "--no-think")
     assert "3 tokens" in sdcpd(*run, input="").stderr
-    assert "own/spare:Q4_K_M" in loaded(client)
+    assert "own/spare:latest" in loaded(client)
     assert [part.status for part in client.pull("own/spare", stream=True)][-1] == "success"
     assert refusal(client.delete, "spare")[0] == 404
     assert client.delete("hf.co/own/spare").status == "success"
-    assert "own/spare:Q4_K_M" not in loaded(client) and refusal(client.show, "own/spare")[0] == 404
+    assert "own/spare:latest" not in loaded(client) and refusal(client.show, "own/spare")[0] == 404
 
 
 def test_pull_and_delete_take_no_path_and_no_other_host(daemon, client):

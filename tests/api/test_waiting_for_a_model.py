@@ -13,6 +13,7 @@ from sdcpd.api import streams
 from sdcpd.api.access import Access
 from sdcpd.api.app import FrontEnd
 from sdcpd.api_errors import ApiError
+from sdcpd.processes.forking.call_memory import CallMemory
 from tests.support.daemon import user_says
 
 
@@ -21,8 +22,9 @@ class SlowBackend:
 
     def __init__(self):
         self.has_begun = asyncio.Event()
+        self.call_memory = CallMemory()
 
-    def resolve(self, name):
+    async def resolve(self, name):
         return name
 
     @contextlib.asynccontextmanager

@@ -48,7 +48,7 @@ def defaults(tmp_path):
         (tmp_path / "sdcpd.toml").write_text(settings)
         config = load_config(tmp_path / "sdcpd.toml", flags or {}, environment)
         catalogue = Catalogue(config)
-        entry = catalogue.find(name).entry if name else catalogue.default
+        entry = catalogue.find(name).entry if name else catalogue.default.entry
         return defaults_of(entry, tmp_path / "model.gguf")
 
     return defaults

@@ -7,7 +7,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, wait_for
 from tests.support.tiny_gguf import write_gguf
 
 PROMPT = "Once upon a time"
@@ -58,14 +58,10 @@ def daemon(tmp_path_factory):
         yield running
 
 
-@pytest.mark.parametrize("how", ["overwritten", "truncated"])
-def test_a_file_that_is_changed_in_place_fails_clearly_until_it_is_back(daemon, how):
+def test_a_file_that_is_truncated_fails_clearly_until_it_is_back(daemon):
     def change():
         with daemon.part.open("r+b") as file:
-            if how == "overwritten":
-                file.write(daemon.other)
-            else:
-                file.truncate(4096)
+            file.truncate(4096)
 
     pieces = []
     with pytest.raises(openai.APIError, match=CHANGED):
@@ -84,7 +80,18 @@ def test_a_file_that_is_changed_in_place_fails_clearly_until_it_is_back(daemon, 
     assert rest.choices[0].text == daemon.expected[-50:]
 
 
-def test_a_file_that_is_renamed_over_and_then_deleted_goes_on_giving_the_same_text(daemon):
+def test_a_file_that_is_overwritten_ends_its_answers_and_gives_the_next_request_its_own(daemon):
+    pieces = []
+    with pytest.raises(openai.APIError):
+        stream_across(daemon, lambda: daemon.part.write_bytes(daemon.other), pieces)
+    assert daemon.expected.startswith("".join(pieces))
+    assert not daemon.expected.startswith(complete(daemon, max_tokens=50).choices[0].text)
+    daemon.part.write_bytes(daemon.original)
+    assert daemon.expected.startswith(complete(daemon, max_tokens=50).choices[0].text)
+    wait_for(lambda: len(daemon.status()["models"]) == 1)
+
+
+def test_a_file_that_is_renamed_over_ends_its_answers_unchanged_and_may_then_be_deleted(daemon):
     def change():
         daemon.part.with_name("new").write_bytes(daemon.other)
         daemon.part.with_name("new").rename(daemon.part)
@@ -94,9 +101,12 @@ def test_a_file_that_is_renamed_over_and_then_deleted_goes_on_giving_the_same_te
     stream_across(daemon, change, pieces)
     assert "".join(pieces) == daemon.expected
     assert daemon.status()["sessions"]["failovers"] > failovers  # so the weights were loaded again
+    other = complete(daemon, max_tokens=50).choices[0].text
+    assert not daemon.expected.startswith(other)
 
     for part in daemon.part.parent.iterdir():
         part.unlink()
+    assert complete(daemon, max_tokens=50).choices[0].text == other
     # A grammar makes each worker read the vocabulary, which none has needed so far.
     shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["A", "B"]}}}
     assert json.loads(daemon.say("Hi", max_tokens=20, response_format=shape)) in ("A", "B")

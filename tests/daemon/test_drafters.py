@@ -1,5 +1,7 @@
 """Which drafters a daemon starts, and one of another vocabulary on another host."""
 
+import re
+
 import pytest
 from msgspec.structs import replace
 
@@ -67,6 +69,13 @@ def test_a_drafter_that_nobody_named_gives_way_when_memory_is_short():
         lay_out(Config(), ModelSettings(model="big", drafts=("small",)), files, memory_bytes)
 
 
+def test_the_default_models_drafters_give_way_one_by_one():
+    big = ModelFile("big", "", b"", b"", 2048, 32, 4 * GIB, 0)
+    files = [big, replace(big, name="first", file_bytes=0), replace(big, file_bytes=GIB)]
+    (drafter,) = lay_out(Config(), Config().default_model, files, 4 * GIB + GIB // 2).drafters
+    assert drafter.file.name == "first" and drafter.is_optional
+
+
 def test_the_vocabulary_of_a_split_model_stands_alone(tmp_path):
     write_gguf(tmp_path / "model.gguf", tensors_per_part=30)
     first = min(tmp_path.glob("model-*.gguf"))
@@ -95,17 +104,22 @@ def test_the_general_drafter_is_found_in_the_store(tmp_path):
         assert text_and_origins(daemon) == ("x" * 60, {"draft", "verifier"})
 
 
-def test_a_stored_drafter_that_does_not_load_gives_way_to_lookup(tmp_path):
+@pytest.mark.parametrize(
+    ("sound", "damaged"),
+    [(b"blk.0.attn_q.", b"blk.0.attn_x."), (b"block_count\4\0\0\0\1", b"block_count\4\0\0\0\0")],
+    ids=["refused", "aborts"],
+)
+def test_a_stored_drafter_that_does_not_load_gives_way_to_lookup(tmp_path, sound, damaged):
     store_with(tmp_path, **{GENERAL: {"runs": ".", "num_layers": 1, "alphabet": "x"}})
-    # Its header stays well formed, so only llama.cpp notices the missing tensor.
+    # Its header stays well formed, so only llama.cpp notices.
     stored = next(tmp_path.glob(f"store/**/{GENERAL}.gguf"))
-    stored.write_bytes(stored.read_bytes().replace(b"blk.0.attn_q.", b"blk.0.attn_x."))
+    stored.write_bytes(stored.read_bytes().replace(sound, damaged))
     target = write_gguf(tmp_path / "target.gguf", num_layers=DEEP, alphabet="x")
     with Daemon(tmp_path, target, models_dir=tmp_path / "store") as daemon:
         daemon.wait_until_whole()
         assert [own["kind"] for own in daemon.instances("drafter")] == ["lookup"]
         assert daemon.say("Hello", max_tokens=30) == "x" * 30
-    assert "Drafts come from lookup alone" in daemon.log.read_text()
+    assert re.search(f"Drafts come from lookup alone.*{GENERAL}", daemon.log.read_text())
 
 
 def test_a_drafter_of_another_vocabulary_joins_without_the_targets_file(tmp_path):

@@ -63,7 +63,12 @@ def test_a_swap_waits_for_running_answers_and_a_failed_one_keeps_the_old_model(d
     assert all(map(is_gone, workers))
     assert daemon.instances("verifier")[0]["identical_output"] is False  # its KV is quantised
     assert "broken could not be loaded" in ask(daemon, "broken")["error"]["message"]
-    assert (daemon.health(), daemon.status()["model"]) == (200, "mistral")
+    assert daemon.health() == 200
+    wait_for(
+        lambda: (
+            [(m["name"], m["state"]) for m in daemon.status()["models"]] == [("mistral", "ready")]
+        )
+    )
 
 
 @pytest.mark.parametrize("model", ["mistral", "llama3", "hermes"])
@@ -113,7 +118,9 @@ def test_an_imported_file_is_served_at_once_and_can_be_removed(daemon, tmp_path)
     assert "Did you mean My own?" in models("remove", "My awn", status=1).stderr
     assert "Did you mean" not in models("remove", "../..", status=1).stderr
     models("remove", "my own")
-    assert "No models" in models().stdout and ask(daemon, "My own")["model"] == "hermes"
+    assert "No models" in models().stdout
+    assert ask(daemon, "My own")["error"]["code"] == "model_not_found"
+    wait_for(lambda: not daemon.status()["models"])
 
 
 def test_an_idle_daemon_unloads_its_model_until_the_next_request(tmp_path, tiny_model):

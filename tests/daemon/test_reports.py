@@ -73,7 +73,7 @@ def test_work_on_one_model_is_counted_after_another_has_been_asked(daemon):
     assert "\nsdcpd_active_sessions 1.0\n" in metrics
     shown = _describe(status)
     assert "ok; 1 active, 0 queued" in shown.splitlines()[0]
-    assert re.search(r"^first.*: ready; 1 active", shown, re.MULTILINE)
+    assert re.search(r"^first \(default\): ready; 1 active", shown, re.MULTILINE)
 
 
 def test_each_model_shows_its_memory_and_how_long_it_stays(daemon):
@@ -84,7 +84,9 @@ def test_each_model_shows_its_memory_and_how_long_it_stays(daemon):
     assert 0 < models["second"]["seconds_left"] <= 600
     shown = sdcpd("status", state_dir=daemon.state, api_keys=KEY).stdout
     facts = r"ready; 0 active, 0 queued; context \d+; \d+ MiB"
-    assert re.search(rf"^first.*: {facts}; stays loaded\n  verifier ready", shown, re.MULTILINE)
+    assert re.search(
+        rf"^first \(default\): {facts}; stays loaded\n  verifier ready", shown, re.MULTILINE
+    )
     assert re.search(rf"^second: {facts}; unloads in \d+ min$", shown, re.MULTILINE)
     assert re.search(rf"^embedder: {facts}; .*\n  encoder  ready", shown, re.MULTILINE)
 
@@ -114,5 +116,6 @@ def test_a_problem_is_shown_under_the_model_that_has_it(daemon):
     status = daemon.status()
     models = models_in(status)
     assert "second.gguf" in models["second"]["problem"]
+    assert (daemon.health(), status["problem"]) == (200, None)
     assert (models["first"]["state"], models["first"]["problem"]) == ("ready", None)
     assert re.search(r"^second: failing; .*\n  .*second\.gguf", _describe(status), re.MULTILINE)

@@ -16,7 +16,8 @@ from sdcpd.engine.llama import LlamaModel
 from sdcpd.errors import ConfigurationError
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning import hardware
-from sdcpd.planning.layout import lay_out
+from sdcpd.planning.layout import SHARED_MEMORY_SHARE, lay_out
+from sdcpd.processes.watching import private_bytes
 from tests.support.tiny_gguf import write_gguf
 
 MIB = 1 << 20
@@ -69,7 +70,7 @@ def test_what_a_cgroup_uses_is_not_free_unless_it_is_cached_files(monkeypatch, t
 
 def test_a_swap_gains_a_workers_own_memory_and_not_its_mapped_files(tmp_path):
     (tmp_path / "weights").write_bytes(bytes(32 * MIB))
-    before = hardware.private_bytes(os.getpid())
+    before = private_bytes(os.getpid())
     with (
         (tmp_path / "weights").open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as weights,
@@ -78,7 +79,7 @@ def test_a_swap_gains_a_workers_own_memory_and_not_its_mapped_files(tmp_path):
         assert weights.find(b"x") == -1  # reads every page
         for page in range(0, len(kv), mmap.PAGESIZE):
             kv[page] = 1
-        assert 12 * MIB < hardware.private_bytes(os.getpid()) - before < 24 * MIB
+        assert 12 * MIB < private_bytes(os.getpid()) - before < 24 * MIB
 
 
 def test_the_empty_part_of_a_configured_cache_is_set_aside(caplog):
@@ -179,3 +180,20 @@ def test_a_table_of_per_layer_embeddings_is_read_only_where_tokens_need_it(tmp_p
     model.close()
     # The flag stands for random reads. Without it, llama.cpp has read all of the file at once.
     assert any(str(path) in each and re.search(r"VmFlags:.* rr", each) for each in mappings)
+
+
+def test_a_context_leaves_room_for_an_encoder_and_shrinks_later_only_for_a_new_one():
+    def laid_out(free_mib, needs_mib=(), earlier=None):
+        file = replace(MODEL, trained_context=32_768)
+        needs = [need * MIB for need in needs_mib]
+        entry = ModelSettings(model="m")
+        return lay_out(Config(), entry, [file], free_mib * MIB, 0, 0, lambda: needs, earlier)
+
+    alone = laid_out(7000)
+    assert laid_out(6800).context < laid_out(6800, earlier=alone).context == alone.context
+    assert laid_out(6000, earlier=alone).needed_bytes < 6000 * MIB
+    # The first would leave next to no context, so room is made for the second.
+    beside = laid_out(7000, (2500, 800), alone)
+    assert 8192 < beside.context < alone.context
+    assert beside.needed_bytes + 800 * MIB < SHARED_MEMORY_SHARE * 7000 * MIB
+    assert laid_out(6800, (2500, 800), beside).context == beside.context

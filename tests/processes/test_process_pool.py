@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import signal
 
 import psutil
@@ -11,6 +12,7 @@ from sdcpd.api_errors import ApiError
 from sdcpd.errors import UserError
 from sdcpd.processes.forking import handles
 from sdcpd.processes.forking import pool as pool_module
+from sdcpd.processes.forking.call_memory import MIN_ALLOWANCE_BYTES, CallMemory
 from sdcpd.processes.forking.pool import LARGE_CALL_BYTES, MAX_CHILDREN, ProcessPool
 from sdcpd.processes.forking.wire import CallFailed
 
@@ -21,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("importable_tests")
 
 @pytest.fixture
 async def pool():
-    pool = ProcessPool(SERVICE, lambda: contextlib.nullcontext(()))
+    pool = ProcessPool(SERVICE, lambda: contextlib.nullcontext(()), CallMemory())
     yield pool
     await pool.close()
 
@@ -147,7 +149,7 @@ async def test_a_service_whose_arguments_went_stale_is_not_used():
         raise UserError("The file has changed.")
 
     before = set(psutil.Process().children())
-    pool = ProcessPool(SERVICE, arguments)
+    pool = ProcessPool(SERVICE, arguments, CallMemory())
     with pytest.raises(ApiError, match="The file has changed") as refusal:
         await pool.call("pid")
     assert refusal.value.status == 503
@@ -164,3 +166,25 @@ async def test_a_close_that_is_cancelled_still_leaves_no_process(pool, num_turns
     closing.cancel()
     await asyncio.wait([closing])
     assert closing.cancelled() and not server.is_running()
+
+
+async def test_calls_of_all_pools_share_the_memory_and_one_that_is_crowded_out_runs_again(tmp_path):
+    memory = CallMemory(lambda: -math.inf)
+    first, second = (ProcessPool(SERVICE, lambda: contextlib.nullcontext(()), memory) for _ in "ab")
+    smaller, larger = tmp_path / "smaller", tmp_path / "larger"
+    try:
+        with pytest.raises(ApiError, match="more than the 128 MiB of memory that the models leave"):
+            await first.call("hold", 2 * MIN_ALLOWANCE_BYTES, tmp_path / "too large")
+        sizes = [MIN_ALLOWANCE_BYTES * percent // 100 for percent in (50, 80)]
+        calls = [asyncio.create_task(second.call("hold", sizes[1], larger))]
+        await until(larger.exists)
+        calls.append(asyncio.create_task(first.call("hold", sizes[0], smaller)))
+        await until(memory.turn.locked)
+        while not all(call.done() for call in calls):
+            for path in (smaller, larger):
+                path.unlink(missing_ok=True)
+            await asyncio.sleep(0.05)
+        assert [call.result() for call in calls] == sizes[::-1]
+    finally:
+        await first.close()
+        await second.close()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.held_file import FileChanged
 from sdcpd.processes import supervisor
 from sdcpd.processes.supervisor import MAX_FAILED_STARTS, Supervisor
@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("importable_tests")
 
 REFUSES = "raise UserError('out of GPU memory')"
 CRASHES = "os._exit(1)"
+IS_KILLED = "os.kill(os.getpid(), 9)"
 STARTS_AND_CRASHES = "parent.send(None); parent.receive(); os._exit(1)"
 RUNS = "parent.send(None); time.sleep(600)"
 
@@ -71,6 +72,12 @@ async def reports_of(*scripts):
 async def test_a_first_start_that_fails_is_not_tried_again(script, message):
     with pytest.raises(UserError, match=message):
         await Scripted(script, RUNS).run()
+
+
+async def test_a_first_start_that_is_killed_is_tried_once_more_and_is_then_a_passing_failure():
+    assert await reports_of(IS_KILLED) == [(None, 1)]
+    with pytest.raises(TransientError, match="killed by signal 9"):
+        await Scripted(IS_KILLED, IS_KILLED, RUNS).run()
 
 
 async def test_nobody_is_kept_waiting_for_a_worker_that_keeps_refusing_to_start():

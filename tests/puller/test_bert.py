@@ -10,7 +10,7 @@ from sdcpd.engine.encoder import LlamaEncoder
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import GENERAL_DRAFTER
 from sdcpd.models.gguf_header import read_header
-from sdcpd.models.identity import identify, read_kind
+from sdcpd.models.identity import identify, read_outline
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
 from sdcpd.models.token_types import TypedRows
@@ -210,14 +210,14 @@ def write_header(path, architecture, pooling, tensors):
 def test_the_kind_of_other_peoples_files(tmp_path, architecture, pooling, tensors, kind):
     path = write_header(tmp_path / "model.gguf", architecture, pooling, tensors)
     file = identify(path, "model", tmp_path / "digests")
-    assert read_kind(path) == file.kind == kind
+    assert read_outline(path).kind == file.kind == kind
 
 
-def test_the_kind_follows_the_file_and_is_chat_if_that_is_unreadable(tmp_path):
+def test_the_kind_follows_the_file_and_is_unknown_if_that_is_unreadable(tmp_path):
     path = tmp_path / "model.gguf"
-    assert read_kind(path) == read_kind(tmp_path) == "chat"
+    assert read_outline(path) is read_outline(tmp_path) is None
     whole = write_header(path, "bert", None, ["cls"]).read_bytes()
-    assert read_kind(path) == "reranker"
+    assert read_outline(path).kind == "reranker"
     for length in range(0, len(whole) - 32, 7):
         path.write_bytes(whole[:length])
-        assert read_kind(path) == "chat"
+        assert read_outline(path) is None

@@ -10,13 +10,14 @@ import pytest
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import GENERAL_DRAFTER
 from sdcpd.models.gguf_header import read_header
-from sdcpd.models.gguf_names import choose_gguf
+from sdcpd.models.gguf_names import choose_gguf, default_tag
 from sdcpd.models.spec import GgufFile, Repository, parse_spec
 from sdcpd.models.store import ModelStore
 from tests.support.daemon import sdcpd, start_sdcpd, wait_for
 from tests.support.real_engine import all_logits, in_new_process
 from tests.support.stand_in_hub import REVISION, StandInHub
 from tests.support.tiny_checkpoint import write_checkpoint
+from tests.support.tiny_gguf import write_gguf
 
 
 @pytest.fixture
@@ -57,6 +58,61 @@ def test_a_gguf_is_chosen_by_name_and_then_needs_no_network(hub, tiny_model):
     assert path.read_bytes() == tiny_model.read_bytes()
     hub.repositories.clear()
     assert path_of(hub.pull("hf.co/Own/GGUF:Q4_0")) == path
+
+
+@pytest.mark.parametrize("has_provenance", [True, False])
+def test_a_stored_model_is_replaced_only_by_a_whole_new_version(hub, tiny_model, has_provenance):
+    files, original = hub.repositories["own/gguf"], tiny_model.read_bytes()
+    path = path_of(hub.pull("own/gguf:Q4_0"))
+    if not has_provenance:
+        path.with_name("provenance.json").unlink()
+    hub.pull("own/gguf:Q4_0")
+    assert len(hub.downloads) == 1
+    files["Tiny-Q4_0.gguf"] = original[:-100]
+    assert hub.pull("own/gguf:Q4_0", status=1).stderr.count("Error: Tiny-Q4_0.gguf is trunc") == 1
+    assert path.read_bytes() == original
+    files["Tiny-Q4_0.gguf"] = original + b"newer"
+    assert path_of(hub.pull("own/gguf")).read_bytes() == original + b"newer"
+
+
+def test_a_converted_model_with_no_provenance_goes_by_the_hubs_date(hub, tmp_path):
+    hub.repositories["own/raw"] = files_of(write_checkpoint(tmp_path / "raw"))
+    path_of(hub.pull("own/raw:F16")).with_name("provenance.json").unlink()
+    assert "Converting" not in hub.pull("own/raw:F16").stderr
+    hub.last_modified = "2999-01-01T00:00:00.000Z"
+    assert "Converting" in hub.pull("own/raw:F16").stderr
+    assert "Converting" not in hub.pull("own/raw:F16").stderr
+
+
+def test_a_replacement_that_was_killed_halfway_leaves_the_old_version(hub):
+    path = path_of(hub.pull("own/gguf:Q4_0"))
+    path.parent.rename(path.parents[1] / ".Q4_0.replaced")
+    hub.repositories.clear()
+    assert path_of(hub.pull("own/gguf:Q4_0")) == path
+
+
+def test_without_a_tag_a_usual_quantisation_is_taken_or_else_the_only_one():
+    assert default_tag(["m-Q8_0.gguf", "m-UD-Q4_K_M.gguf"]) == "Q4_K_M"
+    assert default_tag(["m-Q8_0.gguf", "m-F16.gguf"]) == "Q8_0"
+    assert default_tag(["m-mxfp4.gguf", "mmproj-F16.gguf"]) == "MXFP4"
+    assert (
+        default_tag(["m-Q2_K.gguf", "m-F16.gguf"]) == default_tag(["model.safetensors"]) == "Q4_K_M"
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: b"\n<!doctype html>", "web page"),
+        (lambda data: data[: len(data) // 2].ljust(len(data), b"\0"), "only zeros"),
+    ],
+)
+def test_an_import_names_the_users_file_and_what_is_wrong_with_it(tmp_path, damage, cause):
+    path = write_gguf(tmp_path / "mine.gguf")
+    path.write_bytes(damage(path.read_bytes()))
+    with path.open("rb") as file, pytest.raises(UserError, match=rf"^mine\.gguf .*{cause}"):
+        ModelStore(tmp_path / "store").add({path.name: file})
 
 
 def test_the_general_drafter_comes_with_a_model_and_its_absence_is_no_failure(

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from sdcpd.api.answers import encoder_client
 from sdcpd.api.answers.encoder_queue import MAX_DEATHS, CallQueue
 from sdcpd.api_errors import ApiError
+from sdcpd.config.settings import ModelSettings
 from sdcpd.errors import UserError
 from sdcpd.models.identity import identify
 from sdcpd.planning.encoder_plan import (
     MAX_DEFAULT_CONTEXT,
     EncoderPlan,
-    default_context,
+    context_for,
     needed_bytes,
 )
 from sdcpd.serve.encoders import supervisor
@@ -88,7 +89,7 @@ async def test_requests_take_turns_and_work_stops_when_one_leaves(file, monkeypa
         assert (await asyncio.gather(*calls, return_exceptions=True))[2].status == 429
 
         await encoder.embed(["x" * 5000], True)
-        assert psutil.Process(keeper.pid).memory_info().rss < needed_bytes(file, encoder.context)
+        assert deployment.private_bytes() + file.file_bytes < needed_bytes(file, encoder.context)
         worker = psutil.Process(keeper.pid)
         interrupted = asyncio.create_task(encoder.embed(BATCH, False))
     assert is_gone(worker) and keeper.pid is None and not keeper.is_ready
@@ -169,6 +170,9 @@ async def test_a_first_start_that_fails_says_why(file, tmp_path):
 
 
 def test_the_default_context_is_the_makers_and_is_bounded(file):
+    def default_context(file):
+        return context_for(ModelSettings(model="m"), file.outline)
+
     assert default_context(replace(file, trained_context=512, usual_context=256)) == 256
     assert default_context(replace(file, trained_context=128, usual_context=256)) == 128
     assert default_context(replace(file, trained_context=32_768)) == MAX_DEFAULT_CONTEXT

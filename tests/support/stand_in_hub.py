@@ -17,6 +17,7 @@ class StandInHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repositories = {}
         self.downloads = []
+        self.last_modified = "2025-09-22T20:43:15.000Z"
         # While clear, every download of weights stops halfway.
         self.may_finish = threading.Event()
         self.may_finish.set()
@@ -41,7 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._begin(404, 0, {"X-Error-Code": "RepoNotFound"})
         if listing:
             siblings = [{"rfilename": name} for name in files]
-            data = json.dumps({"id": listing[1], "sha": REVISION, "siblings": siblings}).encode()
+            facts = {"id": listing[1], "sha": REVISION, "lastModified": hub.last_modified}
+            data = json.dumps(facts | {"siblings": siblings}).encode()
             self._begin(200, len(data), {})
             return self.wfile.write(data)
 

@@ -72,6 +72,12 @@ class UnrulyService:
     def grow(self):
         self.kept = b"x" * (80 << 20)
 
+    def hold(self, num_bytes, path):
+        """Takes this much memory, notes that in the file, and keeps it until the file is gone."""
+        held = b"x" * num_bytes
+        self.wait_while_exists(path, held)
+        return len(held)
+
     def return_too_much(self):
         return bytes(65 << 20)
 

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self
 
 from sdcpd.api_errors import ApiError
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.held_file import check_unchanged
 from sdcpd.models.identity import ModelFile
+from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.processes.forking.pool import ProcessPool
 from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.prompting.prepared_request import PreparedRequest, RawText
@@ -31,12 +32,16 @@ class PreparerClient:
     format_name: str
 
     def __init__(
-        self, model_file: Callable[[], Awaitable[ModelFile]], context: int, defaults: ModelDefaults
+        self,
+        model_file: Callable[[], Awaitable[ModelFile]],
+        context: int,
+        defaults: ModelDefaults,
+        memory: CallMemory,
     ) -> None:
         self.context = context
         self._model_file = model_file
         self._defaults = defaults
-        self._pool = ProcessPool("sdcpd.preparer.service:Preparer", self._arguments)
+        self._pool = ProcessPool("sdcpd.preparer.service:Preparer", self._arguments, memory)
 
     @contextlib.asynccontextmanager
     async def _arguments(self) -> AsyncIterator[tuple[object, ...]]:
@@ -59,7 +64,8 @@ class PreparerClient:
         try:
             self.vocabulary = await self._pool.call("vocabulary")
         except ApiError as error:
-            raise UserError(f"The model's vocabulary cannot be read. {error}") from None
+            kind = TransientError if error.status == 503 else UserError
+            raise kind(f"The model's vocabulary cannot be read. {error}") from None
         try:
             self.format_name = await self._pool.call("format_name")
         except ApiError as error:
@@ -67,6 +73,9 @@ class PreparerClient:
             log.warning("Only raw completions may work with this model. %s", error)
         else:
             log.info("Tool calls use the %s format", self.format_name)
+
+    def private_bytes(self) -> int:
+        return self._pool.private_bytes()
 
     def with_defaults(self, request: GenerationRequest) -> GenerationRequest:
         """Applies the model's defaults to a request, as `prepare` expects."""

@@ -6,14 +6,14 @@ import os
 import pickle
 import signal
 import socket
+from dataclasses import dataclass
 from typing import Self
 
-from sdcpd.errors import UserError
-from sdcpd.processes.child import GAVE_UP, Child, ChildEnded, Launch, started
+from sdcpd.processes.child import Child, ChildEnded, Launch, started
 from sdcpd.processes.forking.limits import Activity
 from sdcpd.processes.forking.wire import BIRTH, DEATH, ORDER, Reply
 from sdcpd.processes.framing import framed, receive_frame
-from sdcpd.processes.watching import FROZEN_LOAD_S, FROZEN_S, Hang, watching
+from sdcpd.processes.watching import FROZEN_LOAD_S, FROZEN_S, private_bytes, watching
 
 # For a fork server to end its children and collect them.
 EXIT_S = 1.0
@@ -28,10 +28,20 @@ class ForkServerGone(Exception):
 class ChildDied(Exception):
     """A forked child died during a call. `activity` is what it was doing."""
 
-    def __init__(self, exit_code: int, activity: Activity) -> None:
+    def __init__(self, exit_code: int, activity: Activity, shortage: "Shortage | None") -> None:
         super().__init__(exit_code, activity)
+        self.shortage = shortage
         self.exit_code = exit_code
         self.activity = activity
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """Why a child was ended for its memory."""
+
+    allowance_bytes: int
+    # Whether it held more than that by itself, and not only together with others.
+    is_its_own: bool
 
 
 class ForkServer:
@@ -56,9 +66,8 @@ class ForkServer:
                 with process.watched(FROZEN_LOAD_S):
                     await process.receive()
             except ChildEnded as ending:
-                if process.exit_code == GAVE_UP:
-                    raise UserError(str(ending)) from None
-                raise UserError(f"The process that prepares requests died: {ending}.") from None
+                died = f"The process that prepares requests died: {ending}."
+                raise process.failure(str(ending) if process.gave_up else died) from None
             return cls(process, exit_stack.pop_all())
 
     async def fork(self, warm_ups: int) -> "ForkedChild":
@@ -98,6 +107,7 @@ class ForkedChild:
         self, server: ForkServer, pid: int, warm_ups: int, connection: _Stream, lifeline: _Stream
     ) -> None:
         self.warm_ups = warm_ups
+        self.shortage: Shortage | None = None
         self._server = server
         self._pid = pid
         self._replies, self._calls = connection
@@ -112,13 +122,21 @@ class ForkedChild:
         """Sends a pickled call, and waits for the reply. Raises ChildDied or ForkServerGone."""
         try:
             self._calls.write(framed(call))
-            with watching(self._pid, self._kill, FROZEN_S):
+            with watching(self._pid, lambda hang: self._kill(), FROZEN_S):
                 reply: Reply = pickle.loads(await receive_frame(self._replies))
         except EOFError:
             raise await self._cause_of_death() from None
         return reply
 
-    def _kill(self, hang: Hang) -> None:
+    def grown_bytes(self) -> int:
+        """Measures the memory that it holds beyond what it shares with its fork server."""
+        return max(0, private_bytes(self._pid) - private_bytes(self._server.process.pid))
+
+    def end_for_memory(self, allowance_bytes: int, is_its_own: bool) -> None:
+        self.shortage = Shortage(allowance_bytes, is_its_own)
+        self._kill()
+
+    def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._pid, signal.SIGKILL)
 
@@ -130,7 +148,7 @@ class ForkedChild:
         except (asyncio.IncompleteReadError, OSError):
             self._server.is_gone = True
             return ForkServerGone()
-        return ChildDied(exit_code, Activity(activity))
+        return ChildDied(exit_code, Activity(activity), self.shortage)
 
     def close(self) -> None:
         """Has the fork server kill it, whatever it is doing."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 from sdcpd.api_errors import ApiError
+from sdcpd.sizes import show_size
 
 # Processor time, so that neither a busy machine nor a queue counts against a request.
 TIME_LIMIT_S = 4.0
@@ -93,6 +94,11 @@ def explain_death(activity: Activity, exit_code: int) -> ApiError:
         -signal.SIGKILL: "was killed twice, probably for lack of memory",
     }
     return exceeded(activity, causes.get(exit_code, f"crashed with status {exit_code}"))
+
+
+def explain_shortage(activity: Activity, allowance_bytes: int) -> ApiError:
+    cause = f"needs more than the {show_size(allowance_bytes)} of memory that the models leave free"
+    return exceeded(activity, cause)
 
 
 def exceeded(activity: Activity, cause: str) -> ApiError:

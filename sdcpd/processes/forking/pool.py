@@ -4,16 +4,18 @@ import asyncio
 import contextlib
 import logging
 import pickle
-import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from sdcpd.api_errors import ApiError
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
+from sdcpd.processes.child import OUTSIDE_SIGNALS
+from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.processes.forking.handles import ChildDied, ForkedChild, ForkServer, ForkServerGone
-from sdcpd.processes.forking.limits import explain_death
+from sdcpd.processes.forking.limits import explain_death, explain_shortage
 from sdcpd.processes.forking.wire import NeedsWarmUp, Reply
+from sdcpd.processes.watching import private_bytes
 from sdcpd.tasks import uninterrupted
 
 MAX_CHILDREN = 4
@@ -23,7 +25,7 @@ LARGE_CALL_BYTES = 64 << 10
 # One child stays ready. Any others that are idle end within this time.
 SPARE_CHILD_S = 10
 # A call is made again after a warm-up, or after a death that it did not cause.
-MAX_ATTEMPTS = 4
+MAX_ATTEMPTS = 5
 
 Arguments = Callable[[], AbstractAsyncContextManager[tuple[object, ...]]]
 
@@ -38,10 +40,12 @@ class ProcessPool:
     Processes are started when they are needed, also in place of any that have died.
 
     `service` names a class as "module:Class", so that this process need not import it. The block
-    of `arguments` gives that class's arguments, and lasts until it has been built.
+    of `arguments` gives that class's arguments, and lasts until it has been built. All pools of a
+    daemon share one `memory`.
     """
 
-    def __init__(self, service: str, arguments: Arguments) -> None:
+    def __init__(self, service: str, arguments: Arguments, memory: CallMemory) -> None:
+        self._memory = memory
         self._service = service
         self._arguments = arguments
         self._server: ForkServer | None = None
@@ -56,7 +60,16 @@ class ProcessPool:
 
     async def start(self) -> None:
         """Builds the service now, ahead of the first call. Raises UserError if that fails."""
-        await self._running_server()
+        try:
+            await self._running_server()
+        except TransientError:
+            await self._running_server()
+
+    def private_bytes(self) -> int:
+        """Measures the memory that closing it would make available, with no call running."""
+        if self._server is None:
+            return 0
+        return private_bytes(self._server.process.pid) + sum(c.grown_bytes() for c in self._idle)
 
     async def close(self) -> None:
         """Ends every process of the pool, even if it is cancelled meanwhile."""
@@ -99,34 +112,42 @@ class ProcessPool:
             self._num_calls -= 1
 
     async def _call_until_answered(self, call: bytes) -> Reply:
-        was_killed = False
-        for _ in range(MAX_ATTEMPTS):
-            try:
-                reply = await self._call_once(call)
-            except ForkServerGone:
-                continue
-            except ChildDied as death:
-                # These come from outside, and the first may have nothing to do with this call.
-                if was_killed or -death.exit_code not in (signal.SIGKILL, signal.SIGTERM):
-                    raise explain_death(death.activity, death.exit_code) from None
-                was_killed = True
-                continue
-            if not isinstance(reply.error, NeedsWarmUp):
-                return reply
-            self._warm_ups |= reply.error.flag
+        was_killed = has_turn = False
+        async with contextlib.AsyncExitStack() as turn:
+            for _ in range(MAX_ATTEMPTS):
+                try:
+                    reply = await self._call_once(call, has_turn)
+                except ForkServerGone:
+                    continue
+                except ChildDied as death:
+                    if (shortage := death.shortage) is None:
+                        # A first kill from outside may have nothing to do with this call.
+                        if was_killed or -death.exit_code not in OUTSIDE_SIGNALS:
+                            raise explain_death(death.activity, death.exit_code) from None
+                        was_killed = True
+                    elif shortage.is_its_own:
+                        raise explain_shortage(death.activity, shortage.allowance_bytes) from None
+                    else:
+                        await turn.enter_async_context(self._memory.turn)
+                        has_turn = True
+                    continue
+                if not isinstance(reply.error, NeedsWarmUp):
+                    return reply
+                self._warm_ups |= reply.error.flag
         raise UserError("the processes that do so keep dying.")
 
-    async def _call_once(self, call: bytes) -> Reply:
+    async def _call_once(self, call: bytes, has_turn: bool) -> Reply:
         child = self._take_idle_child()
         if child is None:
             server = await self._running_server()
             child = await server.fork(self._warm_ups)
         try:
-            reply = await child.call(call)
+            with self._memory.counting(child, has_turn):
+                reply = await child.call(call)
         except BaseException:
             child.close()
             raise
-        if reply.is_last or self._is_closed:
+        if reply.is_last or child.shortage or self._is_closed:
             child.close()
         else:
             self._keep(child)

@@ -7,7 +7,7 @@ from sdcpd.api.answers.encoder_client import EncoderClient
 from sdcpd.api.answers.encoder_queue import CallQueue
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.encoder_plan import EncoderPlan
-from sdcpd.planning.hardware import private_bytes
+from sdcpd.processes.watching import private_bytes
 from sdcpd.serve.encoders.supervisor import EncoderSupervisor
 from sdcpd.serve.hosting.deployment import FaultCounts
 
@@ -23,6 +23,9 @@ class EncoderDeployment:
         self.supervisor = EncoderSupervisor(plan, self._queue, current_file)
         # It stays ready over a restart of the worker, for which requests wait.
         self.is_ready = False
+        # The reason why a request would wait in vain for the worker, if there is one.
+        self.problem: str | None = None
+        self._has_started = False
 
     @property
     def faults(self) -> FaultCounts:
@@ -36,8 +39,9 @@ class EncoderDeployment:
 
         def report(problem: str | None) -> None:
             self._queue.set_problem(problem)
-            if not self.supervisor.num_restarts:  # The first report says that it has started.
-                self.is_ready = True
+            self.problem = problem
+            if not self._has_started:  # The first report says that it has started.
+                self._has_started = self.is_ready = True
                 on_ready()
 
         try:

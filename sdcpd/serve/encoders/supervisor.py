@@ -9,7 +9,7 @@ from sdcpd.api.answers.encoder_queue import CallQueue
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.planning.worker_plan import PASS_LIMIT_S
-from sdcpd.processes.child import GAVE_UP, Child, Launch
+from sdcpd.processes.child import Child, Launch
 from sdcpd.processes.supervisor import Supervisor
 from sdcpd.processes.watching import FROZEN_LOAD_S, FROZEN_S, Hang
 
@@ -47,7 +47,7 @@ class EncoderSupervisor(Supervisor):
         return True
 
     def _clear_up(self, child: Child, reason: str) -> bool:
-        if child.exit_code == GAVE_UP or self._is_stopping:
+        if child.gave_up or self._is_stopping:
             self._queue.put_back()
             return False
         if is_slow_text := child.exit_code == -signal.SIGPROF:

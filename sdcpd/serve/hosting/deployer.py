@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import os
 import secrets
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -17,26 +16,29 @@ from msgspec.structs import asdict, replace
 from sdcpd.api.answers.answer import Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
+from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.model_defaults import defaults_of
 from sdcpd.config.settings import ModelSettings
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.drafters import advice_to_pull, auto_drafters
-from sdcpd.models.held_file import HeldFile
-from sdcpd.models.identity import ModelFile
+from sdcpd.models.held_file import HeldFile, check_unchanged
+from sdcpd.models.identity import ModelFile, ModelKind
 from sdcpd.models.store import ModelStore
 from sdcpd.objects.hidden_rows import create_table
 from sdcpd.objects.shared_memory import SharedMemory, create_arena
-from sdcpd.planning.encoder_plan import EncoderPlan, plan_encoder
-from sdcpd.planning.layout import Layout, lay_out, wanted_context
+from sdcpd.planning.encoder_plan import EncoderPlan, context_for, needed_bytes, plan_encoder
+from sdcpd.planning.layout import Layout, lay_out
 from sdcpd.planning.placement import ModelPlacement
 from sdcpd.planning.worker_plan import Inherited, plan_worker
+from sdcpd.processes.forking.call_memory import CallMemory
+from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.protocol.messages import Rule
 from sdcpd.router.contracts import Target
 from sdcpd.router.registry import Registry
 from sdcpd.router.service import Router
 from sdcpd.serve.encoders.deployment import EncoderDeployment
 from sdcpd.serve.hosting.deployment import Deployment, DeploymentPlan
-from sdcpd.serve.hosting.pulling import obtain_model
+from sdcpd.serve.hosting.model_finder import ModelFinder, ModelVersion
 from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.serve.vocabulary_server import VocabularyServer
@@ -59,51 +61,90 @@ class Deployer:
     """
 
     def __init__(
-        self, resources: DaemonResources, observer: Observer, announce: Callable[[str], None]
+        self,
+        resources: DaemonResources,
+        catalogue: Catalogue,
+        finder: ModelFinder,
+        observer: Observer,
+        call_memory: CallMemory,
     ) -> None:
         self._resources = resources
         self._config = resources.config
+        self._store = ModelStore(resources.config.models_path)
+        self._catalogue = catalogue
+        self._finder = finder
         self._observer = observer
-        self._announce = announce
-        # One lock for each SPEC, or every waiting request would start a pull of its own.
-        self._pulling: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._call_memory = call_memory
+        # How each chat model was last laid out, by its name.
+        self._layouts: dict[str, Layout] = {}
 
     async def plan(
         self,
-        entry: ModelSettings,
+        version: ModelVersion,
         memory_bytes: Callable[[], int],
         held_gpu_bytes: Callable[[], int],
     ) -> AnyPlan:
-        """Pulls what is missing, and then asks how much memory the model may have."""
-        target = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
+        """Pulls the drafters that are missing, and then asks how much memory the model may have."""
+        entry, target = version.entry, version.file
         if target.kind != "chat":
             return await asyncio.to_thread(
                 plan_encoder, self._config, entry, target, memory_bytes()
             )
-        drafters = [await self._obtain(spec) for spec in entry.named_drafts]
-        if entry.drafts == "auto":
-            store = ModelStore(self._config.models_path)
-            drafters = await asyncio.to_thread(auto_drafters, store, target)
-            if not drafters and (advice := advice_to_pull(target)):
-                log.warning("%s", advice)
-        defaults = await asyncio.to_thread(defaults_of, entry, Path(target.path))
+        files = [target, *await self._drafters(entry, target)]
+        defaults = await self._defaults(version)
         cached_bytes = self._resources.prefix_cache.index.memory.used_bytes
         memory = memory_bytes(), cached_bytes, held_gpu_bytes()
-        layout = await asyncio.to_thread(lay_out, self._config, entry, [target, *drafters], *memory)
+        earlier = self._layouts.get(entry.name)
+        layout = self._layouts[entry.name] = await asyncio.to_thread(
+            lay_out, self._config, entry, files, *memory, self._encoder_needs, earlier
+        )
         return DeploymentPlan(**asdict(layout), entry=entry, defaults=defaults)
 
-    async def _obtain(self, spec: str, with_drafter: bool = False) -> ModelFile:
-        async with self._pulling[spec]:
-            return await obtain_model(spec, self._config.models_path, self._announce, with_drafter)
+    async def _drafters(self, entry: ModelSettings, target: ModelFile) -> list[ModelFile]:
+        if entry.drafts == "auto":
+            drafters = await asyncio.to_thread(auto_drafters, self._store, target)
+            if not drafters and (advice := advice_to_pull(target)):
+                log.warning("%s", advice)
+            return drafters
+        drafters = []
+        for spec in entry.named_drafts:
+            try:
+                drafters.append(await self._finder.obtain(spec))
+            except UserError as error:
+                if not entry.are_drafts_optional:
+                    raise
+                log.warning("%s does not draft: %s", spec, error)
+        return drafters
+
+    async def _defaults(self, version: ModelVersion) -> ModelDefaults:
+        try:
+            return await asyncio.to_thread(defaults_of, version.entry, Path(version.file.path))
+        except UserError:
+            check_unchanged(version.file)  # That would be the better explanation.
+            raise
+
+    def _encoder_needs(self) -> list[int]:
+        """Lists what the listed encoders need, the most first: one of each kind, and each alone."""
+        if self._config.max_loaded_models == 1:
+            return []
+        needs: dict[ModelKind, list[int]] = {"embedding": [], "reranker": []}
+        for model in self._catalogue.listed():
+            if model.path and model.kind in needs:
+                with contextlib.suppress(UserError, OSError):
+                    file = self._store.identify_file(model.path, model.name)
+                    context = context_for(model.entry, file.outline)
+                    needs[file.kind].append(needed_bytes(file, context))
+        both = sum(max(amounts, default=0) for amounts in needs.values())
+        return sorted({both, *needs["embedding"], *needs["reranker"]} - {0}, reverse=True)
 
     @contextlib.asynccontextmanager
-    async def open_preparer(self, entry: ModelSettings) -> AsyncIterator[PreparerClient]:
+    async def open_preparer(self, version: ModelVersion) -> AsyncIterator[PreparerClient]:
         """Loads a model's vocabulary and template, and none of its weights. Raises UserError."""
-        file = await self._obtain(entry.model, with_drafter=entry.drafts == "auto")
-        defaults = await asyncio.to_thread(defaults_of, entry, Path(file.path))
-        context = wanted_context(entry, file.trained_context)
-        with contextlib.closing(HeldFile(file)) as held:
-            async with PreparerClient(held.current, context, defaults).running() as preparer:
+        defaults = await self._defaults(version)
+        context = context_for(version.entry, version.file.outline)
+        with contextlib.closing(HeldFile(version.file)) as held:
+            preparer = PreparerClient(held.current, context, defaults, self._call_memory)
+            async with preparer.running():
                 yield preparer
 
     def deploy(self, plan: AnyPlan) -> AbstractAsyncContextManager[AnyDeployment]:
@@ -125,7 +166,7 @@ class Deployer:
         async with contextlib.AsyncExitStack() as exit_stack:
             files = _HeldFiles(plan, exit_stack)
             target_file = partial(files.current, target)
-            preparer = PreparerClient(target_file, plan.context, plan.defaults)
+            preparer = PreparerClient(target_file, plan.context, plan.defaults, self._call_memory)
             await exit_stack.enter_async_context(preparer.running())
             workers = _WorkerFactory(resources, plan, files, exit_stack)
             verifier = workers.supervisor(Role.VERIFIER, "verifier", plan.target)
@@ -204,7 +245,7 @@ class _WorkerFactory:
         try:
             listener, uri, credentials = resources.new_instance(role, name, self._exit_stack)
         except OSError as error:
-            raise UserError(f"The state folder cannot be used: {error}.") from None
+            raise TransientError(f"The state folder cannot be used: {error}.") from None
         plan = plan_worker(
             resources.config,
             self._layout,

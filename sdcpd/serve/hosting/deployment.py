@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.config.settings import ModelSettings
 from sdcpd.models.identity import ModelFile
-from sdcpd.planning.hardware import private_bytes
 from sdcpd.planning.layout import Layout
 from sdcpd.planning.worker_plan import SAVE_LIMIT_S
+from sdcpd.processes.watching import private_bytes
 from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.protocol.messages import StatusRole
 from sdcpd.router.service import Router
@@ -92,7 +92,8 @@ class Deployment:
 
     def private_bytes(self) -> int:
         """Measures the memory that unloading would make available."""
-        return sum(private_bytes(s.pid) for s in self.supervisors if s.pid is not None)
+        workers = sum(private_bytes(s.pid) for s in self.supervisors if s.pid is not None)
+        return workers + self.served.preparer.private_bytes()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Runs until it is stopped or cancelled. Raises UserError if a worker cannot start."""

@@ -1,16 +1,20 @@
-"""Decides whether one more model fits beside those that are loaded, and if not, which one goes."""
+"""Decides whether one more model fits beside those that are loaded, and if not, which ones go."""
 
 from collections.abc import Callable, Collection
 
-from sdcpd.planning.layout import DEFAULT_MEMORY_SHARE
+from sdcpd.planning.layout import SHARED_MEMORY_SHARE
 from sdcpd.serve.hosting.deployer import AnyPlan
-from sdcpd.serve.hosting.resident import Resident
+from sdcpd.serve.hosting.hosted_model import HostedModel, State
 
 
-def held_gpu_bytes(residents: Collection[Resident]) -> int:
+def held_gpu_bytes(models: Collection[HostedModel]) -> int:
     """Returns the GPU memory of the chat model that would make way for another."""
-    plans = (resident.deployment.plan for resident in residents)
-    return sum(plan.gpu_bytes for plan in plans if plan.needs_gpu_alone)
+    return sum(model.plan.gpu_bytes for model in models if model.plan.needs_gpu_alone)
+
+
+def promised_bytes(models: Collection[HostedModel]) -> int:
+    """Returns what the models are charged for, and the system still calls available."""
+    return sum(max(0, model.plan.needed_bytes - model.private_bytes()) for model in models)
 
 
 class MemoryAccount:
@@ -28,24 +32,25 @@ class MemoryAccount:
         self._available_bytes = available_bytes
         self._reserved_bytes = reserved_bytes
 
-    def total_bytes(self, residents: Collection[Resident]) -> int:
+    def total_bytes(self, models: Collection[HostedModel]) -> int:
         """Returns the memory that a model would have if it were the only one."""
-        held = sum(resident.deployment.private_bytes() for resident in residents)
-        return self._available_bytes() + held
+        return self._available_bytes() + sum(model.private_bytes() for model in models)
 
-    def next_to_unload(self, plan: AnyPlan, residents: Collection[Resident]) -> Resident | None:
-        """Picks the model to unload, idle and longest unused first, or None once the plan fits."""
-        # A chat model is fitted to the whole GPU, so two never meet there.
-        rivals = [
-            r for r in residents if plan.needs_gpu_alone and r.deployment.plan.needs_gpu_alone
-        ]
-        candidates = rivals or ([] if self._fits(plan, residents) else residents)
-        return min(candidates, key=lambda each: (each.is_busy, each.last_used), default=None)
-
-    def _fits(self, plan: AnyPlan, residents: Collection[Resident]) -> bool:
-        charged = sum(
-            max(each.deployment.plan.needed_bytes, each.deployment.private_bytes())
-            for each in residents
-        )
-        budget = DEFAULT_MEMORY_SHARE * (self.total_bytes(residents) - self._reserved_bytes())
-        return len(residents) < self._max_models and charged + plan.needed_bytes <= budget
+    def victims(
+        self, plan: AnyPlan, staying: list[HostedModel], stopping: list[HostedModel]
+    ) -> list[HostedModel]:
+        """Picks those that must go for the plan to fit: idle ones, and the longest unused first."""
+        total_bytes = self.total_bytes(staying + stopping)
+        budget = SHARED_MEMORY_SHARE * (total_bytes - self._reserved_bytes()) - plan.needed_bytes
+        kept: list[HostedModel] = []
+        # One that is already draining stays the choice, or a stream of requests could keep both.
+        for model in sorted(
+            staying, key=lambda m: (m.is_busy, m.state != State.DRAINING, m.last_used), reverse=True
+        ):
+            # A chat model is fitted to the whole GPU, so two never meet there.
+            is_rival = plan.needs_gpu_alone and model.plan.needs_gpu_alone
+            charge = max(model.plan.needed_bytes, model.private_bytes())
+            if not is_rival and charge <= budget and len(kept) + 1 < self._max_models:
+                kept.append(model)
+                budget -= charge
+        return [model for model in staying if model not in kept]

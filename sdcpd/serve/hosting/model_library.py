@@ -3,26 +3,30 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from sdcpd.api.backend import ModelCard, ModelListing, RunningModel
 from sdcpd.api_errors import ApiError
+from sdcpd.clock import now
 from sdcpd.config.catalogue import Catalogue, Listed
-from sdcpd.config.settings import Config, ModelSettings
-from sdcpd.errors import UserError
+from sdcpd.config.model_names import LOCAL, is_local
+from sdcpd.config.settings import Config
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.details import read_details
-from sdcpd.models.gguf_header import read_trained_context
-from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import Repository, parse_hub_spec
-from sdcpd.models.stamps import FileStamp, stamps_of
 from sdcpd.models.store import ModelStore
-from sdcpd.planning.layout import wanted_context
+from sdcpd.planning.encoder_plan import context_for
 from sdcpd.prompting.request import Json
+from sdcpd.serve.hosting.hosted_model import HostedModel
+from sdcpd.serve.hosting.model_finder import ModelFinder, not_found
 from sdcpd.serve.hosting.model_loader import ModelLoader
 from sdcpd.serve.hosting.pulling import pull_in_child
 
 MAX_PULLS = 4
+# How often to look for loaded models that a command has removed or replaced.
+SWEEP_S = 2
 
 log = logging.getLogger(__name__)
 
@@ -34,132 +38,160 @@ class ModelLibrary:
     the hub. It is never taken for a path.
     """
 
-    def __init__(self, config: Config, catalogue: Catalogue, loader: ModelLoader) -> None:
+    def __init__(
+        self, config: Config, catalogue: Catalogue, finder: ModelFinder, loader: ModelLoader
+    ) -> None:
         self._config = config
         self._catalogue = catalogue
+        self._finder = finder
         self._loader = loader
         self._store = ModelStore(config.models_path)
-        self._files: dict[Path, tuple[tuple[FileStamp, ...], ModelFile]] = {}
-        # A file's first reading takes a core for seconds, and one at a time is enough.
+        # A header's first reading takes a core for up to a second, and one at a time is enough.
         self._reading = asyncio.Lock()
         self._num_pulls = 0
 
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_S)
+            await self._unload_outdated()
+
+    async def _unload_outdated(self) -> None:
+        """Unloads the models that no name leads to any more, once their answers have ended."""
+        for model in self._loader.in_memory:
+            if await self._is_outdated(model):
+                await self._loader.unload(model)
+
+    async def _is_outdated(self, loaded: HostedModel) -> bool:
+        listed = await self._finder.listed()
+        model = next((each for each in listed if each.entry == loaded.version.entry), None)
+        if model is None:
+            return True
+        if model.path is None:  # The store has lost it, or its source folder is gone.
+            return not await asyncio.to_thread(os.path.exists, loaded.version.file.path)
+        # A file that is unsound, or still being written, is no successor.
+        with contextlib.suppress(UserError):
+            if await asyncio.to_thread(lambda: model.kind):
+                return await self._finder.version_of(model, model.path) != loaded.version
+        return False
+
     async def listings(self) -> list[ModelListing]:
-        def describe(model: Listed) -> ModelListing:
-            trained = read_trained_context(model.path) if model.path else None
-            return ModelListing(model.name, model.kind, self._context_of(model.entry, trained))
+        default, *others = await self._finder.listed(afresh=True)
+        async with self._reading:
+            sound = await asyncio.to_thread(lambda: [m for m in others if m.kind or not m.path])
+        return [await self._listing(model) for model in (default, *sound)]
 
-        return await asyncio.to_thread(lambda: list(map(describe, self._catalogue.listed())))
+    async def listing(self, name: str, is_exact: bool) -> ModelListing:
+        return await self._listing(await self._finder.find(name, is_exact))
 
-    def _context_of(self, entry: ModelSettings, trained: int | None) -> int | None:
-        if resident := self._loader.residents.get(entry):
-            return resident.deployment.plan.context
-        return wanted_context(entry, trained) if trained else entry.context or None
+    async def _listing(self, model: Listed) -> ModelListing:
+        outline = await asyncio.to_thread(lambda: model.outline)
+        if outline is None:
+            return ModelListing(model.name, None, model.entry.context or None)
+        context = self._loaded_context(model) or context_for(model.entry, outline)
+        return ModelListing(model.name, outline.kind, context)
 
-    def resolve(self, name: str) -> str:
-        return self._find(name).name
+    def _loaded_context(self, model: Listed) -> int | None:
+        loaded = (each for each in self._loader.in_memory if each.version.entry == model.entry)
+        return next((each.plan.context for each in loaded), None)
 
-    def _find(self, name: str) -> Listed:
-        if model := self._catalogue.find(name):
-            return model
-        raise _not_found(name)
+    async def resolve(self, name: str) -> str:
+        model = await self._finder.find(name)
+        # Which model that stands for depends on the route.
+        return LOCAL if is_local(name) and model == self._catalogue.default else model.name
 
-    async def card(self, name: str | None) -> ModelCard:
-        model = self._find(self._catalogue.default.name if name is None else name)
+    async def card(self, name: str) -> ModelCard:
+        model = await self._finder.find(name)
         if model.path is None:
-            raise _not_found(model.name)
+            raise ApiError(f"model {model.name!r} not found, as it is not pulled yet", status=404)
         try:
-            return await self._card(model.entry, model.path)
+            return await self._card(model, model.path)
         except UserError as error:
             raise ApiError(f"{model.name} cannot be read: {error}", status=422) from None
 
     async def cards(self) -> list[ModelCard]:
         cards = []
-        for model in self._catalogue.listed():
+        for model in await self._finder.listed(afresh=True):
             if model.path:
                 with contextlib.suppress(UserError):  # one damaged file must not hide the others
-                    cards.append(await self._card(model.entry, model.path))
+                    cards.append(await self._card(model, model.path))
         return cards
 
-    async def _card(self, entry: ModelSettings, path: Path) -> ModelCard:
+    async def _card(self, model: Listed, path: Path) -> ModelCard:
+        file = (await self._finder.version_of(model, path)).file
         async with self._reading:
-            file = await asyncio.to_thread(self._identify, path)
             details = await asyncio.to_thread(read_details, path)
-        context = self._context_of(entry, file.trained_context) or 0
-        return ModelCard(entry.name, file, details, context, entry.system)
-
-    def _identify(self, path: Path) -> ModelFile:
-        try:
-            stamps = stamps_of([path])
-        except OSError as error:
-            raise UserError(f"{error.strerror}.") from None
-        if path not in self._files or self._files[path][0] != stamps:
-            self._files[path] = stamps, self._store.identify_file(path, path.name)
-        return self._files[path][1]
+        context = self._loaded_context(model) or context_for(model.entry, file.outline)
+        return ModelCard(
+            model.name, model.names_in_tags, file, details, context, model.entry.system
+        )
 
     async def loaded(self) -> list[RunningModel]:
-        models = []
-        for resident in list(self._loader.residents.values()):
-            plan = resident.deployment.plan
-            with contextlib.suppress(UserError):
-                card = await self._card(plan.entry, Path(plan.file.path))
-                models.append(
-                    RunningModel(card, plan.total_bytes, plan.gpu_bytes, resident.seconds_left)
-                )
-        return models
+        names = {model.entry: model.names_in_tags[0] for model in await self._finder.listed()}
+        return [
+            RunningModel(
+                names.get(model.version.entry, model.name),
+                model.plan.file,
+                model.plan.context,
+                model.plan.total_bytes,
+                model.plan.gpu_bytes,
+                model.seconds_left(now()),
+            )
+            for model in self._loader.in_memory
+        ]
 
     async def unload(self, name: str) -> None:
         # A model may still be loaded after its file has left the store.
-        loaded = [entry for entry in self._loader.residents if entry.name == name]
-        await self._loader.unload(loaded[0] if loaded else self._find(name).entry)
+        if all(model.name != name for model in self._loader.in_memory):
+            name = (await self._finder.find(name)).name
+        for model in self._loader.in_memory:
+            if model.name == name:
+                await self._loader.unload(model)
 
     async def pull(self, name: str, report: Callable[[Json], None]) -> None:
         spec = _on_the_hub(name)
         if spec is None:
-            if (model := self._catalogue.find(name)) and model.path:
-                return
+            with contextlib.suppress(ApiError):
+                if (await self._finder.find(name)).path:
+                    return
             raise ApiError(
                 f"{name[:200]!r} is not a model on Hugging Face. Give owner/repo[:QUANT]; Ollama's "
                 "own library cannot be pulled from.",
                 "model",
             )
-        if self._store.find(spec):
-            return
         if self._num_pulls >= MAX_PULLS:
             raise ApiError(f"{MAX_PULLS} pulls are already running.", status=429)
         self._num_pulls += 1
         try:
-            log.info("Pulling %s", spec.name)
-            await pull_in_child(spec, self._config.models_path, self._config.drafts != (), report)
+            log.info("Pulling %s", spec.id)
+            with_drafter = self._config.drafts != ()
+            await pull_in_child(spec, self._config.models_path, with_drafter, name, report)
         except UserError as error:
-            raise ApiError(str(error), "model", status=422, code="model_not_pulled") from None
+            status = 503 if isinstance(error, TransientError) else 422
+            raise ApiError(str(error), "model", status=status, code="model_not_pulled") from None
         finally:
             self._num_pulls -= 1
 
-    async def delete(self, name: str) -> None:
-        """Removes and unloads a model by its full name, as a short one might mean another."""
-        spec = _on_the_hub(name)
-        spellings = {name.removesuffix(":latest").lower(), spec.name.lower() if spec else None}
-        stored = [model for model in self._store.stored() if model.name.lower() in spellings]
-        if not stored:
-            raise _not_found(name)
-        users = [model for model in self._catalogue.listed() if model.path in stored[0].parts]
+    async def delete(self, name: str, check_administrator: Callable[[], None]) -> None:
         try:
-            await asyncio.to_thread(self._store.remove, stored[0].name)
+            stored = await asyncio.to_thread(self._store.named, name)
+            if stored is None:
+                raise not_found(name, await asyncio.to_thread(self._catalogue.nearest, name))
+            configured = await asyncio.to_thread(self._catalogue.configured_paths)
+            # An import may be the only copy, and the daemon's own settings count on the others.
+            if not stored.is_from_hub or stored.parts[0] in configured:
+                check_administrator()
+            await asyncio.to_thread(self._store.remove, stored.name)
         except UserError as error:
             raise ApiError(str(error), status=422) from None
-        log.info("Deleted %s", stored[0].name)
-        for model in users:
-            await self._loader.unload(model.entry)
+        log.info("Deleted %s", stored.name)
+        await self._finder.listed(afresh=True)
+        for model in self._loader.in_memory:
+            if model.version.file.path == str(stored.parts[0]):
+                await self._loader.unload(model)
 
 
 def _on_the_hub(name: str) -> Repository | None:
     try:
-        return parse_hub_spec(name.removesuffix(":latest"))
+        return parse_hub_spec(name)
     except UserError as error:
         raise ApiError(str(error), "model") from None
-
-
-def _not_found(name: str) -> ApiError:
-    # Ollama's clients look for the words "not found".
-    return ApiError(f"model {name[:200]!r} not found", "model", status=404)

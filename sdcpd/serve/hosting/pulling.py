@@ -4,11 +4,10 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
-from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import Spec, parse_spec
 from sdcpd.models.store import ModelStore
-from sdcpd.processes.child import GAVE_UP, ChildEnded, Launch, started
+from sdcpd.processes.child import ChildEnded, Launch, started
 from sdcpd.prompting.request import Json
 
 
@@ -21,22 +20,25 @@ async def obtain_model(
     """Identifies the model that a SPEC names, after pulling it if it is not here."""
     spec = parse_spec(text)
     store = ModelStore(models_path)
-    if store.find(spec) is None:
+    if await asyncio.to_thread(store.find, spec) is None:
         announce(f"Pulling {spec.name}; only a first start has to")
         await pull_in_child(spec, models_path, with_drafter)
     return await asyncio.to_thread(store.identify, spec)
 
 
 async def pull_in_child(
-    spec: Spec, models_path: Path, with_drafter: bool, report: Callable[[Json], None] | None = None
+    spec: Spec,
+    models_path: Path,
+    with_drafter: bool,
+    spelling: str | None = None,
+    report: Callable[[Json], None] | None = None,
 ) -> None:
-    """Pulls a model, and gives its progress to `report` or else the log. Raises UserError."""
-    plan = (spec, models_path, with_drafter, report is not None)
+    """Runs the puller's `pull`, and gives its progress to `report` or the log. Raises UserError."""
+    plan = (spec, models_path, with_drafter, spelling, report is not None)
     async with started(Launch("sdcpd.puller.main", plan)) as puller:
         try:
             while (step := await puller.receive()) and report:
                 report(step)
         except ChildEnded as ending:
-            if puller.exit_code == GAVE_UP:
-                raise UserError(str(ending)) from None
-            raise UserError(f"{spec.name} could not be pulled: {ending}") from None
+            died = f"{spec.name} could not be pulled: {ending}"
+            raise puller.failure(str(ending) if puller.gave_up else died) from None

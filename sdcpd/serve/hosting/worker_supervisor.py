@@ -1,9 +1,12 @@
 """Keeps a verifier or a drafter running, and tells from its status reports whether it has hung."""
 
+import logging
 from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from sdcpd.errors import UserError
+from sdcpd.models.held_file import FileChanged
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.worker_plan import PASS_LIMIT_S, WorkerPlan
 from sdcpd.processes.child import Child, Launch
@@ -16,6 +19,8 @@ from sdcpd.transport.heartbeat import ticks
 SILENCE_LIMIT_S = 3
 # A pass that has run for this long was already running at the status report before.
 LONG_PASS_MS = 2000
+
+log = logging.getLogger(__name__)
 
 
 class WorkerSupervisor(Supervisor):
@@ -47,11 +52,30 @@ class WorkerSupervisor(Supervisor):
 
     async def _launch(self) -> Launch:
         if model := self.plan.model:
-            model = replace(model, file=await self._current_file(model.file))
+            try:
+                model = replace(model, file=await self._current_file(model.file))
+            except FileChanged as error:
+                if self.has_started.is_set():
+                    raise
+                self._give_up_starting(error)
+                model = None
         if vocabulary_file := self.plan.vocabulary_file:
             vocabulary_file = await self._current_file(vocabulary_file)
         self.plan = replace(self.plan, model=model, vocabulary_file=vocabulary_file)
         return self.plan.launch()
+
+    def _give_up_starting(self, failure: UserError) -> None:
+        """Does without the model of a drafter that nobody named, and then without the drafter."""
+        model = self.plan.model
+        if model and not model.is_optional:
+            if model.file.name not in str(failure):
+                raise type(failure)(f"{failure} (it was loading {model.file.name})")
+            raise failure
+        if model:
+            log.warning("Drafts come from lookup alone, not %s. %s", model.file.name, failure)
+            self.plan = replace(self.plan, model=None)
+        else:
+            self.has_started.set()  # Nobody waits for it any longer, while the starts go on.
 
     async def _attend(self, child: Child) -> str:
         with child.watched(FROZEN_LOAD_S):

@@ -9,16 +9,16 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from sdcpd import __version__
+from sdcpd.clock import now
 from sdcpd.models.drafters import DrafterKind, kind_of
 from sdcpd.models.identity import ModelFile, ModelKind
 from sdcpd.planning.worker_plan import CANNOT_GO_BACK
 from sdcpd.protocol.messages import Status, StatusRole
 from sdcpd.router.registry import Registry, speed_up_of
 from sdcpd.serve.encoders.deployment import EncoderDeployment
-from sdcpd.serve.hosting.deployer import AnyPlan
 from sdcpd.serve.hosting.deployment import Deployment
+from sdcpd.serve.hosting.hosted_model import SERVING, HostedModel, State
 from sdcpd.serve.hosting.model_loader import ModelLoader
-from sdcpd.serve.hosting.resident import Resident
 from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.transport.identity import Role
@@ -106,7 +106,7 @@ class StatusReport(Struct, frozen=True, kw_only=True):
     problem: str | None
     version: str = __version__
     # The model that answers a request that names none. It need not be loaded.
-    default_model: str | None = None
+    default_model: str
     # From here to `tool_format`, the members describe the chat model last asked to generate.
     model: str | None = None
     context: int | None = None
@@ -129,20 +129,21 @@ def report_status(
     chat_models: list[Deployment],
     loader: ModelLoader,
     resources: DaemonResources,
-    default_model: str | None = None,
+    default_model: str,
 ) -> StatusReport:
     """Builds the report, in which the first of `chat_models` is described in full."""
     own = InstanceReport(
         role=Role.ROUTER, pid=os.getpid(), uri=resources.router_uri, model=None, state="ready"
     )
     saved_kv = msgspec.convert(resources.prefix_cache.index.stats(), dict[str, TierReport])
-    models = _models(loader)
+    models = list(map(_model, loader.in_memory))
     workers = [
         replace(worker, serves=deployment.entry.name)
         for deployment in chat_models
         for worker in _workers(deployment)
     ]
     workers += _encoders(loader)
+    num_waiting = sum(len(model.waiting) for model in loader.models)
     report = StatusReport(
         status=health,
         problem=problem,
@@ -150,7 +151,7 @@ def report_status(
         sessions=SessionsReport(
             limit=sum(model.sessions.limit for model in models),
             active=sum(model.sessions.active for model in models),
-            queued=sum(model.sessions.queued for model in models),
+            queued=sum(each.router.num_queued for each in chat_models) + num_waiting,
             failovers=loader.faults.failovers,
         ),
         models=models,
@@ -173,54 +174,46 @@ def report_status(
     )
 
 
-def _models(loader: ModelLoader) -> list[ModelReport]:
-    reports = [_loaded(each) for each in loader.residents.values() if not each.is_loading]
-    return [*reports, _loading(loader.loading)] if loader.loading else reports
-
-
-def _loading(plan: AnyPlan) -> ModelReport:
-    return ModelReport(
-        name=plan.entry.name,
+def _model(model: HostedModel) -> ModelReport:
+    plan, deployment = model.plan, model.deployment
+    report = ModelReport(
+        name=model.name,
         kind=plan.file.kind,
-        state="loading",
+        state="loading" if model.state == State.LOADING else "unloading",
         context=plan.context,
         needed_bytes=plan.needed_bytes,
         gpu_bytes=plan.gpu_bytes,
+        requests=len(model.holders),
+        sessions=SessionsReport(queued=len(model.waiting)),
     )
-
-
-def _loaded(resident: Resident) -> ModelReport:
-    deployment = resident.deployment
-    seconds_left = max(0, resident.seconds_left)
+    if deployment is None or model.state not in SERVING:
+        return report
+    seconds_left = model.seconds_left(now())
     report = replace(
-        _loading(deployment.plan),
-        requests=resident.num_holders,
+        report,
+        problem=deployment.problem,
         seconds_left=round(seconds_left, 1) if seconds_left < math.inf else None,
     )
     if isinstance(deployment, EncoderDeployment):
         has_worker = deployment.supervisor.is_ready
-        report = replace(report, sessions=SessionsReport(active=resident.num_holders))
+        report = replace(report, sessions=replace(report.sessions, active=len(model.holders)))
     else:
         has_worker = deployment.has_verifier
-        report = replace(
-            report,
-            problem=deployment.problem,
-            caveats=_caveats(deployment),
-            sessions=_sessions(deployment),
-        )
-    if resident.is_leaving:
-        return replace(report, state="unloading")
+        sessions = _sessions(deployment, len(model.waiting))
+        report = replace(report, caveats=_caveats(deployment), sessions=sessions)
+    if model.state == State.DRAINING:
+        return report
     if report.problem:
         return replace(report, state="failing")
     return replace(report, state="ready" if has_worker else "recovering")
 
 
-def _sessions(deployment: Deployment) -> SessionsReport:
+def _sessions(deployment: Deployment, num_waiting: int) -> SessionsReport:
     router = deployment.router
     return SessionsReport(
         limit=deployment.plan.sessions,
         active=router.num_active,
-        queued=router.num_queued,
+        queued=router.num_queued + num_waiting,
         failovers=router.num_failovers,
     )
 
@@ -231,7 +224,7 @@ def _caveats(deployment: Deployment) -> list[str]:
 
 
 def _encoders(loader: ModelLoader) -> list[InstanceReport]:
-    deployments = (resident.deployment for resident in loader.residents.values())
+    deployments = (model.deployment for model in loader.in_memory)
     return [
         InstanceReport(
             role="encoder",

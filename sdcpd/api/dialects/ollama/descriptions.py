@@ -5,19 +5,21 @@ from datetime import UTC, datetime
 
 from sdcpd.api.backend import ModelCard, RunningModel
 from sdcpd.api.dialects.ollama.bodies import LONGEST_KEEP_S
+from sdcpd.models.details import Summary
+from sdcpd.models.identity import ModelFile
 from sdcpd.prompting.request import Json
 
 
-def as_tag(card: ModelCard) -> Json:
-    return _identity(card) | _in_brief(card) | {"size": card.file.file_bytes}
+def as_tag(card: ModelCard, name: str) -> Json:
+    return _identity(name, card.file) | _in_brief(card) | {"size": card.file.file_bytes}
 
 
 def as_shown(card: ModelCard) -> Json:
     details = card.details
     # Clients read the context from here, so it is the one that a request really gets.
     facts = {
-        "general.parameter_count": details.num_parameters,
-        f"{details.architecture}.context_length": card.context,
+        "general.parameter_count": details.summary.num_parameters,
+        f"{details.summary.architecture}.context_length": card.context,
     }
     return _in_brief(card) | {
         "modelfile": f"FROM {card.name}\n",
@@ -30,36 +32,35 @@ def as_shown(card: ModelCard) -> Json:
 
 
 def as_running(model: RunningModel) -> Json:
-    return _identity(model.card) | {
-        "details": _details(model.card),
+    return _identity(model.name, model.file) | {
+        "details": _details(model.file.summary),
         "size": model.memory_bytes,
         "size_vram": model.gpu_bytes,
-        "context_length": model.card.context,
+        "context_length": model.context,
         "expires_at": _date(time.time() + min(model.seconds_left, LONGEST_KEEP_S)),
     }
 
 
-def _identity(card: ModelCard) -> Json:
-    return {"name": card.name, "model": card.name, "digest": card.file.digest.hex()}
+def _identity(name: str, file: ModelFile) -> Json:
+    return {"name": name, "model": name, "digest": file.digest.hex()}
 
 
 def _in_brief(card: ModelCard) -> Json:
     return {
         "modified_at": _date(card.file.stamps[0].modified_ns / 1e9),
-        "details": _details(card),
+        "details": _details(card.file.summary),
         "capabilities": _capabilities(card),
     }
 
 
-def _details(card: ModelCard) -> Json:
-    details = card.details
+def _details(summary: Summary) -> Json:
     return {
         "parent_model": "",
         "format": "gguf",
-        "family": details.architecture,
-        "families": [details.architecture],
-        "parameter_size": details.parameter_size,
-        "quantization_level": details.quantisation,
+        "family": summary.architecture,
+        "families": [summary.architecture],
+        "parameter_size": summary.parameter_size,
+        "quantization_level": summary.quantisation,
     }
 
 

@@ -1,4 +1,4 @@
-"""Ollama's routes. Unlike the others, they give a 404 for a model that they do not know."""
+"""Ollama's routes. Their only placeholder for a model is `local`, as clients pull on a 404."""
 
 import asyncio
 import hashlib
@@ -16,6 +16,7 @@ from sdcpd.api.dialects.ollama.bodies import Named
 from sdcpd.api.dialects.ollama.descriptions import as_running, as_shown, as_tag
 from sdcpd.api.dialects.ollama.embedding import OllamaEmbed, OllamaEmbedOne
 from sdcpd.api.dialects.ollama.generating import OllamaCall, OllamaChat, OllamaGenerate
+from sdcpd.api.request_log import logged_encoding
 from sdcpd.api.streams import JSON_LINES, Stream
 from sdcpd.prompting.request import Json
 from sdcpd.tasks import first_of
@@ -51,7 +52,7 @@ class OllamaRoutes:
         if not call.requests and call.keep_s == 0:
             await self.library.unload(call.model)
             return web.json_response(call.only_done("unload"))
-        call.model = self.library.resolve(call.model)
+        call.model = await self.library.resolve(call.model)
         if not call.requests:
             await self.backend.load(call.model, call.keep_s)
             return web.json_response(call.only_done("load"))
@@ -59,12 +60,15 @@ class OllamaRoutes:
 
     async def _embed(self, kind: type[OllamaEmbed], request: web.Request) -> web.StreamResponse:
         call = await self.bodies.read(request, kind)
-        name = self.library.resolve(call.model)
+        name = await self.library.resolve(call.model)
         async with self.backend.use_encoder(name, "embedding", call.keep_s) as encoder:
-            return await call.reply(request, encoder)
+            with logged_encoding(request, encoder.name):
+                return await call.reply(request, encoder)
 
     async def _tags(self, request: web.Request) -> web.Response:
-        return web.json_response({"models": list(map(as_tag, await self.library.cards()))})
+        cards = await self.library.cards()
+        tags = [as_tag(card, name) for card in cards for name in card.names_in_tags]
+        return web.json_response({"models": tags})
 
     async def _show(self, request: web.Request) -> web.Response:
         body = await self._read_named(request)
@@ -104,7 +108,9 @@ class OllamaRoutes:
 
     async def _delete(self, request: web.Request) -> web.Response:
         body = await self._read_named(request)
-        await self.library.delete(body.model_name())
+        await self.library.delete(
+            body.model_name(), lambda: self.access.check_administrator(request)
+        )
         return web.Response()
 
     async def _read_named(self, request: web.Request) -> Named:

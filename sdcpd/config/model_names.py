@@ -1,0 +1,90 @@
+"""What a request's `model` can be: another spelling of a name, a placeholder, or a mistake."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterator
+
+from sdcpd.models.gguf_names import has_quantisation
+
+# The name for the default model that the docs use, and that every route takes.
+LOCAL = "local"
+MAX_NAME_LENGTH = 300
+# How alike, by difflib's ratio, a name must be to a known one to count as a typing mistake.
+NEAR_MISS = 0.75
+# What proxies and agents put before a name to say which API to use, and the hub's hosts.
+_PROVIDER = re.compile(
+    r"anthropic|azure|cohere|custom(_openai)?|gemini|hf\.co|(hosted_)?vllm|huggingface(\.co)?"
+    r"|litellm(_proxy)?|llama\.?cpp|llamafile|lm_?studio|local|models|ollama(_chat)?|openrouter"
+    r"|(text-completion-)?openai(-compatible|_like)?|sdcpd|vertex_ai|x-?ai"
+)
+# Nobody has these models' weights, so a client that sends one has merely kept its default.
+_HOSTED = re.compile(
+    r"(gpt-\d|chatgpt-|o\d\b|codex-|claude\b|gemini-|grok-|text-embedding-|text-davinci|rerank-"
+    r"|embed-|(opus|sonnet|haiku)\b|deepseek-(chat|reasoner)$|(mistral|codestral)\b.*-latest$)"
+)
+# A name that has a size, or begins with one of these families, is that of an open model.
+_OPEN_MODEL = re.compile(
+    r"(all-minilm|all-mpnet|bge|codegemma|codellama|codestral|command-|deepseek|devstral|e5-"
+    r"|embeddinggemma|falcon|gemma|glm|gpt-?oss|granite|gte-|jina|lfm|llama(?![-._]?(cpp|server))"
+    r"|llava|magistral|meta-llama|minilm|ministral|mistral|mixtral|mxbai|nemotron|nomic|olmo"
+    r"|phi-?\d|qwen|qwq|smollm|snowflake|starcoder|tinyllama|.*(\b|_|\dx|\b[ae])\d+[bm]\b)"
+)
+
+
+def spellings(name: str) -> Iterator[str]:
+    """Yields a name in lower case, and then what is left without each prefix such as `openai/`.
+
+    An owner is no prefix, or one publisher's file would answer for another's. So a prefix that is
+    not known goes only if an owner follows it.
+    """
+    rest = name.strip().lower().removesuffix(":latest") if len(name) <= MAX_NAME_LENGTH else ""
+    while rest:
+        yield rest
+        prefix, _, rest = rest.partition("/")
+        if not _PROVIDER.fullmatch(prefix) and "/" not in rest:
+            return
+
+
+def is_local(name: str) -> bool:
+    return any(each.rpartition("/")[2] == LOCAL for each in spellings(name))
+
+
+def may_fall_back(name: str, default_names: Collection[str], known_names: Collection[str]) -> bool:
+    """Says whether the default model may answer to a name that no model has.
+
+    It may not if the name asks for a particular model, unless it describes the default one, as
+    `smollm2` does. The names that are given are in lower case.
+    """
+    if not name.strip() or is_local(name):
+        return True
+    *_, bare = ("", *spellings(name))
+    if not bare or re.search(r"[/:\\]|gguf", bare) or has_quantisation(bare):
+        return False
+    if bare in known_names:
+        return False
+    if _HOSTED.match(bare) or any(_words(bare) <= _words(each) for each in default_names):
+        return True
+    return not (_OPEN_MODEL.match(bare) or _is_near_miss(bare, known_names))
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[-_/: ]", name))
+
+
+def _is_near_miss(name: str, known_names: Collection[str]) -> bool:
+    """Compares whole names, and also their first words, which is where the family stands."""
+    families = {family for each in known_names if len(family := _family(each)) > 3}
+    return any(
+        difflib.get_close_matches(text, known, n=1, cutoff=NEAR_MISS)
+        for text, known in ((name, known_names), (_family(name), families))
+    )
+
+
+def _family(name: str) -> str:
+    return re.split(r"[-_: ]", name.rpartition("/")[2])[0]
+
+
+def likeness(name: str, known_names: Collection[str]) -> float:
+    """Says from 0 to 1 how much a name resembles the nearest of one model's names."""
+    wanted = name[:MAX_NAME_LENGTH].lower()
+    return max(difflib.SequenceMatcher(None, wanted, each).ratio() for each in known_names)

@@ -1,0 +1,174 @@
+"""Finds the model, and the very weights, that a request's name stands for at this moment."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sdcpd.api_errors import ApiError
+from sdcpd.config.catalogue import Catalogue, Listed
+from sdcpd.config.model_names import is_local
+from sdcpd.config.settings import Config, ModelSettings
+from sdcpd.models.held_file import is_unchanged
+from sdcpd.models.identity import ModelFile, ModelKind
+from sdcpd.models.store import ModelStore
+from sdcpd.serve.hosting.pulling import obtain_model
+
+# Each unknown name is logged once, and no more than this many of them.
+MAX_WARNINGS = 100
+MAX_QUOTED_LENGTH = 200
+# A file's first reading takes a core for seconds, and must leave threads for finding names.
+MAX_READINGS = 2
+_KINDS = {"chat": "a chat model", "embedding": "an embedding model", "reranker": "a reranker"}
+_SUGGESTED = {
+    "embedding": "sentence-transformers/all-MiniLM-L6-v2:F16",
+    "reranker": "cross-encoder/ms-marco-MiniLM-L6-v2:F16",
+}
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """Settings with particular weights. A file with other bytes makes another version."""
+
+    entry: ModelSettings
+    digest: bytes
+    file: ModelFile = field(compare=False)
+
+
+class ModelFinder:
+    """Asks the catalogue off the event loop, and knows each file's digest while it is unchanged.
+
+    A name that comes over HTTP is only ever compared with listed names, and never taken for a path.
+    """
+
+    def __init__(
+        self, config: Config, catalogue: Catalogue, announce: Callable[[str], None]
+    ) -> None:
+        self._models_path = config.models_path
+        self._store = ModelStore(config.models_path)
+        self._catalogue = catalogue
+        self._announce = announce
+        self._files: dict[Path, ModelFile] = {}
+        self._readings = asyncio.Semaphore(MAX_READINGS)
+        self._shared: dict[Hashable, asyncio.Task[Any]] = {}
+        self._unknown_names: set[str] = set()
+
+    async def close(self) -> None:
+        """Ends the pulls that requests have caused."""
+        tasks = list(self._shared.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def listed(self, afresh: bool = False) -> list[Listed]:
+        models = await asyncio.to_thread(self._catalogue.listed, afresh)
+        paths = {model.path for model in models}
+        self._files = {path: file for path, file in self._files.items() if path in paths}
+        return models
+
+    async def find(self, name: str, is_exact: bool = True) -> Listed:
+        """Finds a model of any kind, or raises a 404. With `is_exact`, only `local` falls back."""
+        return await asyncio.to_thread(self._choose, name, None, is_exact)
+
+    async def choose(self, name: str, kind: ModelKind | None) -> tuple[Listed, ModelVersion | None]:
+        """Finds the model that is to answer, and its version if that is known. Raises ApiError."""
+
+        def look() -> tuple[Listed, ModelVersion | None]:
+            model = self._choose(name, kind, is_exact=False)
+            return model, self._known_version(model)
+
+        return await asyncio.to_thread(look)
+
+    def _choose(self, name: str, kind: ModelKind | None, is_exact: bool) -> Listed:
+        catalogue = self._catalogue
+        model = catalogue.find(name)
+        if model is None and not is_exact and catalogue.may_answer_for(name, self._default(kind)):
+            model = self._default(kind) or self._refuse_without_default(kind)
+            self._warn_of_unknown(name, model.name)
+        elif model is None and is_local(name):
+            model = catalogue.default
+        elif model is None or (model.path and not model.path.exists()):
+            # The store may have been changed by hand.
+            catalogue.listed(afresh=True)
+            model = catalogue.find(name)
+        if model is None:
+            raise not_found(name, catalogue.nearest(name))
+        if kind and (actual := model.kind) and actual != kind:
+            raise wrong_kind(model.name, actual, kind)
+        return model
+
+    def _default(self, kind: ModelKind | None) -> Listed | None:
+        models = self._catalogue.listed()
+        if kind in (None, "chat") or models[0].kind == kind:
+            return models[0]
+        # Vectors of two models cannot be compared, so a pull must never change which one answers.
+        fitting = [model for model in models if model.kind == kind]
+        repositories = {model.whole_name.partition(":")[0] for model in fitting}
+        return min(fitting, key=lambda model: model.arrival) if len(repositories) == 1 else None
+
+    def _refuse_without_default(self, kind: ModelKind | None) -> Listed:
+        wanted = kind or "chat"
+        if names := [model.name for model in self._catalogue.listed() if model.kind == wanted]:
+            advice = f"Choose from {', '.join(names)}."
+        else:
+            advice = f"Run `sdcpd pull {_SUGGESTED[wanted]}` to get one."
+        message = f"`model` must name {_KINDS[wanted]}. {advice}"
+        raise ApiError(message, "model", code="unsupported_parameter")
+
+    def _warn_of_unknown(self, name: str, instead: str) -> None:
+        name = name[:MAX_QUOTED_LENGTH]
+        is_new = name not in self._unknown_names and len(self._unknown_names) < MAX_WARNINGS
+        if name and is_new and not is_local(name):
+            self._unknown_names.add(name)
+            log.warning("No model is named %a, so %s answers to that name.", name, instead)
+
+    def _known_version(self, model: Listed) -> ModelVersion | None:
+        file = self._files.get(model.path) if model.path else None
+        return ModelVersion(model.entry, file.digest, file) if file and is_unchanged(file) else None
+
+    async def version_of(self, model: Listed, path: Path) -> ModelVersion:
+        """Identifies a model's file, which takes seconds for a new one. Raises UserError."""
+        if known := await asyncio.to_thread(self._known_version, model):
+            return known
+
+        async def read() -> ModelFile:
+            async with self._readings:
+                file = await asyncio.to_thread(self._store.identify_file, path, model.own_name)
+            self._files[path] = file
+            return file
+
+        file = await self._once(path, read)
+        return ModelVersion(model.entry, file.digest, file)
+
+    async def obtain(self, spec: str, with_drafter: bool = False) -> ModelFile:
+        """Identifies a model that the settings name, pulling it if need be. Raises UserError."""
+        return await self._once(
+            spec, lambda: obtain_model(spec, self._models_path, self._announce, with_drafter)
+        )
+
+    async def _once(self, key: Hashable, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Does slow work once for all who wait for it, and finishes it even if they leave."""
+        if key not in self._shared:
+            task = self._shared[key] = asyncio.create_task(work())
+            task.add_done_callback(lambda _: self._shared.pop(key))
+            # If everyone has left, a failure is nobody's to read.
+            task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        result: T = await asyncio.shield(self._shared[key])
+        return result
+
+
+def not_found(name: str, nearest: list[str]) -> ApiError:
+    # Ollama's clients look for the words "not found".
+    message = f"model {name[:MAX_QUOTED_LENGTH]!r} not found. Nearest here: {', '.join(nearest)}"
+    return ApiError(message, "model", status=404, code="model_not_found")
+
+
+def wrong_kind(name: str, actual: ModelKind, wanted: ModelKind) -> ApiError:
+    message = f"{name} is {_KINDS[actual]}, and this route needs {_KINDS[wanted]}."
+    return ApiError(message, "model", code="unsupported_parameter")
