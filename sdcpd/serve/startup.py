@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from sdcpd.errors import UserError
+from sdcpd.serve.address_space import within_address_space
 from sdcpd.transport.accepting import raise_descriptor_limit
 from sdcpd.transport.server import listen
 
@@ -26,7 +27,8 @@ def run_with_signals(work: Callable[[Signals], Coroutine[Any, Any, None]]) -> No
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         await work(signals)
 
-    asyncio.run(run())
+    with within_address_space():
+        asyncio.run(run())
 
 
 def listen_or_explain(host: str, port: int, setting: str) -> socket.socket:

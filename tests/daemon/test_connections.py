@@ -6,6 +6,8 @@ import json
 import os
 import resource
 import socket
+import subprocess
+import sys
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -17,7 +19,7 @@ from tests.support import daemon as support
 from tests.support.daemon import COMMAND, Daemon, wait_for
 from tests.support.secret_prompts import held_answer, holders, secret, text_of
 
-LIMITS = "ulimit -n 256 && ulimit -S -n 64 && ulimit -v 1500000"
+LIMITS = "ulimit -n 256 && ulimit -S -n 64 && ulimit -v 921600"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 
 
@@ -104,3 +106,18 @@ def test_only_an_open_socket_of_this_machine_has_an_owner(host):
             assert owners.owner(theirs, (host, 1, *ours[2:])) is None
             assert owners.owner(ours, (host, 1, *ours[2:])) is None  # Only a listener is there.
         assert owners.owner(theirs, ours) is None
+
+
+def test_running_out_of_address_space_names_the_limit():
+    code = """
+import resource
+from sdcpd.serve.startup import run_with_signals
+
+async def work(signals):
+    bytes(1 << 30)
+
+resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+run_with_signals(work)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "UserError: Memory ran out, because `ulimit -v`" in done.stderr
