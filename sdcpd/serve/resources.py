@@ -19,6 +19,7 @@ from sdcpd.prefix_cache.server.routes import PrefixCacheServer
 from sdcpd.processes.core_share import CoreShare
 from sdcpd.protocol.problems import Problem
 from sdcpd.serve.dispatcher import Dispatcher
+from sdcpd.serve.service_folders import check_folders
 from sdcpd.serve.startup import listen_or_explain
 from sdcpd.serve.state import Scopes, claimed
 from sdcpd.tasks import first_of, uninterrupted
@@ -46,6 +47,7 @@ class DaemonResources:
         self.core_share = CoreShare()
         exit_stack.callback(os.close, self.core_share.descriptor)
         self._certificates: dict[Path, Identity] = {}
+        check_folders(config)
         state = config.state_path
         try:
             exit_stack.enter_context(claimed(state))
