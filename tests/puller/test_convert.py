@@ -9,11 +9,14 @@ import pytest
 import tokenizers
 from huggingface_hub import snapshot_download
 
+from sdcpd.config.model_defaults import defaults_of
+from sdcpd.config.settings import ModelSettings
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import kind_of
 from sdcpd.models.spec import Folder
 from sdcpd.models.store import ModelStore
+from sdcpd.protocol.messages import Sampling
 from sdcpd.puller.pull import pull
 from tests.support.plain_llama import mean_divergence, plain_logits
 from tests.support.real_engine import all_logits, in_new_process
@@ -69,6 +72,15 @@ def test_other_llama_checkpoints_do_too(tmp_path, convert, options):
     tokens = assert_tokenises_alike(folder, converted).encode(STORY, False)[:200]
     logits = in_new_process(all_logits, Path(converted.path), "off", tokens)
     np.testing.assert_allclose(logits, plain_logits(folder, tokens), atol=0.03)
+
+
+def test_the_makers_sampling_becomes_the_models_default(tmp_path, convert):
+    folder = write_checkpoint(tmp_path / "tiny")
+    advice = {"temperature": 0.6, "top_k": 20, "top_p": None, "repetition_penalty": 1.05}
+    (folder / "generation_config.json").write_text(json.dumps(advice))
+    defaults = defaults_of(ModelSettings(model="m"), Path(convert(folder).path)).usual
+    assert defaults.sampling == Sampling(temperature_milli=600, top_k=20)
+    assert defaults.logit_options == {"repeat_penalty": 1.05}
 
 
 def test_smollm3_answers_as_the_original_and_leaves_rope_out_of_the_right_layer(tmp_path, convert):

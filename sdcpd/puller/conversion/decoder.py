@@ -18,7 +18,7 @@ from gguf import (
 from numpy.typing import NDArray
 
 from sdcpd.errors import UserError
-from sdcpd.puller.conversion.checkpoint import StoredTensor
+from sdcpd.puller.conversion.checkpoint import StoredTensor, read_json
 from sdcpd.puller.conversion.recipe import (
     MAX_LAYERS,
     USE_GGUF,
@@ -96,6 +96,7 @@ class Decoder(Recipe):
         if feature := self._unsupported_feature(family):
             raise cannot_convert(feature)
         self._vocabulary = DecoderVocabulary(folder, config)
+        self._generation = read_json(folder / "generation_config.json", required=False)
 
     def _unsupported_feature(self, family: _Family) -> str | None:
         if self._num_layers not in range(1, MAX_LAYERS + 1):
@@ -140,7 +141,21 @@ class Decoder(Recipe):
         if self._rope_type == "linear":
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(float(self._rope["factor"]))
+        self._write_sampling(writer)
         self._vocabulary.write(writer, tensors["token_embd.weight"].shape[0])
+
+    def _write_sampling(self, writer: GGUFWriter) -> None:
+        """Writes the sampling that the makers recommend, which requests get by default."""
+        for name, add in {
+            "temperature": writer.add_sampling_temp,
+            "top_k": lambda value: writer.add_sampling_top_k(int(value)),
+            "top_p": writer.add_sampling_top_p,
+            "min_p": writer.add_sampling_min_p,
+            "repetition_penalty": writer.add_sampling_penalty_repeat,
+        }.items():
+            value = self._generation.get(name)
+            if isinstance(value, int | float) and abs(value) < 1 << 31:
+                add(value)
 
     def _context_length(self) -> int:
         trained: int = self._config["max_position_embeddings"]
