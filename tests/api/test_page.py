@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import random
 import re
 import shutil
 import string
@@ -191,6 +192,11 @@ def own_daemon(tmp_path_factory):
         yield daemon
 
 
+def verifier_of(daemon, model):
+    (verifier,) = [each for each in daemon.instances("verifier") if each["serves"] == model]
+    return psutil.Process(verifier["pid"])
+
+
 @pytest.fixture
 def own_tab(open_tab, own_daemon):
     tab = open_tab(own_daemon)
@@ -201,7 +207,8 @@ def own_tab(open_tab, own_daemon):
 
 def test_the_files_of_the_page_need_no_key_and_allow_no_other_source(own_daemon):
     for path in PAGE_PATHS:
-        with own_daemon.send(path, headers={"Authorization": ""}) as response:
+        headers = {"Authorization": "", "Accept": "text/html, */*"}
+        with own_daemon.send(path, headers=headers) as response:
             assert response.status == 200
             policy = response.headers["Content-Security-Policy"]
             assert "default-src 'none'" in policy and "unsafe" not in policy
@@ -222,7 +229,7 @@ def test_the_view_moves_to_a_new_turn_and_to_an_error(tab):
 
     too_long = "0123456789\n" * 400 + "?"
     tab.ask(too_long)
-    expect(tab(".notice.bad")).to_contain_text("context")
+    expect(tab(".notice.bad")).to_contain_text("context of 2048 tokens. Press New chat")
     expect(tab(".notice.bad")).to_be_in_viewport(ratio=0.99)
     expect(tab("#question")).to_have_value(too_long)
     # The refused question must not spoil the next one.
@@ -253,10 +260,10 @@ MARKDOWN = (
 def test_markdown_is_rendered_and_can_be_copied(tab):
     tab.ask("Code and a list, please", MARKDOWN)
     expect(tab(".answer h2")).to_have_text("Steps")
-    expect(tab(".answer ol[start='3'] li")).to_have_text(["Copy it", "Run it"])
+    expect(tab(".answer ol li")).to_have_text(["3. Copy it", "4. Run it"])
     expect(tab(".answer td")).to_have_text(["1", "2"])
-    expect(tab(".answer ul")).to_have_text("☑ See the docs")
-    expect(tab(".answer a")).to_have_attribute("href", "https://a.test/")
+    expect(tab(".answer ul")).to_have_text("• ☑ See the docs")
+    expect(tab(".answer li a")).to_have_attribute("href", "https://a.test/")
     expect(tab(".code-bar span")).to_have_text("python")
     tab(".code .copy").click()
     wait_for(lambda: tab.clipboard() == CODE)
@@ -264,6 +271,151 @@ def test_markdown_is_rendered_and_can_be_copied(tab):
     tab.page.evaluate("navigator.clipboard.writeText = undefined")
     tab("footer .copy").click()
     wait_for(lambda: tab.clipboard() == MARKDOWN)
+
+
+# Each of these must be shown just as it is written.
+TEXTS = [
+    "2*3*4 = 24 and x**2 + y**2",
+    "(a+b)*(c+d)*e and 2**-1 * 3**-2",
+    "长*宽*高",
+    "5~10 and 20~30, ~5 to ~10, ~/a and ~/b",
+    "__init__, __FILE__ and _a_b_",
+    "COUNT(*) + COUNT(*)",
+    "(.*)x(.*) and '*' or '*'",
+    "src/**/*.py, *.c,*.h and **/tmp/**",
+    "-*- coding: utf-8 -*-",
+    r"\\server\share\*.txt and C:\_old\.git",
+    r"\(x^* + y^*\), \[\mathbf{a}_1 + \mathbf{b}_{2}\], \{5\%\} \\",
+    "a < b > c, <br>, <T>, <std::vector> and Al <al@a.test>",
+    "&amp; &lt; &copy; &#65; &#x42;",
+    "handlers[0](event) and a[i][j]",
+]
+BLOCKS = [
+    "3. three\n2. two\n2. two again",
+    "007) Bond",
+    "123\n+ 456",
+    "- 5\n- 7",
+    "x\n=\n5",
+    "So:\n$$\na\n- \\frac{b}{c}\n$$",
+    "\\[\na\n* \\beta\n\\]",
+    ">>> print(1)",
+    ">= 5",
+    "> 5 is too many",
+    "* * * * * job",
+    "[1]: Smith",
+    "[2]: https://a.test/unused",
+    "| event | p |\n|---|---|\n| P(A|B) | 0.5 |",
+    "def f():\n    return 1",
+    "ls \\\n  -l",
+]
+EMPHASIS = {
+    "*one*": "<em>one</em>",
+    "(_one_)": "(<em>one</em>)",
+    "__two words__": "<strong>two words</strong>",
+    "**2*3*4 = 24**": "<strong>2*3*4 = 24</strong>",
+    "**very *much***": "<strong>very <em>much</em></strong>",
+    "***both***": "<strong><em>both</em></strong>",
+    "*args is *not* it": "*args is <em>not</em> it",
+    "**yes**/**no**": "<strong>yes</strong>/<strong>no</strong>",
+    "**N**ational": "<strong>N</strong>ational",
+    "**`a*b`**:": "<strong><code>a*b</code></strong>:",
+    "这是**重点**内容": "这是<strong>重点</strong>内容",
+    "~~gone~~": "<del>gone</del>",
+}
+# Returns what a reader sees of each source, and the markup of its first block.
+RENDER = """
+async (sources) => {
+  const { AnswerText } = await import("./answer_text.js");
+  return sources.map((source) => {
+    const text = new AnswerText();
+    text.update(source, [], true);
+    document.getElementById("turns").replaceChildren(text.root);
+    return { shown: text.root.innerText, html: text.root.firstChild.innerHTML };
+  });
+}
+"""
+
+
+def without_spaces(text):
+    return "".join(text.split())
+
+
+def test_markdown_keeps_what_is_text_and_shows_real_emphasis(tab):
+    def render(sources, form):
+        return [each[form] for each in tab.page.evaluate(RENDER, list(sources))]
+
+    assert render(TEXTS, "shown") == TEXTS
+    assert [*map(without_spaces, render(BLOCKS, "shown"))] == [*map(without_spaces, BLOCKS)]
+    assert render(["def f():\n    return  1"], "shown") == ["def f():\n    return  1"]
+    assert render(EMPHASIS, "html") == list(EMPHASIS.values())
+
+    # Wherever such texts stand, and whatever stands beside them, they come through in order.
+    randomness = random.Random(0)
+    frames = ["{}", "## {}", "- item {}", "1. a\n   {}\n   =", "> So {}", "| a |\n|---|\n| {} |"]
+    frames += ["**see {} now**", "*see {} now*", "`code` {} **bold**"]
+    mixes = [randomness.choices(TEXTS, k=4) for _ in range(200)]
+    sources = [
+        randomness.choice(["\n", "\n\n"]).join(randomness.choice(frames).format(t) for t in mix)
+        for mix in mixes
+    ]
+    changed = [
+        (source, shown)
+        for mix, source, shown in zip(mixes, sources, render(sources, "shown"), strict=True)
+        if not re.search(".*".join(map(re.escape, mix)), shown, re.DOTALL)
+    ]
+    assert not changed
+
+
+def test_an_answer_can_be_seen_as_plain_text_while_it_grows_and_after_a_reload(tab):
+    answer = "## Sum\n\n**So** 2*3*4 = 24"
+    tab.begin(answer, num_characters=14)
+    expect(tab(".answer strong")).to_have_text("So")
+    tab("#plain").check()
+    expect(tab(".answer")).to_contain_text("## Sum **So**")
+    tab.allow_text()
+    tab.wait_for_end()
+    tab.page.reload()
+    assert tab(".answer").inner_text() == answer
+    tab("#plain").uncheck()
+    expect(tab(".answer > *")).to_have_text(["Sum", "So 2*3*4 = 24"])
+
+
+def test_the_figures_are_the_daemons_own_and_outlast_a_reload(tab, tiny_daemon):
+    predicted = tiny_daemon.say("Hi", max_tokens=10) + "wrong"
+    prediction = {"type": "content", "content": predicted}
+    tab.ask("Hi", prediction=prediction, max_tokens=16, **BY_LOOKUP)
+    (turn,) = tab.page.evaluate("import('./conversation.js').then((turns) => turns.storedTurns())")
+    timings = turn["timings"]
+    assert 0 < timings["draft_n_accepted"] < timings["draft_n"]
+    for _ in ("as it came", "as it was stored"):
+        speed = float(tab("#speed").text_content())
+        assert speed == pytest.approx(timings["predicted_per_second"], abs=0.06)
+        percent = int(tab("#acceptance").text_content().removesuffix("%"))
+        assert abs(percent - 100 * timings["draft_n_accepted"] / timings["draft_n"]) <= 0.5
+        assert all(line.get_attribute("points") for line in tab("polyline").all())
+        tab.page.reload()
+
+
+def test_a_double_click_counts_once_and_typed_text_outlasts_a_reload(tab):
+    tab("#question").fill("First")
+    tab("#send").dblclick()
+    expect(tab("#send")).to_have_text("Stop")
+    tab.page.keyboard.type("Next")
+    tab("#send").dblclick()
+    expect(tab(".notice")).to_have_text(["Stopped."])
+    expect(tab(".user")).to_have_text(["First"])
+    tab.page.reload()
+    expect(tab("#question")).to_have_value("Next")
+
+
+def test_a_message_that_does_not_fit_is_given_back_with_advice_that_can_be_followed(tab):
+    too_long = "0123456789" * 300
+    tab.ask(too_long)
+    expect(tab(".notice")).to_contain_text("This message is too long for the model's context of")
+    tab.page.keyboard.type("Short")
+    expect(tab("#question")).to_have_value("Short")
+    tab("#new").click()
+    expect(tab("#question")).to_have_value("Short")
 
 
 def test_tokens_are_coloured_by_origin_until_that_is_switched_off(tab):
@@ -325,11 +477,12 @@ def test_what_users_and_models_write_stays_text(tab):
         "<script>document.title = 'x'</script> <img src=/x onerror=\"document.title = 'x'\"> "
         "<style>* { display: none }</style> <form><input name=a></form> <p style=color:red id=ask>"
     )
-    links = f"[run](javascript:void(0)) [here](/cache) ![picture]({tab.url}/x.png)"
+    not_links = "[run](javascript:void(0)) [here](/cache)"
+    links = f"{not_links} ![picture]({tab.url}/x.png)"
     tab.ask(html, f'{html}\n\n{links}\n\n```"><b class=user>\ncode\n```')
     for _ in ("as it came", "as it was stored"):
         expect(tab(".user")).to_have_text(html)
-        expect(tab(".answer p")).to_have_text([html, "run here picture"])
+        expect(tab(".answer p")).to_have_text([html, f"{not_links} picture"])
         expect(tab(".answer a")).to_have_text(["picture"])
         expect(tab(".answer a")).to_have_attribute("rel", "noopener noreferrer")
         markup = "#turns :is(script, img, style, form, input, b, [style], [id])"
@@ -353,6 +506,63 @@ def test_reasoning_shows_while_it_runs_and_then_folds_away(own_tab):
     expect(tab(".thought")).to_have_text(re.compile("[A-Z]{10}"))
 
 
+def test_stop_during_reasoning_leaves_the_box_empty(own_tab):
+    tab = own_tab
+    tab.allow_text(5)
+    tab.pass_on(tab.send("Think"), "Done", thinking_budget=20)
+    expect(tab("summary")).to_have_text("Thinking…")
+    tab("#send").click()
+    tab.page.keyboard.type("Next")
+    expect(tab("#question")).to_have_value("Next")
+
+
+def test_with_several_models_the_page_says_which_one_does_what(own_tab, open_tab, own_daemon):
+    tab = own_tab
+    tab("#model").select_option("second")
+    tab.ask("Hi", "Hello", thinking_budget=3)
+    tab("#model").select_option("first")
+    route = tab.send("Again")
+    process = verifier_of(own_daemon, "first")
+    process.suspend()
+    try:
+        tab.pass_on(route, "Hello", thinking_budget=3)
+        wait_for(lambda: own_daemon.status()["sessions"]["active"])
+        own_daemon.client.completions.create(model="second", prompt="Hi", max_tokens=1)
+        expect(tab("#health")).to_contain_text("1 active")
+        busy = re.compile(r"first.*1 active, 0 queued, \d+ MiB")
+        expect(tab("#models tr")).to_contain_text([busy, "second0 active"])
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):  # the daemon kills a frozen one
+            process.resume()
+    expect(tab("footer .model")).to_have_text(["second", "first"])
+    new_tab = open_tab(own_daemon)
+    new_tab.give_key(KEY)
+    expect(new_tab("#model")).to_have_value("first")
+
+
+def test_a_models_problem_and_caveats_are_shown_as_text(tab, tiny_daemon):
+    (model,) = tiny_daemon.status()["models"]
+    model |= {"state": "failing", "problem": "The <b>file</b> changed.", "caveats": ["No cache."]}
+    tab.amend("/status", lambda status: status | {"models": [model], "default_model": "capitals"})
+    tab.page.reload()
+    expect(tab("#health")).to_contain_text("capitals is failing")
+    expect(tab("#models")).to_contain_text("capitals (default)")
+    expect(tab("#models small[class]")).to_have_text([model["problem"], "No cache."])
+
+
+def test_a_tab_without_a_key_is_refused_only_once(open_tab, own_daemon):
+    tab = open_tab(own_daemon)
+    tab.page.clock.install()
+    tab.page.reload()
+    expect(tab("#key")).to_be_visible()
+    tab.requested.clear()
+    tab.page.clock.run_for(60_000)
+    # Requests are reported in order, so any poll would come before this one.
+    with tab.page.expect_request("**/v1/models"):
+        tab.page.evaluate("void fetch('v1/models', {})")
+    assert tab.requested == [f"{tab.url}/v1/models"]
+
+
 def test_a_key_with_curly_quotes_is_called_wrong_and_asked_for_again(open_tab, own_daemon):
     tab = open_tab(own_daemon)
     expect(tab("#key-problem")).to_have_text("This daemon needs an API key.")
@@ -372,7 +582,7 @@ def test_an_answer_that_outlived_a_crash_says_so(own_tab, own_daemon):
     tab = own_tab
     own_daemon.wait_until_whole()
     route = tab.send("Hi")
-    verifier = psutil.Process(own_daemon.instances("verifier")[0]["pid"])
+    verifier = verifier_of(own_daemon, "first")
     verifier.suspend()  # or the answer would be over before the crash
     tab.pass_on(route, "Whole", thinking_budget=3)
     wait_for(lambda: own_daemon.status()["sessions"]["active"])
@@ -424,15 +634,17 @@ def test_only_chat_models_are_offered(tab):
     expect(tab("#model option")).to_have_text(labels)
 
 
-def test_a_turn_that_waits_for_its_model_says_so(tab):
+def test_a_turn_that_waits_for_its_model_says_so(tab, tiny_daemon):
+    (model,) = tiny_daemon.status()["models"]
     # A tiny model loads between two looks at the status, so the report is amended instead.
     changes = {"status": "loading"}
     tab.amend("/status", lambda status: status | changes)
     route = tab.send("Hi")
     expect(tab(".notice")).to_have_text("Waiting for the model to load…")
-    changes = {"models": [{"name": "another", "kind": "chat", "state": "loading"}]}
+    changes = {"models": [model | {"name": "another", "state": "recovering"}]}
+    expect(tab("#health")).to_contain_text("another is recovering")
     expect(tab(".notice")).to_have_text("Waiting for the first token…")
-    changes = {"models": [{"name": "capitals", "kind": "chat", "state": "loading"}]}
+    changes = {"models": [model | {"state": "loading"}]}
     expect(tab(".notice")).to_have_text("Waiting for the model to load…")
     tab.pass_on(route, "Hello")
     tab.wait_for_end()
@@ -507,9 +719,18 @@ def test_the_oldest_turns_are_not_stored_beyond_the_limit(tab):
 
 def test_it_fits_a_phone(browser, open_tab, tiny_daemon):
     tab = open_tab(tiny_daemon, browser.new_context(**PHONE))
+    name = "Qwen3.5-35B-A3B-Instruct-2507-abliterated-GGUF:UD-Q4_K_XL"
+    tab.amend("/v1/models", lambda models: {"data": [*models["data"], {"id": name}]})
+    tab.page.reload()
+    picker = tab("#model")
+    picker.select_option("capitals")
+    one_line = picker.bounding_box()["height"]
+    picker.select_option(name)
+    assert picker.bounding_box()["height"] > one_line
+    picker.select_option("capitals")
     wide = "0123456789" * 8
     tab.ask(wide, f"{wide}\n\n```\n{wide}\n```\n\n| {wide} |\n|---|\n")
-    for control in ("#model", "#new", "#question", "#send", "#colours", "footer"):
+    for control in ("#model", "#new", "#question", "#send", "#plain", "#colours", "footer"):
         expect(tab(control)).to_be_in_viewport(ratio=0.99)
     for part in ("html", "#pane"):
         assert tab(part).evaluate("part => part.scrollWidth") <= PHONE["viewport"]["width"]

@@ -1,4 +1,4 @@
-// Shows an answer's Markdown as it grows.
+// Shows an answer as it grows: its Markdown, or its plain text.
 
 import { copyButton } from "./clipboard.js";
 import { element, patchChildren } from "./dom.js";
@@ -28,9 +28,15 @@ export class AnswerText {
       this.#numSettledNodes += settledNodes.length;
     } catch {
       // Quotes or lists that nest thousands deep overflow the parser's stack.
-      this.#unsettle();
-      patchChildren(this.root, [element("p", "plain", source)]);
+      this.showPlain(source, runs);
     }
+  }
+
+  showPlain(source, runs) {
+    this.#unsettle();
+    const paragraph = element("p", "plain", source);
+    colourByOrigin(paragraph, source, 0, runs);
+    patchChildren(this.root, source ? [paragraph] : []);
   }
 
   #unsettle() {
@@ -60,7 +66,9 @@ function nodesFor(blocks, source, start, runs) {
 }
 
 function frameCode(pre) {
-  const language = pre.querySelector("code").className.replace("language-", "");
+  // The title holds whatever followed the opening fence, which is usually the language.
+  const language = pre.title;
+  pre.removeAttribute("title");
   const bar = element("div", "code-bar", element("span", "", language), copyButton("Copy", codeBeside));
   const frame = element("div", "code", bar);
   pre.replaceWith(frame);

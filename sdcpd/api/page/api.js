@@ -9,6 +9,7 @@ export const NO_ANSWER = "The daemon does not answer.";
 export const CONNECTION_BROKE = "The connection broke before the answer ended.";
 
 export class KeyRefused extends Error {}
+export class ContextFull extends Error {}
 
 let key = recall("key") ?? "";
 
@@ -43,7 +44,11 @@ async function call(path, options) {
   if (response.status === 401) throw new KeyRefused(whyKeyWasRefused());
   // A proxy in front of the daemon refuses in a shape of its own.
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  throw errorFor(body?.error?.message ? body.error : { message: `The server answered with status ${response.status}.` });
+}
+
+function errorFor({ code, message }) {
+  return code === "context_length_exceeded" ? new ContextFull(message) : new Error(message);
 }
 
 export async function getReport(path) {
@@ -65,7 +70,7 @@ export async function* streamChat(model, messages, signal) {
     const data = line.slice("data: ".length);
     if (data === "[DONE]") return;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw errorFor(chunk.error);
     yield chunk;
   }
   throw new Error(CONNECTION_BROKE);

@@ -1,47 +1,63 @@
 // Charts the speed and the drafting of the latest answer.
 
 import { byId } from "./dom.js";
+import { recall, remember } from "./storage.js";
 
 const SMOOTHING_ROUNDS = 8;
 // A long answer has far more rounds than a chart has pixels, so a point may stand for many.
 const MAX_POINTS = 160;
+const STORED_NAME = "charts-1";
+const BEFORE_THE_ANSWER = { rounds: 0, drafted: 0, accepted: 0 };
 
 // Each entry holds the totals of the answer up to the end of one round.
-let totals = [];
+let totals = JSON.parse(recall(STORED_NAME) ?? "[]");
 
 export function clearCharts() {
   totals = [];
   drawCharts();
 }
 
+/** Keeps as many entries across a reload as the charts can show. */
+export function storeCharts() {
+  const stride = Math.ceil(totals.length / MAX_POINTS);
+  const kept = totals.filter((_, index) => index % stride === 0 || index === totals.length - 1);
+  remember(STORED_NAME, JSON.stringify(kept));
+}
+
 export function noteRound(chunk) {
   const origins = chunk.choices[0]?.token_origins;
   if (!origins?.tokens.length) return;
-  totals.push({
-    rounds: totals.length,
-    seconds: performance.now() / 1000,
-    tokens: (totals.at(-1)?.tokens ?? 0) + origins.tokens.length,
-    drafted: origins.draft_n,
-    accepted: origins.draft_n_accepted,
-  });
+  const numTokens = (totals.at(-1)?.tokens ?? 0) + origins.tokens.length;
+  totals.push({ seconds: performance.now() / 1000, ...totalsOf(numTokens, origins) });
 }
 
-export function drawCharts() {
+function totalsOf(tokens, { draft_n: drafted, draft_n_accepted: accepted }) {
+  // A round adds one token of the verifier's own to those that it accepts, unless the answer ends first.
+  return { rounds: Math.max(1, tokens - accepted), tokens, drafted, accepted };
+}
+
+/** `timings` are the daemon's own figures, which come at the end of an answer and replace the page's. */
+export function drawCharts(timings) {
   const speed = (from, to) => ratio("tokens", "seconds", from, to);
   const acceptance = (from, to) => 100 * ratio("accepted", "drafted", from, to);
   const length = (from, to) => ratio("drafted", "rounds", from, to);
-  plot("speed", series(speed, SMOOTHING_ROUNDS), overall(speed).toFixed(1));
-  plot("acceptance", series(acceptance, SMOOTHING_ROUNDS), `${Math.round(overall(acceptance))}%`, 100);
-  plot("length", series(length, 1), overall(length).toFixed(1));
+  const whole = timings ? totalsOf(timings.predicted_n, timings) : totals.at(-1);
+  const perSecond = timings ? timings.predicted_per_second : whole && speed(totals[0], whole);
+  const labels = { speed: "", acceptance: "", length: "" };
+  // An answer that came in one round has no speed.
+  if (perSecond) labels.speed = perSecond.toFixed(1);
+  if (whole) {
+    labels.acceptance = whole.drafted ? `${Math.round(acceptance(BEFORE_THE_ANSWER, whole))}%` : "no drafts";
+    labels.length = length(BEFORE_THE_ANSWER, whole).toFixed(1);
+  }
+  plot("speed", series(speed, SMOOTHING_ROUNDS), labels.speed);
+  plot("acceptance", series(acceptance, SMOOTHING_ROUNDS), labels.acceptance, 100);
+  plot("length", series(length, 1), labels.length);
 }
 
 function ratio(numerator, denominator, from, to) {
   const divisor = to[denominator] - from[denominator];
   return divisor ? (to[numerator] - from[numerator]) / divisor : 0;
-}
-
-function overall(measure) {
-  return totals.length ? measure(totals[0], totals.at(-1)) : 0;
 }
 
 function series(measure, smoothingRounds) {
@@ -70,5 +86,5 @@ function plot(name, values, label, top = Math.ceil(Math.max(1, ...values))) {
   const scale = svgElement("text", { y: 9 });
   scale.textContent = values.length ? top : "";
   chart.replaceChildren(area, scale);
-  byId(name).value = values.length ? label : "";
+  byId(name).value = label;
 }

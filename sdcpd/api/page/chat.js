@@ -1,24 +1,28 @@
 // Runs the conversation: asks, follows the answer, and keeps the view and the stored copy in step.
 
-import { streamChat } from "./api.js";
-import { clearCharts, drawCharts, noteRound } from "./charts.js";
+import { ContextFull, streamChat } from "./api.js";
+import { clearCharts, drawCharts, noteRound, storeCharts } from "./charts.js";
 import { addChunk, MAX_STORED_LENGTH, messagesFor, newTurn, storedTurns, storeTurns } from "./conversation.js";
 import { byId } from "./dom.js";
-import { giveBack, resetBox, setBusy } from "./message_box.js";
+import { focusBox, giveBack, setBusy } from "./message_box.js";
 import { paced } from "./pacing.js";
 import { followEnd } from "./scrolling.js";
 import { TurnView } from "./turn_view.js";
 
 export class Chat {
   #turns = storedTurns();
+  #views = [];
+  #isPlain;
   // While an answer runs, this holds its turn, view, model and AbortController.
   #running = null;
   #status = null;
   #whyNoStatus = "";
   #redrawSoon = paced(() => this.#redraw());
 
-  constructor() {
-    for (const turn of this.#turns) this.#addView(turn).update();
+  constructor(isPlain) {
+    this.#isPlain = isPlain;
+    for (const turn of this.#turns) this.#addView(turn).update(this.#isPlain);
+    drawCharts(this.#turns.at(-1)?.timings);
     followEnd();
   }
 
@@ -41,7 +45,7 @@ export class Chat {
         this.#redrawSoon();
       }
     } catch (error) {
-      turn.error = error.message;
+      turn.error = error instanceof ContextFull ? describeOverflow(error, messages) : error.message;
     }
     // A turn that was stopped has been ended already, and the next one may be running.
     if (!controller.signal.aborted) this.#end("failed");
@@ -56,10 +60,18 @@ export class Chat {
   clear() {
     this.stop();
     this.#turns = [];
+    this.#views = [];
     byId("turns").replaceChildren();
     clearCharts();
     this.store();
-    resetBox();
+    focusBox();
+  }
+
+  /** Shows every answer as the model wrote it, or else as Markdown. */
+  setPlain(isPlain) {
+    this.#isPlain = isPlain;
+    for (const view of this.#views) view.update(isPlain);
+    this.#redraw();
   }
 
   noteStatus(status, whyNoStatus) {
@@ -69,6 +81,7 @@ export class Chat {
   }
 
   store() {
+    storeCharts();
     const numLeftOut = storeTurns(this.#turns);
     const lost = numLeftOut === 1 ? "the first turn" : `the first ${numLeftOut} turns`;
     const limit = MAX_STORED_LENGTH.toLocaleString("en");
@@ -79,6 +92,7 @@ export class Chat {
 
   #addView(turn) {
     const view = new TurnView(turn);
+    this.#views.push(view);
     byId("turns").append(view.root);
     return view;
   }
@@ -91,23 +105,32 @@ export class Chat {
     this.#running = null;
     setBusy(false);
     this.store();
-    if (!turn.answer) giveBack(turn.question);
+    // Whoever presses Stop has done with the question.
+    if (!turn.answer && turn.ending !== "stopped") giveBack(turn.question);
   }
 
   #redraw() {
     if (!this.#running) return;
-    this.#running.view.update(this.#describeWait());
-    drawCharts();
+    this.#running.view.update(this.#isPlain, this.#describeWait());
+    drawCharts(this.#running.turn.timings);
   }
 
   #describeWait() {
     const { turn, model } = this.#running;
-    const status = this.#status;
+    const state = this.#status?.models.find((each) => each.name === model)?.state;
     if (this.#whyNoStatus) return `${this.#whyNoStatus} Still waiting…`;
-    if (status?.status === "recovering") return "Waiting for the verifier to restart…";
+    if (state === "recovering") return "Waiting for the verifier to restart…";
     if (turn.answer || turn.reasoning) return "";
-    const isLoading =
-      status?.status === "loading" || status?.models?.some((each) => each.name === model && each.state === "loading");
+    const isLoading = this.#status?.status === "loading" || state === "loading";
     return isLoading ? "Waiting for the model to load…" : "Waiting for the first token…";
   }
+}
+
+/** The daemon's own advice is to send fewer messages, which is not in the reader's hands. */
+function describeOverflow(error, messages) {
+  const size = error.message.match(/maximum context length is (\d+ tokens)/)?.[1];
+  const limit = size ? `the model's context of ${size}` : "the model's context";
+  const larger = "choose a model with a larger context";
+  if (messages.length === 1) return `This message is too long for ${limit}. Shorten it, or ${larger}.`;
+  return `With this message, the conversation is too long for ${limit}. Press New chat, which keeps the message, or ${larger}.`;
 }

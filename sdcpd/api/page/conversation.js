@@ -6,12 +6,14 @@ import { recall, remember } from "./storage.js";
 
 // This counts characters of JSON. Browsers allow a site at least two and a half times as many.
 export const MAX_STORED_LENGTH = 1_000_000;
-// A change to the shape of a turn needs a new name, since a tab may outlive an upgrade.
+// A tab may outlive an upgrade, so a turn may lack a newer member. Any other change needs a new name.
 const STORED_NAME = "turns-1";
 
 export function newTurn(question) {
   return {
     question,
+    // This is the model that answered, as the daemon names it.
+    model: "",
     reasoning: "",
     answer: "",
     // These say where each stretch of the answer came from, as origins.js describes.
@@ -24,6 +26,7 @@ export function newTurn(question) {
 }
 
 export function addChunk(turn, chunk) {
+  turn.model = chunk.model ?? turn.model;
   turn.timings = chunk.timings ?? turn.timings;
   const [choice] = chunk.choices;
   if (!choice) return;

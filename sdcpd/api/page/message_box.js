@@ -1,6 +1,7 @@
 // The box that messages are written in, and its button.
 
 import { byId } from "./dom.js";
+import { recall, remember } from "./storage.js";
 
 const field = byId("question");
 const button = byId("send");
@@ -15,19 +16,22 @@ export function connectBox({ onSend, onStop }) {
     onSend(question);
   }
 
-  byId("ask").addEventListener("submit", (event) => {
+  button.addEventListener("click", (event) => {
     event.preventDefault();
+    if (!hasTouchKeyboard()) field.focus();
+    // The first click of a double click turns Send into Stop, or Stop into Send.
+    if (event.detail > 1) return;
     if (isBusy) onStop();
     else send();
-    if (!hasTouchKeyboard()) field.focus();
   });
   field.addEventListener("keydown", (event) => {
     // A keyboard on a screen has no Shift+Enter, so there Enter starts a line.
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || hasTouchKeyboard()) return;
     event.preventDefault();
-    if (!isBusy) send();
+    if (!isBusy && !event.repeat) send();
   });
-  field.addEventListener("input", fitToText);
+  field.addEventListener("input", noteText);
+  setText(recall("draft") ?? "");
 }
 
 export function setBusy(isNowBusy) {
@@ -37,20 +41,24 @@ export function setBusy(isNowBusy) {
 
 /** Puts back a question that got no answer, unless another has been begun meanwhile. */
 export function giveBack(question) {
-  if (!field.value) setText(question);
+  if (field.value) return;
+  setText(question);
+  // Enter sends it again, and whatever is typed takes its place instead of being joined to it.
+  field.setSelectionRange(0, question.length);
 }
 
-export function resetBox() {
-  setText("");
+export function focusBox() {
   field.focus();
 }
 
 function setText(text) {
   field.value = text;
-  fitToText();
+  noteText();
 }
 
-function fitToText() {
+/** Keeps the text across a reload, and makes the box as tall as the text. */
+function noteText() {
+  remember("draft", field.value);
   field.style.height = "auto";
   field.style.height = `${field.scrollHeight}px`;
 }

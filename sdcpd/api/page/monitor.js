@@ -9,7 +9,11 @@ const STATUS_PERIOD_MS = 1500;
 // Listing the models reads the daemon's disk, and between restarts only an import changes the list.
 const MODELS_PERIOD_MS = 15_000;
 
-/** `onReport` is given each status, or null and the reason why there is none. */
+/**
+ * `onReport` is given each status, or null and the reason why there is none.
+ *
+ * Returns a function that asks at once.
+ */
 export function watchDaemon(onReport) {
   let timer;
   let numPolls = 0;
@@ -29,7 +33,8 @@ export function watchDaemon(onReport) {
     const { status, pid, models, error } = await fetchReports().catch((error) => ({ error }));
     // A poll that a later one has overtaken may have been sent with the old key.
     if (number !== numPolls) return;
-    if (!document.hidden) timer = setTimeout(poll, STATUS_PERIOD_MS);
+    // A refused key stays refused, and each try would be another line in the daemon's log.
+    if (!document.hidden && !(error instanceof KeyRefused)) timer = setTimeout(poll, STATUS_PERIOD_MS);
     if (error) {
       listing = null;
       showNoStatus(error.message);
@@ -39,7 +44,7 @@ export function watchDaemon(onReport) {
     }
     if (models) {
       listing = { pid, at: performance.now() };
-      offerModels(models, status.model);
+      offerModels(models);
     }
     stopAskingForKey();
     showStatus(status);
@@ -51,4 +56,5 @@ export function watchDaemon(onReport) {
     if (!document.hidden) poll();
   });
   poll();
+  return poll;
 }

@@ -32,7 +32,7 @@ export function colourByOrigin(root, source, start, runs) {
       position += gap + text.length;
       return;
     }
-    // An escape or an entity is spelled otherwise in the source, and only its own word goes plain.
+    // A bullet or a checkbox is spelled otherwise in the source, and only its own word goes plain.
     const words = text.match(/\s*\S+|\s+/g);
     if (words.length === 1) fragment.append(text);
     else words.forEach((word) => colourInto(fragment, word));

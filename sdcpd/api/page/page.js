@@ -8,13 +8,20 @@ import { chosenModel } from "./picker.js";
 import { setPanelOpen } from "./status_view.js";
 import { recall, remember } from "./storage.js";
 
-const chat = new Chat();
-connectBox({ onSend: (question) => chat.ask(question, chosenModel()), onStop: () => chat.stop() });
+const chat = new Chat(connectSwitch("plain", (isOn) => chat.setPlain(isOn)));
+const askForStatus = watchDaemon((status, whyNoStatus) => chat.noteStatus(status, whyNoStatus));
+
+connectBox({
+  onSend(question) {
+    chat.ask(question, chosenModel());
+    askForStatus();
+  },
+  onStop: () => chat.stop(),
+});
 byId("new").addEventListener("click", () => {
   setPanelOpen(false);
   chat.clear();
 });
-watchDaemon((status, whyNoStatus) => chat.noteStatus(status, whyNoStatus));
 
 // Storing at each token would cost too much, so a running answer is stored as the page goes away.
 // A phone may discard a hidden tab without any further event.
@@ -23,10 +30,17 @@ document.addEventListener("visibilitychange", () => {
   if (document.hidden) chat.store();
 });
 
-const colours = byId("colours");
-colours.checked = recall("colours") !== "off";
-byId("chat").classList.toggle("coloured", colours.checked);
-colours.addEventListener("change", () => {
-  remember("colours", colours.checked ? "on" : "off");
-  byId("chat").classList.toggle("coloured", colours.checked);
-});
+const setColoured = (isOn) => byId("chat").classList.toggle("coloured", isOn);
+setColoured(connectSwitch("colours", setColoured));
+
+/** Makes a switch keep its position across a reload, and returns whether it is on. */
+function connectSwitch(id, onChange) {
+  const input = byId(id);
+  const stored = recall(id);
+  if (stored) input.checked = stored === "on";
+  input.addEventListener("change", () => {
+    remember(id, input.checked ? "on" : "off");
+    onChange(input.checked);
+  });
+  return input.checked;
+}

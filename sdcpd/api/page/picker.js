@@ -9,12 +9,13 @@ export function chosenModel() {
   return picker.value;
 }
 
-export function offerModels(models, loadedName) {
+/** The daemon lists its default model first, so a new tab begins with that. */
+export function offerModels(models) {
   const names = models.filter((model) => (model.kind ?? "chat") === "chat").map((model) => model.id);
   const offered = Array.from(picker.options, (option) => option.value);
   // Rebuilding the list would close it in the hand of someone who is choosing.
   if (names.join("\n") === offered.join("\n")) return;
-  const chosen = [recall("model"), picker.value, loadedName].find((name) => names.includes(name));
+  const chosen = [recall("model"), picker.value].find((name) => names.includes(name));
   picker.replaceChildren(...names.map((name) => new Option(labelOf(name, names), name, false, name === chosen)));
 }
 

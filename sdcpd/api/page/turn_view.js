@@ -12,25 +12,29 @@ export class TurnView {
   #reasoning = element("details", "reasoning", this.#summary, element("div", "thought", this.#thought));
   #notices = element("div", "notices");
   #figures = element("span", "figures");
-  #footer;
+  #model = element("span", "model");
+  #copy = copyButton("Copy answer", () => this.#turn.answer);
+  #footer = element("footer", "", this.#copy, this.#model, this.#figures);
   #wasThinking = false;
 
   constructor(turn) {
     this.#turn = turn;
     this.#notices.setAttribute("role", "status");
-    this.#footer = element("footer", "", copyButton("Copy answer", () => turn.answer), this.#figures);
     const question = element("p", "user", turn.question);
     this.root = element("article", "turn", question, this.#reasoning, this.#text.root, this.#notices, this.#footer);
   }
 
   /** `waiting` says what a running turn waits for, if anything. */
-  update(waiting = "") {
+  update(isPlain, waiting = "") {
     const turn = this.#turn;
     this.#updateReasoning();
-    this.#text.update(turn.answer, turn.runs, Boolean(turn.ending));
+    if (isPlain) this.#text.showPlain(turn.answer, turn.runs);
+    else this.#text.update(turn.answer, turn.runs, Boolean(turn.ending));
     const notices = turn.ending ? noticesOfEnd(turn) : [waiting && notice("waiting", waiting)];
     patchChildren(this.#notices, notices.filter(Boolean));
-    this.#footer.hidden = !turn.ending || !turn.answer;
+    this.#footer.hidden = !turn.ending || !(turn.answer || turn.reasoning);
+    this.#copy.hidden = !turn.answer;
+    this.#model.textContent = turn.model ?? "";
     this.#figures.textContent = turn.timings ? describeTimings(turn.timings) : "";
   }
 
