@@ -118,6 +118,7 @@ async def test_a_peers_fence_waits_for_the_disk_and_nothing_else_does(logs, disk
     assert await put(logs, 0, COMMIT, Reference.within(bytes(16), "other")) == 204
     assert await put(logs, 2, COMMIT) == 409
     await CommitLogServer(logs).fence(LOG, 3)
+    assert await logs.transact(lambda _: threading.get_ident()) != threading.get_ident()
     assert not fence.done()
     disk.may_flush.set()
     await fence
@@ -230,7 +231,7 @@ async def test_clearing_leaves_only_live_logs_and_appends_go_on_meanwhile(logs, 
     disk.may_flush.clear()
     flushing = asyncio.create_task(logs.flush())
     clearing = asyncio.create_task(logs.clear(lambda: {LOG.key}))
-    await until(lambda: logs._num_exclusive_uses)
+    await until(lambda: logs._num_jobs_on_flusher == 2)
     (late,) = logs_named("late")
     assert await put(logs, 0, COMMIT, late) == 204
     disk.may_flush.set()

@@ -47,8 +47,9 @@ class LmdbLogs:
 
     A transaction normally only copies a few pages to the operating system. That is quicker than
     waking a thread, so it runs on the event loop. It goes to the writer thread if it may be slow:
-    when it flushes, when it visits every log, or when a recent one was slow. While that thread has
-    work, all work goes to it, so transactions run one at a time and in the order of their arrival.
+    when it flushes or runs beside a flush, when it visits every log, or when a recent one was slow.
+    While that thread has work, all work goes to it, so transactions run one at a time and in the
+    order of their arrival.
 
     Flushes have a thread of their own and take no lock, so no transaction queues behind one.
     """
@@ -62,7 +63,7 @@ class LmdbLogs:
         self._flusher = ThreadPoolExecutor(1, "commit-log-flush")
         self._queued: list[tuple[Work, asyncio.Future[Any]]] = []
         self._queue_writer: asyncio.Task[None] | None = None
-        self._num_exclusive_uses = 0
+        self._num_jobs_on_flusher = 0
         self._off_loop_until = 0.0
         self._failing_since: float | None = None
 
@@ -104,8 +105,8 @@ class LmdbLogs:
                 return result
 
     async def _transact_once(self, work: Callable[[Transaction], T]) -> T:
-        is_writer_busy = self._queue_writer is not None or self._num_exclusive_uses
-        if self._flushes_each_commit or is_writer_busy or now() < self._off_loop_until:
+        is_disk_busy = self._queue_writer is not None or self._num_jobs_on_flusher
+        if self._flushes_each_commit or is_disk_busy or now() < self._off_loop_until:
             return await self._transact_off_loop(work)
         started = now()
         try:
@@ -116,7 +117,14 @@ class LmdbLogs:
                 self._off_loop_until = now() + OFF_LOOP_S
 
     async def flush(self) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._flusher, self._file.flush)
+        await self._on_flusher(self._file.flush)
+
+    async def _on_flusher(self, job: Callable[[], None]) -> None:
+        self._num_jobs_on_flusher += 1
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._flusher, job)
+        finally:
+            self._num_jobs_on_flusher -= 1
 
     async def _transact_off_loop(self, work: Callable[[FileTransaction], T]) -> T:
         done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
@@ -159,18 +167,7 @@ class LmdbLogs:
 
     async def _use_exclusively(self, work: Callable[[], None]) -> None:
         """Runs `work` while no transaction or flush does. Transactions go on until a flush ends."""
-
-        def with_both_threads() -> None:
-            self._writer.submit(work).result()
-
-        async def on_flusher() -> None:
-            await asyncio.get_running_loop().run_in_executor(self._flusher, with_both_threads)
-
-        self._num_exclusive_uses += 1
-        try:
-            await uninterrupted(on_flusher())
-        finally:
-            self._num_exclusive_uses -= 1
+        await uninterrupted(self._on_flusher(lambda: self._writer.submit(work).result()))
 
     async def close_abandoned(self) -> None:
         """Ends the sessions that an earlier run left open; their clients went with it."""
