@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 
 from sdcpd.protocol.messages import Action, Event, Rule, Status, StatusRole
 from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.records import Ending
 from sdcpd.router.contracts import Job, Target, choose_rule, make_contract
 from sdcpd.router.epoch import EpochRunner
 from sdcpd.router.failures import FailureCount
 from sdcpd.router.generation import Generation, GenerationFailed
 from sdcpd.router.registry import Instance, Registry
-from sdcpd.router.stages import Stage
+from sdcpd.router.stages import ENDS, Stage
 from sdcpd.store import Store
 from sdcpd.tasks import first_of
 from sdcpd.transport.exchange import Network
@@ -79,7 +80,7 @@ class Router:
 
     @property
     def live_logs(self) -> set[str]:
-        return {generation.commit_log.key for generation in self._generations}
+        return {each.commit_log.key for each in self._generations if each.stage not in ENDS}
 
     def routes(self) -> list[Route]:
         return [
@@ -143,11 +144,21 @@ class Router:
 
     async def _close_early(self, generation: Generation) -> None:
         epoch = self._epochs.get(generation.id)
+        if epoch is None:
+            return
         finish = Action.FINISH if generation.stage is Stage.STOPPED else Action.FAIL
-        if epoch and not await epoch.close(finish):
-            # This stops a verifier that cannot be told, or that the open reaches only later.
-            with contextlib.suppress(Problem):
-                await self._store.commit_log.fence(generation.commit_log, generation.epoch + 1)
+        is_logged = False
+        try:
+            is_logged = await epoch.close(finish)
+        finally:
+            if not is_logged:
+                # This stops a verifier that cannot be told, or that the open reaches only later.
+                # Without an ending, a stop would keep the log as that of an unfinished answer.
+                ending = Ending(finish=finish, reason="ended by the router")
+                with contextlib.suppress(Problem):
+                    await self._store.commit_log.end(
+                        generation.commit_log, generation.epoch + 1, ending
+                    )
 
     async def _run_epochs(self, generation: Generation) -> None:
         """Runs epochs to the end, and fences the log whenever a verifier is lost (section 6.9)."""
