@@ -53,6 +53,16 @@ def test_each_row_goes_through_its_expert_as_through_a_matrix_of_its_own(kernels
         assert np.array_equal(mixed, alone[experts[:count], range(count)])
 
 
+def test_a_row_without_an_expert_gives_zeros(kernels):
+    random = np.random.default_rng(0)
+    weights = np.stack([native.random_weights(Type.Q8_0, 40, 256, random) for _ in range(2)])
+    rows = random.standard_normal((6, 256), np.float32)
+    experts = np.array([0, -1, 1, -1, -1, 0], np.int32)
+    expected = kernels.matmul(Type.Q8_0, weights, rows, 1, experts.clip(0))
+    expected[experts < 0] = 0
+    assert np.array_equal(kernels.matmul(Type.Q8_0, weights, rows, 2, experts), expected)
+
+
 @pytest.mark.parametrize(
     "kind", [kind for kind in WEIGHT_TYPES if kind not in FLOAT_TYPES], ids=lambda kind: kind.name
 )

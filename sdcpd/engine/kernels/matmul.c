@@ -3,6 +3,8 @@
 
 // Every thread quantises a tile of this size for itself, which is quicker than waiting for the others.
 #define SMALL_TILE_BLOCKS 128
+// In ggml, a row with this in place of an expert gives zeros.
+#define NO_EXPERT -1
 
 // The items of a tile are the pairs of all the matrices, in order.
 static int64_t count_items(const struct matmul *matmul) {
@@ -56,13 +58,23 @@ static int32_t expert_of(const struct matmul *matmul, int64_t row) {
     return choices->experts[row / choices->per_token * choices->step + row % choices->per_token];
 }
 
+static void clear_row(const struct matmul *matmul, int64_t row) {
+    for (int i = 0; i < matmul->num_products; i++) {
+        const int64_t num_outputs = matmul->products[i].matrix->num_outputs;
+        memset(matmul->products[i].out + row * num_outputs, 0, num_outputs * sizeof(float));
+    }
+}
+
 // Sorts the rows by expert, so that each expert's weights are read once for all that chose it.
 static void route(const struct matmul *matmul, struct routing *routing) {
     const int64_t num_experts = matmul->products[0].matrix->num_experts;
     int32_t *rows = (int32_t *)(routing->tiles + matmul->num_rows), counts[num_experts], *ends[num_experts];
     struct activations *activations = (struct activations *)(rows + matmul->num_rows);
     memset(counts, 0, sizeof counts);
-    for (int64_t row = 0; row < matmul->num_rows; row++) counts[expert_of(matmul, row)]++;
+    for (int64_t row = 0; row < matmul->num_rows; row++) {
+        if (expert_of(matmul, row) == NO_EXPERT) clear_row(matmul, row);
+        else counts[expert_of(matmul, row)]++;
+    }
 
     routing->num_tiles = 0;
     for (int64_t expert = 0; expert < num_experts; rows += counts[expert++]) {
@@ -73,7 +85,8 @@ static void route(const struct matmul *matmul, struct routing *routing) {
             activations += matmul->num_products * count_blocks(matmul) * (share.end - share.start);
         }
     }
-    for (int64_t row = 0; row < matmul->num_rows; row++) *ends[expert_of(matmul, row)]++ = row;
+    for (int64_t row = 0; row < matmul->num_rows; row++)
+        if (expert_of(matmul, row) != NO_EXPERT) *ends[expert_of(matmul, row)]++ = row;
 }
 
 // An expert is small, so the items of all the tiles are one job.
