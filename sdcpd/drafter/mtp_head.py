@@ -105,6 +105,9 @@ class MtpHead:
         self._sequences[empty] = self._sequences[source].start(length)
         return length
 
+    def wipe(self) -> None:
+        self._layer.wipe()
+
     def save(self, sequence: int, start: int, end: int) -> None:
         """Saves nothing, since computing one layer again costs less than keeping it."""
 

@@ -20,12 +20,17 @@ log = logging.getLogger(__name__)
 # The bindings' annotations describe ctypes too narrowly to check calls against.
 llama: Any = llama_cpp.llama_cpp
 VERSION: str = llama_cpp.__version__
+_WARNING_LEVEL = 3
 _ERROR_LEVEL = 4
+_MAX_NAME_BYTES = 128
+# Most of its warnings are about harmless details. These words mark those about a model's output.
+_DEGRADED = re.compile(r"may be degraded|suboptimal|output is not valid|missing pre-tokenizer")
 
 # An empty list. Without it a GPU build takes memory on every GPU, even to read a vocabulary.
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 _recent_errors: deque[str] = deque(maxlen=4)
+_degradations: list[str] = []
 _listeners: list[Callable[[str], None]] = []
 
 
@@ -33,9 +38,18 @@ def _on_log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace").strip()
     if level == _ERROR_LEVEL:
         _recent_errors.append(line)
+    if level == _WARNING_LEVEL and _DEGRADED.search(line):
+        _note_degradation(line)
     for listener in _listeners:
         listener(line)
     log.debug("llama.cpp: %s", line)
+
+
+def _note_degradation(line: str) -> None:
+    # A line begins with the name of the C++ function that wrote it.
+    sentence = f"llama.cpp warns that the output may suffer: {line.partition(': ')[2]}"
+    if sentence not in _degradations:
+        _degradations.append(sentence)
 
 
 _log_callback = llama.llama_log_callback(_on_log)
@@ -62,6 +76,11 @@ def last_errors() -> str:
     text = "; ".join(_recent_errors) or "llama.cpp gave no reason"
     _recent_errors.clear()
     return text
+
+
+def degradations() -> list[str]:
+    """Returns a sentence for each warning so far that llama.cpp runs a model in a degraded way."""
+    return _degradations.copy()
 
 
 def has_gpu() -> bool:
@@ -100,6 +119,13 @@ def open_model(path: Path, **settings: object) -> Any:
             "llama.cpp, choose another model."
         )
     return model
+
+
+def architecture_of(model: Any) -> str:
+    """Returns the name that a loaded model's file gives its architecture."""
+    name = ctypes.create_string_buffer(_MAX_NAME_BYTES)
+    llama.llama_model_meta_val_str(model, b"general.architecture", name, len(name))
+    return name.value.decode()
 
 
 def quantise(source: Path, target: Path, kind: str, progress: Callable[[int, int], None]) -> None:

@@ -9,12 +9,18 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from sdcpd.engine.architectures import COPY_ONLY_WHOLE, ONE_SEQUENCE, OWN_WINDOWS
 from sdcpd.engine.devices import ExpertsOnCpu
 from sdcpd.engine.kernels.choice import KernelPath
-from sdcpd.engine.library import last_errors, llama, open_model
+from sdcpd.engine.library import architecture_of, last_errors, llama, open_model
 from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
 from sdcpd.errors import UserError
-from sdcpd.models.kv_sizes import MAX_PASS_ROWS, num_sequence_ids, num_window_cells
+from sdcpd.models.kv_sizes import (
+    MAX_PASS_ROWS,
+    MAX_TWINNED_SEQUENCES,
+    num_sequence_ids,
+    num_window_cells,
+)
 from sdcpd.protocol.sampling import Logits
 
 # What our kernels leave to ggml in such a pass takes less time than starting its threads would.
@@ -24,6 +30,8 @@ WHOLE_SEQUENCE = 0
 PARTIAL_ONLY = 1
 # The size of a count of cells in what it saves.
 COUNT_BYTES = 4
+# A saved state begins with a mark, its sequence, and the window's counts of streams and of cells.
+STATE_HEADER_BYTES = 4 * COUNT_BYTES
 
 # It gets a row for each of a chunk's tokens, and must copy what it wants to keep.
 HiddenRowListener = Callable[[Chunk, NDArray[np.float32]], None]
@@ -34,6 +42,11 @@ class LlamaModel:
 
     For recurrent layers, and for windows that are kept alone, it has only the plain operations. On
     those RecurrentModel and WindowedModel build.
+
+    Even when a windowed layer has room for every token, llama.cpp overwrites cells that lie before
+    their sequence's window. That window may end in a draft or in padding, and once those are taken
+    back llama.cpp attends to what is left, with no error. It spares a cell that two sequences hold,
+    so each sequence of such a model has a twin, which holds all of its cells and computes nothing.
     """
 
     def __init__(
@@ -73,23 +86,32 @@ class LlamaModel:
 
         self.window: int = llama.llama_model_n_swa(model)
         self.keeps_window_only = window_only = window_only and self.window > 0
+        self.architecture = architecture = architecture_of(model)
+        is_alone = architecture in ONE_SEQUENCE
+        self.can_copy_parts = not is_alone and architecture not in COPY_ONLY_WHOLE
+        self._has_twins = self.window > 0 and not window_only
+        if is_alone:
+            num_sequences = 1
+        elif self._has_twins:
+            num_sequences = min(num_sequences, MAX_TWINNED_SEQUENCES)
         params = llama.llama_context_default_params()
         params.n_ctx = capacity + num_sequences * num_snapshots  # with room for padding
         params.n_rs_seq = num_snapshots
         if as_head:
             params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP
         params.n_batch = params.n_ubatch = MAX_PASS_ROWS
-        params.n_seq_max = num_sequences + 1
+        # The sequences, then a spare one, then any twins.
+        params.n_seq_max = 1 if is_alone else num_sequences * (1 + self._has_twins) + 1
         if window_only:
             params.n_seq_max = num_sequence_ids(self.window, num_sequences)
             # llama.cpp never gives the windows more cells than the context has.
             params.n_ctx = max(capacity, num_window_cells(self.window, num_sequences))
         params.n_threads = params.n_threads_batch = threads
-        params.swa_full = not window_only
+        params.swa_full = not window_only and architecture not in OWN_WINDOWS
         params.kv_unified = params.no_perf = True
         params.op_offload = params.offload_kqv = gpu_layers != 0
         params.type_k = params.type_v = getattr(llama, f"GGML_TYPE_{kv_type.upper()}")
-        if ours:
+        if ours or is_alone:
             # On AUTO, llama.cpp would turn it off on seeing it claimed by an accelerator.
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
         elif not gpu_layers and kv_type == "f16":  # quantised values need it
@@ -126,8 +148,8 @@ class LlamaModel:
         self._no_state = b"" if is_plain else self.get_state(self._scratch)
         self.capabilities = Capabilities(
             can_cut_back=is_plain,
-            can_share=is_plain,
-            can_save=is_plain,
+            can_share=is_plain and self.can_copy_parts,
+            can_save=is_plain and self.can_copy_parts,
             is_exact=kernels.does_all_sums,
         )
         self._leaves_ggml_little = kernels.does_all_work
@@ -162,6 +184,9 @@ class LlamaModel:
         self.busy_s += time.perf_counter() - started
         if status:
             raise ModelFailed(f"llama_decode returned {status}: {last_errors()}")
+        for chunk in chunks:
+            end = chunk.start + max(width, len(chunk.tokens))
+            self._lend_to_twin(chunk.sequence, chunk.sequence, chunk.start, end)
 
         results = [np.empty((c.num_logits, self.vocabulary_size), np.float32) for c in chunks]
         address = ctypes.cast(llama.llama_get_logits(self._context), ctypes.c_void_p).value or 0
@@ -182,12 +207,8 @@ class LlamaModel:
         self._on_hidden_rows = listener
 
     def truncate(self, sequence: int, length: int) -> int:
-        if length > 0 and self.capabilities.can_cut_back:
-            removed = self.remove_from(sequence, length)
-            # A sliding-window cache reuses old positions, which a shorter sequence may need again.
-            oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
-            if removed and 0 <= oldest <= max(0, length - self.window):
-                return length
+        if length > 0 and self.capabilities.can_cut_back and self.remove_from(sequence, length):
+            return length
         if not self.remove_from(sequence, -1):
             raise ModelFailed("llama.cpp could not clear a sequence")
         return 0
@@ -195,18 +216,34 @@ class LlamaModel:
     def share_prefix(self, source: int, empty: int, length: int) -> int:
         if not self.capabilities.can_share:
             return 0
-        llama.llama_memory_seq_cp(self._memory, source, empty, 0, length)
-        return self.truncate(empty, length)
+        self.copy_attention(source, empty, 0, length)
+        return length
+
+    def wipe(self) -> None:
+        llama.llama_memory_clear(self._memory, True)
 
     def remove_from(self, sequence: int, position: int) -> bool:
         """Drops a sequence's KV from `position` on, or all for -1. Returns whether it could."""
-        return bool(llama.llama_memory_seq_rm(self._memory, sequence, position, -1))
+        if not llama.llama_memory_seq_rm(self._memory, sequence, position, -1):
+            return False
+        twin = self._twin_of(sequence)
+        return twin is None or bool(llama.llama_memory_seq_rm(self._memory, twin, position, -1))
+
+    def _twin_of(self, sequence: int) -> int | None:
+        has_twin = self._has_twins and sequence < self._scratch
+        return self._scratch + 1 + sequence if has_twin else None
+
+    def _lend_to_twin(self, source: int, sequence: int, start: int, end: int) -> None:
+        """Gives the twin of `sequence` the cells that `source` has at positions [start, end)."""
+        if (twin := self._twin_of(sequence)) is not None:
+            self.copy_attention(source, twin, start, end)
 
     def copy_attention(self, source: int, empty: int, start: int, end: int) -> None:
         """Shares the KV of positions [start, end) with another sequence, but no recurrent state."""
         llama.llama_memory_seq_cp(self._memory, source, empty, start, end)
         if self.is_recurrent:  # that has copied the latest recurrent state too
             self.set_state(empty, self._no_state)
+        self._lend_to_twin(source, empty, start, end)
 
     def positions(self, sequence: int) -> range:
         """Returns the positions that the sequence has in its windowed layers."""
@@ -223,11 +260,19 @@ class LlamaModel:
         finally:
             self.remove_from(self._scratch, -1)
 
+    def saveable_length(self, most: int) -> int:
+        """Returns a length, up to `most`, for blocks that `save` can always copy whole.
+
+        llama.cpp leaves out what a block's last token does not see. Llama 4's windows do not slide
+        but begin at each multiple of 8,192, and blocks of a power of two never span two of them.
+        """
+        most = max(1, most)
+        return 1 << min(most, self.window).bit_length() - 1 if self.window else most
+
     def save(self, sequence: int, start: int, end: int) -> bytes | None:
+        if self._has_twins and end - start > self.window:
+            return None  # llama.cpp would leave out what lies before the last window
         with self.pinning({sequence: range(start, end)}):
-            oldest = llama.llama_memory_seq_pos_min(self._memory, self._scratch)
-            if oldest != start and self.capabilities.can_save:
-                return None  # they have slid out of a window, and were overwritten
             data = self._read(self._scratch, WHOLE_SEQUENCE)
             if data and self.keeps_window_only:
                 # The windowed layers come last, as a count of cells and then the cells.
@@ -239,12 +284,22 @@ class LlamaModel:
         is_read = self._write(self._scratch, data, WHOLE_SEQUENCE)
         if is_read:
             llama.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
+            self._lend_to_twin(self._scratch, sequence, -1, -1)
         self.remove_from(self._scratch, -1)
         return is_read
 
     def get_state(self, sequence: int) -> bytes:
-        """Copies what cannot be cut back: the recurrent state, and any sliding window's KV."""
-        return self._read(sequence, PARTIAL_ONLY)
+        """Copies what cannot be cut back: the recurrent state, or a window that is kept alone."""
+        state = self._read(sequence, PARTIAL_ONLY)
+        if not state or self._twin_of(sequence) is None:
+            return state
+        # llama.cpp has put the window first. Restoring that would drop the cells before it, and
+        # take new ones for those that sequences share. So only the recurrent state is kept, in the
+        # form of a copy without any positions. That copy's own state may be from before a rollback.
+        llama.llama_memory_seq_cp(self._memory, sequence, self._scratch, 0, 0)
+        form = self._read(self._scratch, PARTIAL_ONLY)
+        self.remove_from(self._scratch, -1)
+        return form[:STATE_HEADER_BYTES] + state[STATE_HEADER_BYTES - len(form) :]
 
     def get_window(self, sequence: int, start: int, end: int) -> bytes:
         """Copies the windowed layers' KV of positions [start, end), in the form of `get_state`."""

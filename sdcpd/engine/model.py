@@ -61,6 +61,9 @@ class Model(Protocol):
     def share_prefix(self, source: int, empty: int, length: int) -> int:
         """Gives an empty sequence the start of another. Returns the length given, as `truncate`."""
 
+    def wipe(self) -> None:
+        """Overwrites the KV memory with zeros. Every sequence must be empty."""
+
     def save(self, sequence: int, start: int, end: int) -> bytes | None:
         """Returns the KV of positions [start, end), or None if the model no longer has them all."""
 

@@ -11,6 +11,8 @@ MARGIN_TOKENS = 2 * M_MAX
 # llama.cpp allows no more sequences than this, and rounds a number of cells up to such a multiple.
 MAX_SEQUENCE_IDS = 256
 CELL_STEP = 256
+# Where windowed layers keep every token, each sequence has a twin. Saving needs one more.
+MAX_TWINNED_SEQUENCES = (MAX_SEQUENCE_IDS - 1) // 2
 
 
 def num_sequence_ids(window: int, num_sequences: int) -> int:

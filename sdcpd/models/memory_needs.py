@@ -39,6 +39,9 @@ class Layers:
         layers = range(self._count - self._setting("attention.shared_kv_layers"))
         return [layer for layer in layers if layer in self._attending or not self._recurrent]
 
+    def has_any_window(self) -> bool:
+        return self._setting("attention.sliding_window") > 0
+
     def window(self) -> int:
         """Returns the sliding window's length, or 0 unless we can keep layers to their window."""
         is_known = self._architecture in WINDOW_PERIODS

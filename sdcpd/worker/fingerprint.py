@@ -15,7 +15,7 @@ from sdcpd.protocol.codec import encode
 
 # Raise this with any change to how `engine/llama.py` sets up a context that alters the values or
 # the layout of KV, such as its choice of attention.
-ENGINE_REVISION = 1
+ENGINE_REVISION = 2
 # Variables such as LLAMA_ATTN_ROT_DISABLE and GGML_CPU_DISABLE_FUSION change what is computed.
 LLAMA_CPP_VARIABLES = (b"LLAMA_", b"GGML_")
 

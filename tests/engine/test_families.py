@@ -1,6 +1,7 @@
 """Generated models of today's families, on our kernels and on llama.cpp's."""
 
 import contextlib
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.skipif(not supported_variants(), reason="our kernels ne
 TOKENS = np.random.default_rng(0).integers(10, 200, 90).tolist()
 RECURRENT = ["qwen35", "qwen35moe", "lfm2", "lfm2 windowed", "mamba"]
 SNAPSHOTS = 3
+BLOCK_TOKENS = 16
 # Threads, and rows in a pass.
 SCHEDULES = ((2, 1), (1, 3), (3, 90))
 
@@ -81,10 +83,7 @@ def test_memory_is_counted_as_llama_cpp_allocates_it(tmp_path, family):
     # What llama.cpp saves has a few bytes of description besides.
     assert 0 <= per_token - file.kv_bytes_per_token <= 48
     assert 0 <= state - file.state_bytes <= 256
-    if family == "lfm2 windowed":  # a copy of its state has the KV of its window too
-        assert 0 <= state_per_token - file.kv_bytes_per_token <= 48
-    else:
-        assert state_per_token == 0
+    assert state_per_token == 0
 
 
 def play_at_random(path, seed):
@@ -132,8 +131,9 @@ def play_at_random(path, seed):
             texts[other] = texts[source][: model.share_prefix(source, other, length)]
             ways_back.add("shared" if texts[other] else "not shared")
         elif action < 0.3 and (end := max(model.checkpoints(source), default=0)) > 1:
-            assert model.load(other, model.save(source, 0, end // 2))
-            assert model.load_checkpoint(other, end, model.save_checkpoint(source, end // 2, end))
+            *blocks, last = pairwise([*range(0, end, BLOCK_TOKENS), end])
+            assert all(model.load(other, model.save(source, *block)) for block in blocks)
+            assert model.load_checkpoint(other, end, model.save_checkpoint(source, *last))
             texts[other] = texts[source][:end]
             ways_back.add("loaded")
         for index, text in enumerate(texts):

@@ -166,6 +166,57 @@ def lfm2(s, vocabulary, has_window=False):
     return settings, layers, norms(s.hidden, "token_embd_norm")
 
 
+def indexer(s, heads):
+    """Sparse attention's settings and tensors, by which it chooses the tokens that it reads."""
+    settings = {"attention.indexer.head_count": heads, "attention.indexer.key_length": s.head}
+    tensors = norms(s.head, "indexer.q_norm", "indexer.k_norm") | {
+        "indexer.q_proj.weight": (heads * s.head, s.hidden),
+        "indexer.k_proj.weight": (s.head, s.hidden),
+    }
+    return settings, tensors
+
+
+def qwen4exp(s, vocabulary):
+    streams, rank = 2, 32
+
+    def mixer(name):
+        return {
+            f"{name}_norm.weight": (streams * s.hidden,),
+            f"{name}_down.weight": (rank, streams * s.hidden),
+            f"{name}_up.weight": (streams * s.hidden, rank),
+        }
+
+    settings, layers, _ = qwen35(s, vocabulary, has_experts=True)
+    # With few heads many scores would be zero, and a tie may be broken either way.
+    index_settings, index = indexer(s, heads=16)
+    for n, layer in enumerate(layers):
+        del layer["attn_norm.weight"], layer["post_attention_norm.weight"]
+        layer |= index if n % 4 == 3 else {}
+        for name in ("hc_attn", "hc_ffn"):
+            layer |= mixer(name) | {f"{name}_inject.weight": (streams, streams * s.hidden)}
+    settings |= index_settings | {
+        "hyper_connection.count": streams,
+        "hyper_connection.low_rank": rank,
+        "attention.indexer.top_k": 32,
+        "attention.compress_ratios": [4 * (n % 4 == 3) for n in range(s.layers)],
+    }
+    return settings, layers, mixer("output_hc")
+
+
+def minimax_m3(s, vocabulary):
+    settings, layer = indexer(s, s.kv_heads)
+    layer |= norms(s.hidden, "attn_norm", "ffn_norm") | attention(s) | experts(s)
+    layer |= feed_forward(s, s.expert_inner, "_shexp") | {"exp_probs_b.bias": (s.experts,)}
+    settings |= expert_settings(s) | {
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "attention.indexer.top_k": 3,
+        "attention.indexer.block_size": 8,
+        "attention.indexer.local_blocks": 1,
+    }
+    return settings, [layer] * s.layers, norms(s.hidden, "output_norm")
+
+
 # By llama.cpp's name for the architecture, and after a space the variant.
 FAMILIES = {
     "qwen35": qwen35,
@@ -178,11 +229,14 @@ FAMILIES = {
     "lfm2": lfm2,
     "lfm2 windowed": lambda *arguments: lfm2(*arguments, has_window=True),
 }
+# Those that llama.cpp does not let us share a prefix in, nor save one.
+LIMITED_FAMILIES = {"qwen4exp": qwen4exp, "minimax-m3": minimax_m3}
+EVERY_FAMILY = FAMILIES | LIMITED_FAMILIES
 
 
 def describe(writer, family, s, vocabulary, context=2048):
     """Writes the settings, and returns the tensors' shapes, but for the embedding and output."""
-    own, layers, others = FAMILIES[family](s, vocabulary)
+    own, layers, others = EVERY_FAMILY[family](s, vocabulary)
     settings = {
         "block_count": s.layers,
         "context_length": context,

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFWriter, RopeScalingType, TokenType, quantize
 
-from tests.support.families import FAMILIES, Sizes, describe
+from tests.support.families import EVERY_FAMILY, Sizes, describe
 from tests.support.tiny_checkpoint import MARKERS, TEMPLATE, tokenizer_definition
 
 HIDDEN, INNER, HEAD = 128, 256, 64
@@ -23,12 +23,12 @@ ATTENTION = {
     "ffn_down.weight": (HIDDEN, INNER),
 }
 HEAD_NORMS = {"attn_q_norm.weight": (HEAD,), "attn_k_norm.weight": (HEAD,)}
+POST_NORMS = {"post_attention_norm.weight": (HIDDEN,), "post_ffw_norm.weight": (HIDDEN,)}
 LAYERS = {
     "llama": ATTENTION,
     "qwen3": ATTENTION | HEAD_NORMS,
-    "gemma3": ATTENTION
-    | HEAD_NORMS
-    | {"post_attention_norm.weight": (HIDDEN,), "post_ffw_norm.weight": (HIDDEN,)},
+    "gemma2": ATTENTION | POST_NORMS,
+    "gemma3": ATTENTION | HEAD_NORMS | POST_NORMS,
     "mamba": {
         "attn_norm.weight": (HIDDEN,),
         "ssm_in.weight": (2 * INNER, HIDDEN),
@@ -62,7 +62,7 @@ def write_settings(writer, architecture, num_layers=6):
         writer.add_key_length(HEAD)
         writer.add_value_length(HEAD)
         writer.add_rope_freq_base(500_000.0)
-    if architecture == "gemma3":
+    if architecture.startswith("gemma"):
         writer.add_sliding_window(WINDOW)
 
 
@@ -99,6 +99,7 @@ def write_gguf(
     num_layers=6,
     kind=GGMLQuantizationType.Q8_0,
     kinds=(),
+    damage=lambda name, values: None,
 ):
     """`controls` and `added` are further special tokens; the second kind shows in text.
 
@@ -108,6 +109,7 @@ def write_gguf(
     `tensors_per_part` splits the file. With `short_rope_context`, a Llama has LongRoPE beyond it.
     The file says that the tokens of the characters in `suppressed` must never be sampled.
     Matrices are of type `kind`, unless `kinds` gives another for a part of their name.
+    `damage` may change each tensor's values before they are written.
     """
     model = tokenizer_definition()["model"]
     doublings = [[character * 2**n] * 2 for character in runs for n in range(6)]
@@ -115,7 +117,7 @@ def write_gguf(
     vocabulary |= dict.fromkeys([*MARKERS, *controls], TokenType.CONTROL)
     vocabulary |= dict.fromkeys(added, TokenType.USER_DEFINED)
     writer = GGUFWriter(path, architecture.split()[0], split_max_tensors=tensors_per_part)
-    if architecture in FAMILIES:
+    if architecture in EVERY_FAMILY:
         body = describe(writer, architecture, Sizes(layers=num_layers), len(vocabulary))
     else:
         write_settings(writer, architecture, num_layers)
@@ -139,8 +141,10 @@ def write_gguf(
         "output_norm.weight": (HIDDEN,),
         "output.weight": embedding,
     }
-    if architecture.startswith("lfm2"):  # it has another name for this one
+    if architecture.startswith(("lfm2", "qwen4exp")):  # these have another name for this one
         del shapes["output_norm.weight"]
+    if architecture == "gemma2":  # its embedding serves as this
+        del shapes["output.weight"]
     shapes |= body
     if short_rope_context:
         writer.add_rope_scaling_type(RopeScalingType.LONGROPE)
@@ -156,6 +160,7 @@ def write_gguf(
             values[[each != TokenType.NORMAL for each in vocabulary.values()]] = 0  # no end
         if alphabet:
             confine_output(name, values, [token not in set(alphabet) for token in vocabulary])
+        damage(name, values)
         if name.endswith("ssm_a"):  # a slow decay, so that a wrong state shows for long
             writer.add_tensor(name, -np.abs(values) / 16)
         elif len(shape) == 1 or shape[-1] % 32 or name.endswith((".bias", "gate_inp.weight")):

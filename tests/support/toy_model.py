@@ -144,6 +144,9 @@ class ToyModel:
         self._cells[empty] = self._cells[source][: len(self._states[empty])]
         return len(self._states[empty])
 
+    def wipe(self):
+        assert not any(self._states)
+
     def save(self, sequence, start, end):
         return np.array([start, *self._states[sequence][start:end]]).tobytes()
 
@@ -161,6 +164,8 @@ class ToyModel:
 
 class ToyHybrid(ToyModel):
     """What RecurrentModel needs of llama.cpp. It fails on a state that is not its attention's."""
+
+    can_copy_parts = True
 
     def __init__(self, num_snapshots, **options):
         super().__init__(**options)

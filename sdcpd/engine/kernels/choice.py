@@ -13,11 +13,12 @@ from sdcpd.engine.kernels.native import Kernels, supported_variants
 log = logging.getLogger(__name__)
 
 ABI_RELEASE = "0.3.38"
-# The operations whose rounding, in ggml, depends on the batch; and what it means if we decline one.
+# The operations whose result, in ggml, depends on the batch; and what it means if we decline one.
 BATCH_DEPENDENT = {
     "MUL_MAT": "some matrices are of a type or shape that our kernels lack",
     "MUL_MAT_ID": "some experts are of a type or shape that our kernels lack",
     "FLASH_ATTN_EXT": "our kernels lack this kind of attention, or this type of KV",
+    "TOP_K": "its sparse attention chooses among equal scores by where they lie in memory",
 }
 # These compute nothing, or only pick a few rows.
 TRIVIAL = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "GET_ROWS"})

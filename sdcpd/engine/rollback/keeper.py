@@ -24,7 +24,10 @@ class CheckpointKeeper(CheckpointedModel):
         self.capacity = model.capacity
         self.num_sequences = model.num_sequences
         self.capabilities = Capabilities(
-            can_cut_back=False, can_share=True, can_save=True, is_exact=model.capabilities.is_exact
+            can_cut_back=False,
+            can_share=model.can_copy_parts,
+            can_save=model.can_copy_parts,
+            is_exact=model.capabilities.is_exact,
         )
         self.end_of_turn = model.end_tokens()
         self._model = model
@@ -52,6 +55,9 @@ class CheckpointKeeper(CheckpointedModel):
         length = self._length(sequence)
         if length and length not in self.checkpoints(sequence):
             self._lasting.keep(sequence, length, self._take_checkpoint(sequence))
+
+    def wipe(self) -> None:
+        self._model.wipe()
 
     def save(self, sequence: int, start: int, end: int) -> bytes | None:
         return self._model.save(sequence, start, end)
@@ -91,14 +97,17 @@ class CheckpointKeeper(CheckpointedModel):
             self.forward([Chunk(0, 4, [5], 0)])
             self.keep_end(0)
             expected = logits_after(0, 5)
-            saved = (self.save(0, 0, 2), self.save_checkpoint(0, 2, 5))
-            self.share_prefix(0, 1, 5)
-            results = [logits_after(1, 5), logits_after(0, 5)]
-            self.truncate(1, 0)
-            if not (saved[0] and saved[1] and self.load(1, saved[0])):
-                return False
-            self.load_checkpoint(1, 5, saved[1])
-            results.append(logits_after(1, 5))
+            results = []
+            if self._model.can_copy_parts:
+                saved = (self.save(0, 0, 2), self.save_checkpoint(0, 2, 5))
+                self.share_prefix(0, 1, 5)
+                results.append(logits_after(1, 5))
+                self.truncate(1, 0)
+                if not (saved[0] and saved[1] and self.load(1, saved[0])):
+                    return False
+                self.load_checkpoint(1, 5, saved[1])
+                results.append(logits_after(1, 5))
+            results.append(logits_after(0, 5))
             if not self._model.is_recurrent or self._model.num_snapshots:  # it can drop a last row
                 self.truncate(1, 0)
                 self.forward([Chunk(1, 0, [1, 2, 3, 4], 0)])

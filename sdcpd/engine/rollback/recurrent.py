@@ -149,6 +149,8 @@ class RecurrentModel(CheckpointKeeper):
         return self._model.remove_from(sequence, position)
 
     def share_prefix(self, source: int, empty: int, length: int) -> int:
+        if not self.capabilities.can_share:
+            return 0
         if length == self._sequences[source].length:
             self.keep_end(source)
         length, checkpoint = self._checkpoint_for(source, length)
