@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sdcpd.clock import now
+from sdcpd.engine.failed_passes import FailedPasses
 from sdcpd.engine.kv.pool import Claim, KvPool, Slot
+from sdcpd.engine.logit_check import UnusableLogits, check_logits
 from sdcpd.engine.model import Chunk, Model, ModelFailed
 from sdcpd.errors import InvariantBroken
 from sdcpd.models.kv_sizes import MAX_PASS_ROWS
@@ -29,6 +32,8 @@ GATHER_PASSES = 2
 MAX_PASSES_EXCUSED = 15
 
 Forward = Callable[[Sequence[Chunk]], Awaitable[list[Logits]]]
+
+log = logging.getLogger(__name__)
 
 
 class NoRoom(Exception):
@@ -80,7 +85,8 @@ class Scheduler:
 
     Each claim has at most one piece of work waiting, and claims are served in order of arrival.
     A verifier `waits_for_room` when the pool is full. A drafter does not, since the session that
-    it would wait for may itself be waiting at the verifier.
+    it would wait for may itself be waiting at the verifier. Likewise a verifier's work waits to be
+    tried again after a failed pass, while a drafter is told at once and does without that draft.
     """
 
     def __init__(
@@ -102,6 +108,7 @@ class Scheduler:
         # Those of them that the next pass waits for.
         self._awaited: set[Claim] = set()
         self._late: dict[Claim, _Lateness] = {}
+        self._failures = FailedPasses()
         self._changed = asyncio.Event()
         self._pass_started: float | None = None
         self._round_pass_s = 0.0
@@ -125,8 +132,8 @@ class Scheduler:
         """Returns the logits that follow each of the last `num_logits` of `tokens`.
 
         `restore` runs whenever the claim has been given room, at first or after a preemption, and
-        before anything is computed. It is the caller's chance to load saved KV. Raises
-        ModelFailed, ClaimClosed, or NoRoom if this scheduler does not wait for room.
+        before anything is computed. It is the caller's chance to load saved KV. Raises ClaimClosed,
+        ModelFailed if it is not tried again, or NoRoom if this scheduler does not wait for room.
         Tokens from `first_guess` on may soon be taken back.
         """
         while True:
@@ -171,6 +178,8 @@ class Scheduler:
     ) -> Logits | None:
         if claim.is_closed:
             raise ClaimClosed
+        if self._failures.is_given_up(claim):
+            raise ModelFailed("too many of this session's passes have failed")
         if claim in self._waiting or not num_logits <= len(tokens) <= self.model.capacity:
             raise InvariantBroken(f"cannot evaluate {len(tokens)} tokens for claim {claim.rank}")
         done = asyncio.get_running_loop().create_future()
@@ -195,10 +204,11 @@ class Scheduler:
             self._finish(work, ClaimClosed())
         self.pool.close_claim(claim)
         self._late.pop(claim, None)
+        self._failures.forget(claim)
         self.stop_expecting(claim)
 
     async def run(self) -> None:
-        """Runs passes whenever work is waiting, until it is cancelled."""
+        """Runs passes whenever work is waiting. Raises ModelFailed if no pass works any more."""
         while True:
             await self._changed.wait()
             if self._waiting and not self._awaited <= self._waiting.keys():
@@ -235,21 +245,26 @@ class Scheduler:
         batch = []
         free_rows = MAX_PASS_ROWS
         prefill_rows = self._prefill_budget()
-        # In order of arrival, so that no claim preempts one that is already in the batch.
-        for work in sorted(self._waiting.values(), key=lambda work: work.claim.rank):
-            had_slot = work.claim.slot is not None
-            slot = self.pool.place(work.claim, work.tokens, work.first_with_logits)
+        is_suspect = self._failures.is_suspect
+        # In order of arrival, so that no claim preempts one that is already in the batch. Suspects
+        # go before all others, since the first that has room gets the pass to itself.
+        for claim in sorted(self._waiting, key=lambda claim: (not is_suspect(claim), claim.rank)):
+            work = self._waiting[claim]
+            had_slot = claim.slot is not None
+            slot = self.pool.place(claim, work.tokens, work.first_with_logits)
             if slot is None:
                 if not self._waits_for_room:
                     self._finish(work, NoRoom())
                 continue
-            if work.pauses_when_placed and not had_slot:
+            if work.pauses_when_placed and not had_slot and not is_suspect(claim):
                 self._finish(work, None)
                 continue
-            checkpoint = self.pool.next_checkpoint(work.claim, slot)
+            checkpoint = self.pool.next_checkpoint(claim, slot)
             chunk = _next_chunk(work, slot, prefill_rows, free_rows, *checkpoint)
             if chunk.tokens:
                 batch.append(_BatchEntry(work, slot, chunk))
+                if is_suspect(claim):
+                    break
                 free_rows -= len(chunk.tokens)
                 prefill_rows -= len(chunk.tokens) - chunk.num_logits
             elif len(slot.tokens) == len(work.tokens):
@@ -271,21 +286,49 @@ class Scheduler:
                 self._awaited.remove(claim)
         if len(self._expected) > 1:
             self.num_shared_passes += 1
-        self._pass_started = started = now()
+        started = now()
         try:
-            results = await self._forward(chunks)
+            results = await self._watched_forward(chunks)
+            check_logits(results)
         except ModelFailed as error:
-            for entry in batch:
-                self.pool.truncate(entry.slot, 0)
-                self._finish(entry.work, error)
+            await self._recover([entry.work for entry in batch], error)
             return
-        finally:
-            self._pass_started = None
         self._note_pass_time(chunks, now() - started)
         for entry, logits in zip(batch, results, strict=True):
             self.pool.extend(entry.work.claim, entry.slot, entry.chunk.tokens)
+            if entry.chunk.num_logits:
+                self._failures.forget(entry.work.claim)
             if len(entry.slot.tokens) == len(entry.work.tokens):
                 self._finish(entry.work, logits)
+
+    async def _watched_forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        """Runs a pass, whose time so far shows in `current_pass_ms`."""
+        self._pass_started = now()
+        try:
+            return await self._forward(chunks)
+        finally:
+            self._pass_started = None
+
+    async def _recover(self, failed: list[_Work], error: ModelFailed) -> None:
+        """Starts again on empty KV memory, as a new worker would, and gives up hopeless work.
+
+        The KV of sessions outside the pass cannot be trusted either. llama.cpp may have begun to
+        move their recurrent states, and a NaN in a cell reaches even rows that do not see it.
+        """
+        log.warning("A pass failed, so all KV is loaded or computed again: %s.", error)
+        self.pool.clear()
+        for work in failed:
+            self._failures.add(work.claim)
+        hopeless = [work for work in failed if self._failures.is_given_up(work.claim)]
+        if hopeless and not isinstance(error, UnusableLogits):
+            # If even one token fails, as on a GPU that has been lost, no session is to blame.
+            # The error then ends the worker, and its successor resumes them all.
+            await self._watched_forward([Chunk(0, 0, [0], 0)])
+            self.pool.clear()
+        for work in hopeless if self._waits_for_room else failed:
+            self._finish(work, error)
+        if self._waits_for_room and not hopeless:
+            await asyncio.sleep(max(self._failures.pause_s(work.claim) for work in failed))
 
     def _note_pass_time(self, chunks: list[Chunk], seconds: float) -> None:
         # An estimate may at most double from one pass to the next, so a stall counts for little.

@@ -135,6 +135,10 @@ class SessionRunner:
                 try:
                     if not session.ending:
                         await self._prefill(request)
+                except Problem:
+                    # A refusal would make the router open a session that has failed once more.
+                    if not session.ending:
+                        raise
                 finally:
                     self._is_open = True
         return replace(self.state(), x_counts=self.session.counts)
@@ -381,7 +385,7 @@ class SessionRunner:
             self._check_served()
             raise Problem(Code.SESSION_CLOSED, "the session was cancelled") from None
         except ModelFailed as error:
-            await self._fail(f"the model failed: {error}")
+            await self._fail(f"the model failed again and again: {error}")
 
     async def _commit(self, record: Record) -> None:
         try:

@@ -4,11 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from sdcpd.engine.architectures import caveats_of
 from sdcpd.engine.kernels.choice import KernelPath
 from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.logit_check import DAMAGED_WEIGHTS, is_usable
+from sdcpd.engine.model import Chunk
 from sdcpd.engine.rollback.recurrent import RecurrentModel
 from sdcpd.engine.rollback.windowed import WindowedModel
+from sdcpd.errors import UserError
 from sdcpd.planning.placement import ModelPlacement
+from sdcpd.planning.worker_plan import CANNOT_GO_BACK
+
+TRIED_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,13 @@ class LoadedModel:
     def can_go_back(self) -> bool:
         """Whether a rejected draft can be dropped without computing the whole text again."""
         return self.model.capabilities.can_cut_back or self.has_checkpoints
+
+    @property
+    def caveats(self) -> list[str]:
+        """A sentence for each way in which we serve this model less well than others."""
+        if not self.can_go_back:
+            return [f"Speculation and the cache are off: {CANNOT_GO_BACK}."]
+        return caveats_of(self.llama.architecture)
 
     def measure_pass_costs(self, max_rows: int) -> tuple[int, ...]:
         pass_us = self.llama.measure_pass_costs(max_rows)
@@ -55,10 +69,23 @@ def load_model(
         window_only=placement.window_only,
         cpu_expert_layers=placement.cpu_expert_layers,
     )
-    llama.time_pass(1)  # the first pass packs the weights
+    _check_weights(llama, placement.file.path)  # this first pass also packs them
     if not llama.capabilities.can_cut_back:
         kind = RecurrentModel if llama.is_recurrent else WindowedModel
         model = kind(llama, placement.max_checkpoints(sessions))
         if model.passes_self_check():
             return LoadedModel(llama, model, kernels)
     return LoadedModel(llama, llama, kernels)
+
+
+def _check_weights(llama: LlamaModel, path: str) -> None:
+    """Raises UserError if no token of a short text gets usable logits.
+
+    One row alone would prove nothing, since a sound model may embed an unused token as zeros.
+    """
+    count = min(TRIED_TOKENS, llama.capacity)
+    tokens = [n * llama.vocabulary_size // count for n in range(count)]
+    (logits,) = llama.forward([Chunk(0, 0, tokens, count)])
+    llama.truncate(0, 0)
+    if not any(map(is_usable, logits)):
+        raise UserError(f"{path} cannot be used: {DAMAGED_WEIGHTS}.")

@@ -4,7 +4,7 @@ It ends in one of these ways:
 
 - When its parent has gone, it exits at once.
 - On SIGTERM it saves its KV, for at most SAVE_LIMIT_S, and exits.
-- If it cannot start, or a model's file changes, it gives up and says why.
+- If it cannot start, no pass works any more, or a model's file changes, it gives up and says why.
 """
 
 import asyncio
@@ -76,6 +76,11 @@ def _exit_if_files_changed(plan: WorkerPlan) -> None:
         give_up(error)
 
 
+def _first_of(error: Exception) -> Exception:
+    """Returns the first error inside any groups, of which each task group adds one."""
+    return _first_of(error.exceptions[0]) if isinstance(error, ExceptionGroup) else error
+
+
 def _work(plan: WorkerPlan, parent: Parent) -> None:
     keep_to_performance_cores(plan.threads)
     threading.stack_size(THREAD_STACK_BYTES)
@@ -83,8 +88,8 @@ def _work(plan: WorkerPlan, parent: Parent) -> None:
     log_to_stderr(plan.name, plan.log_level)
     try:
         asyncio.run(_serve(plan))
-    except ModelFailed as error:
-        give_up(error)
+    except* ModelFailed as failures:
+        give_up(_first_of(failures))
 
 
 if __name__ == "__main__":

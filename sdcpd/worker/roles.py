@@ -17,6 +17,7 @@ from sdcpd.drafter.service import Drafter
 from sdcpd.drafter.stats import DrafterStats
 from sdcpd.drafter.vocabularies import Vocabularies, Vocabulary
 from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
+from sdcpd.engine.library import degradations
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Model, ModelFailed
 from sdcpd.engine.pass_runner import PassRunner
@@ -28,7 +29,7 @@ from sdcpd.objects.client import ObjectClient
 from sdcpd.objects.hidden_rows import HiddenRows
 from sdcpd.objects.shared_memory import SharedMemory
 from sdcpd.planning.placement import ModelPlacement
-from sdcpd.planning.worker_plan import CANNOT_GO_BACK, WorkerPlan
+from sdcpd.planning.worker_plan import WorkerPlan
 from sdcpd.prefix_cache.blocks import MAX_BLOCK_BYTES, MAX_BLOCK_TOKENS
 from sdcpd.prefix_cache.client.checkpoint_client import CheckpointClient
 from sdcpd.prefix_cache.client.client import PrefixCacheClient
@@ -196,8 +197,9 @@ class WorkerBuilder:
         share_of = self._cores.of
         loaded = load_model(placement, kernels, plan.context, plan.sessions, plan.threads, share_of)
         status = self._loaded_status(placement.file, kernels)
-        if not loaded.can_go_back:
-            log.warning("Speculation and the cache are off: %s.", CANNOT_GO_BACK)
+        status = replace(status, x_caveats=(*loaded.caveats, *degradations()))
+        for caveat in status.x_caveats:
+            log.warning("%s", caveat)
         if loaded.model.capabilities.can_save:
             status = replace(status, x_binding=kv_fingerprint(placement, kernels, plan.context))
         return loaded, status
@@ -226,11 +228,7 @@ class WorkerBuilder:
     ) -> PrefixCacheClient | None:
         if status.x_binding is None:
             return None
-        fitting = MAX_BLOCK_BYTES // max(1, placement.kv_bytes_per_token)
-        # llama.cpp leaves out of a saved sequence whatever lies beyond a sliding window of its end.
-        block_tokens = max(
-            1, min(fitting, MAX_BLOCK_TOKENS, loaded.llama.window or MAX_BLOCK_TOKENS)
-        )
+        fitting = min(MAX_BLOCK_BYTES // max(1, placement.kv_bytes_per_token), MAX_BLOCK_TOKENS)
         client = CheckpointClient if loaded.has_checkpoints else PrefixCacheClient
         return client(
             scheduler,
@@ -238,7 +236,7 @@ class WorkerBuilder:
             self._router,
             self._plan.role,
             status.x_binding,
-            block_tokens,
+            loaded.llama.saveable_length(fitting),
             self._plan.inherited.kv_pages,
         )
 

@@ -4,7 +4,6 @@ import random
 import numpy as np
 import pytest
 
-from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.scheduler import LONE_PREFILL_ROWS, SHARED_PREFILL_ROWS, NoRoom, Scheduler
 from tests.support.toy_model import WIDTH, ToyModel, logits_after
 from tests.support.virtual_time import virtually
@@ -138,22 +137,6 @@ async def test_a_drafter_is_told_at_once_that_there_is_no_room():
     await scheduler.evaluate(scheduler.pool.open_claim(b""), [1] * 80, 1)
     with pytest.raises(NoRoom):
         await once(scheduler, [2] * 30)
-
-
-@virtually
-async def test_a_failed_pass_fails_its_sessions_and_no_later_one():
-    class Failing(ToyModel):
-        def forward(self, chunks):
-            logits = super().forward(chunks)
-            if 9 in chunks[0].tokens:
-                raise ModelFailed("out of memory")
-            return logits
-
-    scheduler = running(Failing(num_sequences=1))
-    with pytest.raises(ModelFailed):
-        await scheduler.evaluate(claim := scheduler.pool.open_claim(b""), [1, 9], 1)
-    scheduler.close_claim(claim)
-    assert await once(scheduler, [1, 2]) == 0
 
 
 @virtually

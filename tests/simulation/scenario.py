@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import cbor2
 
 from sdcpd.drafter.service import Drafter
+from sdcpd.engine.failed_passes import FAILURES_TO_GIVE_UP
 from sdcpd.engine.rollback.recurrent import RecurrentModel
 from sdcpd.prefix_cache.memory_tier import PAGE_BYTES, MemoryTier
 from sdcpd.prefix_cache.server.disk_tier import DiskTier
@@ -185,11 +186,7 @@ class Scenario:
             self.seen["client left"] += 1
             _check_is_targets(request, received)
         except GenerationFailed as failure:
-            # A pass that fails at the verifier ends the sessions in it. Nothing else may end one.
-            assert "the model failed" in str(failure), f"a healthy request failed: {failure}"
-            assert any(toy.num_failed_passes for toy in self.failing[Role.VERIFIER])
-            self.seen["ended by a failed pass"] += 1
-            _check_is_targets(request, received)
+            raise AssertionError(f"a healthy request failed: {failure}") from None
         else:
             _check_is_targets(request, received)
             self.seen["finished under a grammar"] += request.logit_options is not None
@@ -218,6 +215,9 @@ class Scenario:
 
     def _fail_a_pass(self, node):
         """The pass fails part of the way through, and so leaves its sequences half written."""
+        self.seen["passes set to fail"] += 1
+        if self.seen["passes set to fail"] >= FAILURES_TO_GIVE_UP:
+            return
         node.toy.rows_until_failure = self.random.randrange(12)
         self.failing[node.role].add(node.toy)
 

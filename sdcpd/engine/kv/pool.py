@@ -120,7 +120,7 @@ class KvPool(KvPlanner):
         if claim.slot is None:
             self._occupy(slot, claim)
         _reserve(claim, tokens)
-        # A sliding window may have lost the prefix, and then the plan counted on sharing in vain.
+        # The model may have given less of the prefix, and then the plan counted on sharing in vain.
         if len(slot.tokens) >= placement.num_reused:
             self._num_free = placement.num_free
         else:
@@ -175,8 +175,16 @@ class KvPool(KvPlanner):
         if slot.tokens:
             self.num_hits += 1
 
+    def clear(self) -> None:
+        """Drops all KV, with whatever a failed pass has left. Every claim must be placed again."""
+        for slot in self.slots:
+            if slot.owner:
+                self._vacate(slot.owner)
+            self.truncate(slot, 0)
+        self._model.wipe()
+
     def truncate(self, slot: Slot, length: int) -> None:
-        """Keeps at most `length` tokens. With 0 it also clears what a failed pass has left."""
+        """Keeps at most `length` tokens. With 0 it also clears what the slot does not know of."""
         if length < len(slot.tokens) or length == 0:
             del slot.tokens[self._model.truncate(slot.index, length) :]
             if slot.shared and slot.shared[-1].end > len(slot.tokens):
