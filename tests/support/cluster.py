@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sdcpd.drafter.service import Drafter
 from sdcpd.drafter.stats import DrafterStats
-from sdcpd.engine.rollback.recurrent import RecurrentModel
+from sdcpd.engine.rollback.checkpoints import CheckpointedModel
 from sdcpd.engine.scheduler import Scheduler
 from sdcpd.objects.client import ObjectClient
 from sdcpd.objects.shared_memory import SharedMemory
@@ -174,10 +174,10 @@ class Cluster:
         return Scheduler(model, forward, waits_for_room, prefill_row_s=0.001)
 
     def _prefix_cache(self, role, base_status, scheduler, objects, router):
-        if scheduler and self.store.prefix_cache:
+        if scheduler and scheduler.model.capabilities.can_save and self.store.prefix_cache:
             pages = self.store.prefix_cache.index.memory.descriptor
-            is_recurrent = isinstance(scheduler.model, RecurrentModel)
-            return (CheckpointClient if is_recurrent else PrefixCacheClient)(
+            has_checkpoints = isinstance(scheduler.model, CheckpointedModel)
+            return (CheckpointClient if has_checkpoints else PrefixCacheClient)(
                 scheduler, objects, router, role, base_status.x_binding, BLOCK_TOKENS, pages
             )
         return None
@@ -200,7 +200,7 @@ class Cluster:
             TARGET,
             x_tokenizer=TOKENIZER,
             x_pass_us=pass_us,
-            x_takes_drafts=model.capabilities.can_cut_back or isinstance(model, RecurrentModel),
+            x_takes_drafts=model.capabilities.can_cut_back or isinstance(model, CheckpointedModel),
         )
         router = Peer(node.network, self.node.uri)
         node.num_draws = 0
@@ -209,8 +209,11 @@ class Cluster:
             node.num_draws += 1
             return self.random.randbytes(count)
 
-        scheduler = self._scheduler(node, model, pass_s, True)
+        node.scheduler = scheduler = self._scheduler(node, model, pass_s, True)
         objects = ObjectClient(router, memory or SharedMemory())
+        node.prefix_cache = self._prefix_cache(
+            Role.VERIFIER, base_status, scheduler, objects, router
+        )
         return self._run(
             node,
             kind(
@@ -220,7 +223,7 @@ class Cluster:
                 router,
                 self._max_sessions,
                 random_bytes,
-                self._prefix_cache(Role.VERIFIER, base_status, scheduler, objects, router),
+                node.prefix_cache,
                 compile_grammar,
             ),
         )
