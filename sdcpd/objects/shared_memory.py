@@ -61,6 +61,11 @@ class SharedMemory:
         ]
         self._leased: dict[Reference, tuple[int, int]] = {}
 
+    def close(self) -> None:
+        """Unmaps the arenas. Each keeps all of its memory for as long as any process maps it."""
+        while self._arenas:
+            self._arenas.pop().close()
+
     def put(self, stem: Reference, data: bytes) -> Reference | None:
         """Holds `data` until `end_lease`. Returns its full name, or None if there is no room."""
         if self._own is None:
