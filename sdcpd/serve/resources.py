@@ -81,7 +81,7 @@ class DaemonResources:
         identity = Identity(role, str(BaseUri(host, listener.getsockname()[1])))
         folder = self._free_folder(name.replace(" ", "-"))
         (folder / "key.pem").unlink(missing_ok=True)
-        self._authority.issue(identity, folder)
+        self._authority.issue(identity, folder, is_lasting=False)
         self._certificates[folder] = identity
         exit_stack.callback(self._certificates.pop, folder)
         return listener, identity.uri, folder

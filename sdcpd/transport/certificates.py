@@ -61,7 +61,9 @@ class Authority:
         builder = self._begin(name, name, self._key.public_key(), ALWAYS, is_authority=True)
         return builder.sign(self._key, hashes.SHA256())
 
-    def issue(self, identity: Identity, folder: Path, now: datetime | None = None) -> None:
+    def issue(
+        self, identity: Identity, folder: Path, now: datetime | None = None, is_lasting: bool = True
+    ) -> None:
         """Issues a certificate, as ca.pem, cert.pem and key.pem in `folder`.
 
         A key that is there is kept, so a running instance never reads a pair that does not match.
@@ -71,7 +73,7 @@ class Authority:
         if folder.resolve() == self._certificate_path.parent.resolve():
             raise UserError(f"{folder} holds the authority itself; choose another folder.")
         try:
-            key = _read_key(folder / "key.pem", create=not (folder / "key.pem").exists())
+            key = _read_key(folder / "key.pem", not (folder / "key.pem").exists(), is_lasting)
         except ValueError as error:
             raise UserError(f"{folder / 'key.pem'} is not a key of sdcpd's: {error}") from None
         subject = x509.Name(
@@ -89,8 +91,8 @@ class Authority:
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
             .sign(self._key, hashes.SHA256())
         )
-        write_private(folder / "ca.pem", self._certificate.public_bytes(PEM))
-        write_private(folder / "cert.pem", certificate.public_bytes(PEM))
+        write_private(folder / "ca.pem", self._certificate.public_bytes(PEM), is_lasting)
+        write_private(folder / "cert.pem", certificate.public_bytes(PEM), is_lasting)
 
     def renew_if_due(self, identity: Identity, folder: Path) -> None:
         """Issues the certificate again if it is unreadable, not valid now, or soon to expire."""
@@ -101,7 +103,7 @@ class Authority:
                 return
         except (FileNotFoundError, ValueError):
             pass
-        self.issue(identity, folder)
+        self.issue(identity, folder, is_lasting=False)
 
     def _begin(
         self,
@@ -219,11 +221,11 @@ def _read_certificate(path: Path) -> x509.Certificate:
 _parse_certificate = functools.lru_cache(maxsize=64)(x509.load_pem_x509_certificate)
 
 
-def _read_key(path: Path, create: bool) -> ec.EllipticCurvePrivateKey:
+def _read_key(path: Path, create: bool, is_lasting: bool = True) -> ec.EllipticCurvePrivateKey:
     if create:
         new = ec.generate_private_key(ec.SECP256R1())
         encoding = (PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-        write_private(path, new.private_bytes(*encoding))
+        write_private(path, new.private_bytes(*encoding), is_lasting)
     try:
         key = serialization.load_pem_private_key(path.read_bytes(), None)
     except (TypeError, UnsupportedAlgorithm) as error:

@@ -23,6 +23,8 @@ from sdcpd.lmdb_damage import find_damage
 from sdcpd.prefix_cache.blocks import MAX_BLOCK_TOKENS, Block, checksum, root_name
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.serve.state import DaemonAddress
+from sdcpd.transport.certificates import Credentials
+from sdcpd.transport.identity import Role
 from tests.support.commit_logs import NextLog, num_committed
 from tests.support.daemon import Daemon, wait_for
 
@@ -107,6 +109,13 @@ async def test_no_start_gives_a_log_more_time(state, monkeypatch):
     async with started(state):
         pass
     assert stored(state, b"tails") == stored(state, b"records") == {}
+
+
+async def test_a_new_workers_certificate_waits_for_no_flush(state):
+    async with started(state) as resources, contextlib.AsyncExitStack() as exit_stack:
+        with patch.object(os, "fsync") as flush:
+            _, uri, folder = resources.new_instance(Role.VERIFIER, "new", exit_stack)
+        assert not flush.called and Credentials(folder).identity.uri == uri
 
 
 def damaged_versions(data, randomness):
