@@ -100,6 +100,8 @@ class ModelFile(Struct, frozen=True):
     # The sliding window, and the part of `kv_bytes_per_token` that is needed only within it.
     window: int = 0
     window_bytes_per_token: int = 0
+    # Whether any layer has a sliding window, even one that we cannot keep alone.
+    has_any_window: bool = False
     # The weights of each layer, and the part of them that its experts take.
     layer_bytes: tuple[int, ...] = ()
     expert_bytes: tuple[int, ...] = ()
@@ -151,6 +153,7 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
         mtp_head=_mtp_head(metadata, tensors, layers),
         window=layers.window(),
         window_bytes_per_token=layers.window_bytes_per_token(),
+        has_any_window=layers.has_any_window(),
         layer_bytes=_bytes_by_layer(tensors, ""),
         expert_bytes=_bytes_by_layer(tensors, EXPERT_TENSORS),
         summary=summarise(headers),

@@ -245,7 +245,7 @@ def _with_snapshots(target: ModelPlacement, sessions: int, memory_bytes: int) ->
     left_bytes -= target.process_bytes
     wanted_bytes = max(MIN_SNAPSHOT_BUDGET, SNAPSHOT_SHARE_OF_WEIGHTS * file.file_bytes)
     budget = min(left_bytes / 2, wanted_bytes)
-    affordable = int(budget // ((target.num_sequences(sessions) + 1) * file.state_bytes))
+    affordable = int(budget // (target.num_states(sessions) * file.state_bytes))
     return replace(target, num_snapshots=max(0, min(MAX_SNAPSHOTS, affordable)))
 
 

@@ -55,9 +55,13 @@ class ModelPlacement(Struct, frozen=True):
     def _checkpoints_bytes(self, sessions: int) -> int:
         return self._checkpoint_bytes * self.max_checkpoints(sessions)
 
+    def num_states(self, sessions: int) -> int:
+        """Counts the recurrent states that llama.cpp sets aside, with any twins' and saving's."""
+        return self.num_sequences(sessions) * (1 + self.file.has_any_window) + 1
+
     def recurrent_bytes(self, sessions: int) -> int:
-        """Adds up the states, snapshots and checkpoints, with the sequence that saving uses."""
-        num_states = (self.num_sequences(sessions) + 1) * (1 + self.num_snapshots)
+        """Adds up the states, snapshots and checkpoints."""
+        num_states = self.num_states(sessions) * (1 + self.num_snapshots)
         return self.file.state_bytes * (num_states + self.max_checkpoints(sessions))
 
     def kv_bytes(self, context: int, sessions: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from sdcpd.engine.library import degradations
+from sdcpd.engine.library import degradations, llama
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.errors import UserError
 from sdcpd.models.identity import identify
@@ -54,6 +54,13 @@ def test_a_first_token_that_is_embedded_as_zeros_is_no_damage(tmp_path):
 
 def test_a_windowed_model_has_a_sequence_for_each_of_the_most_sessions(tmp_path):
     assert load(write_gguf(tmp_path / "model.gguf", "gemma2"), 64).model.num_sequences >= 64
+
+
+@pytest.mark.parametrize("family", ["lfm2", "lfm2 windowed"])
+def test_the_plan_counts_every_recurrent_state_that_llama_cpp_sets_aside(tmp_path, family):
+    path = write_gguf(tmp_path / "model.gguf", family)
+    placement = ModelPlacement(identify(path, "model", tmp_path), 0, "f16")
+    assert placement.num_states(3) == llama.llama_n_seq_max(load(path, 3).llama._context)
 
 
 def sparse_and_dense(path):
