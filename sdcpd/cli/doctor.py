@@ -14,9 +14,10 @@ from cryptography import x509
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.settings import Config
 from sdcpd.drafter.speed_estimate import make_speed_estimator
+from sdcpd.engine.architectures import caveats_of
 from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
 from sdcpd.engine.kernels.native import supported_variants
-from sdcpd.engine.library import has_gpu
+from sdcpd.engine.library import degradations, has_gpu
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
@@ -202,6 +203,8 @@ def _abilities(target: LoadedModel) -> Iterator[Finding]:
         yield Finding("cache", "ok", "works from checkpoints, since only windows of KV are kept")
     else:
         yield Finding("cache", "ok", "works from any token")
+    for caveat in (*caveats_of(target.llama.architecture), *degradations()):
+        yield Finding("model", "note", caveat)
     if reason := target.kernels.why_inexact:
         yield Finding("output", "note", f"may change with drafts or load, since {reason}")
     else:

@@ -346,5 +346,5 @@ def check_space(folder: Path, needed_bytes: int) -> None:
         raise TransientError(
             f"This pull needs {(needed_bytes + SPARE_BYTES) / 1e9:.1f} GB while it runs, but the "
             f"disk of {folder.parent} has {free_bytes / 1e9:.1f} GB free. Free some space, or set "
-            "SDCPD_MODELS_DIR to a folder on another disk."
+            "`models_dir` to a folder on another disk."
         )

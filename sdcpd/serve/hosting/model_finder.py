@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,7 +94,7 @@ class ModelFinder:
             self._warn_of_unknown(name, model.name)
         elif model is None and is_local(name):
             model = catalogue.default
-        elif model is None or (model.path and not model.path.exists()):
+        elif model is None or (model.path and not os.path.exists(model.path)):
             # The store may have been changed by hand.
             catalogue.listed(afresh=True)
             model = catalogue.find(name)
