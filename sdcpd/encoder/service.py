@@ -1,5 +1,6 @@
 """Tokenises, checks and computes what `serve` sends to an encoder's worker."""
 
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from sdcpd.api_errors import ApiError
 from sdcpd.encoder.damage import PROBE_QUERY, PROBE_TEXTS, defect_of, defect_of_model
 from sdcpd.engine.encoder import LlamaEncoder, ModelInput
 from sdcpd.engine.kernels.choice import attach_kernels
+from sdcpd.engine.library import degradations
 from sdcpd.engine.text.encoder_inputs import Framed
 from sdcpd.errors import UserError
 from sdcpd.models.token_types import TypedRows
@@ -27,6 +29,8 @@ from sdcpd.processes.encoder_wire import (
 from sdcpd.processes.in_child import processor_time_limit
 from sdcpd.vectors import normalised
 
+log = logging.getLogger(__name__)
+
 
 class EncoderService:
     """Loads the model, and answers calls with it. Those that come together share a pass."""
@@ -43,6 +47,8 @@ class EncoderService:
         self._cores = CoreShare(plan.core_share)
         self._typed = TypedRows.of(path) if self._ranks else None
         self._run_first_pass()
+        for warning in degradations():
+            log.warning("%s", warning)
 
     def _run_first_pass(self) -> None:
         """Takes the slow first pass off a request. Raises UserError if it shows damaged weights."""

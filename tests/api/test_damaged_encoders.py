@@ -92,7 +92,7 @@ def daemon(tmp_path_factory):
     folder = tmp_path_factory.mktemp("damaged")
     models = {
         "nan": EMBEDDING | {"change": nan_for_z},
-        "ranker": RANKING | {"change": nan_for_z},
+        "ranker": RANKING | {"change": nan_for_z, "pre": ""},
         "zeros": EMBEDDING | {"change": final_norm_of(0)},
     }
     paths = [write_qwen3_encoder(folder / f"{name}.gguf", **how) for name, how in models.items()]
@@ -126,6 +126,11 @@ def test_a_model_whose_first_pass_fails_is_not_served(daemon):
     with daemon.send("/v1/embeddings", {"model": "zeros", "input": "a"}) as response:
         assert response.status == 422
         assert "a vector of zeros. Its weights" in json.load(response)["error"]["message"]
+
+
+def test_llama_cpps_warning_of_degraded_output_reaches_the_log(daemon):
+    daemon.send("/v1/rerank", {"model": "ranker", "query": "a", "documents": ["b"]}).close()
+    assert "the output may suffer: missing pre-tokenizer" in daemon.log.read_text()
 
 
 def test_num_ctx_above_a_models_training_cuts_at_that_length_as_on_ollama(daemon):

@@ -42,12 +42,13 @@ def cosines(vectors, others):
     return np.sum(np.multiply(vectors, others), axis=1) / lengths
 
 
-def write_qwen3_encoder(path, pooling, template=None, seed=0, change=None):
+def write_qwen3_encoder(path, pooling, template=None, change=None, **options):
     """A decoder that pools, as Qwen3-Embedding does. With a template it is like Qwen3-Reranker.
 
     `change` is given each tensor's name and values, and may alter those in place.
+    `options` are those of `write_gguf`.
     """
-    source = GGUFReader(write_gguf(path.with_suffix(".chat"), "qwen3", num_layers=1, seed=seed))
+    source = GGUFReader(write_gguf(path.with_suffix(".chat"), "qwen3", num_layers=1, **options))
     writer = GGUFWriter(path, "qwen3")
     writer.add_pooling_type(pooling)
     for name, field in source.fields.items():
@@ -63,7 +64,7 @@ def write_qwen3_encoder(path, pooling, template=None, seed=0, change=None):
     if template:
         writer.add_string("tokenizer.chat_template.rerank", template)
         writer.add_classifier_output_labels(["yes", "no"])
-        head = np.random.default_rng(seed).standard_normal((2, 128), np.float32)
+        head = np.random.default_rng(options.get("seed", 0)).standard_normal((2, 128), np.float32)
         writer.add_tensor("cls.output.weight", head / 10)
     return finish(writer, path)
 
