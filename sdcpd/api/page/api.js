@@ -44,7 +44,8 @@ async function call(path, options) {
   if (response.status === 401) throw new KeyRefused(whyKeyWasRefused());
   // A proxy in front of the daemon refuses in a shape of its own.
   const body = await response.json().catch(() => null);
-  throw errorFor(body?.error?.message ? body.error : { message: `The server answered with status ${response.status}.` });
+  if (body?.error?.message) throw errorFor(body.error);
+  throw new Error(`The server answered with status ${response.status}.`);
 }
 
 function errorFor({ code, message }) {

@@ -132,5 +132,6 @@ function describeOverflow(error, messages) {
   const limit = size ? `the model's context of ${size}` : "the model's context";
   const larger = "choose a model with a larger context";
   if (messages.length === 1) return `This message is too long for ${limit}. Shorten it, or ${larger}.`;
-  return `With this message, the conversation is too long for ${limit}. Press New chat, which keeps the message, or ${larger}.`;
+  const advice = `Press New chat, which keeps the message, or ${larger}.`;
+  return `With this message, the conversation is too long for ${limit}. ${advice}`;
 }

@@ -10,7 +10,12 @@ import { Marked, Tokenizer } from "./vendor/marked.esm.js";
 export const WEB_ADDRESS = /^(https?:\/\/|mailto:)/i;
 const WORD = /\p{L}{2}|\p{Lo}/u;
 // A formula on lines of its own. Any of them may begin with a sign, and would pass for a list.
-const FORMULA = /^ *(?:\$\$ *\n(?:.+\n)*?.*\$\$|\\\[ *\n(?:.+\n)*?.*\\\]|\\begin\{.*\n(?:.+\n)*?.*\\end\{.*) *(?=\n|$)/m;
+const FORMULA = new RegExp(
+  [/\$\$ *\n(?:.+\n)*?.*\$\$/, /\\\[ *\n(?:.+\n)*?.*\\\]/, /\\begin\{.*\n(?:.+\n)*?.*\\end\{.*/]
+    .map((form) => `^ *${form.source} *$`)
+    .join("|"),
+  "m",
+);
 // These begin like a quotation or a list: `>>> print(1)`, `>= 5`, `> 5`, and cron's `* * * * * job`.
 const NO_QUOTATION = /^ *>(?:\S| +\d(?!\d*[.)] ))/;
 const NO_LIST = /^ *\* +\* +(?!\* *(?:\n|$))/;
