@@ -212,3 +212,15 @@ def attach_after_a_rival(variants):
 @pytest.mark.skipif(len(native.supported_variants()) < 2, reason="this processor runs one variant")
 def test_blas_is_not_left_to_take_large_passes_from_our_kernels():
     assert in_new_process(attach_after_a_rival, native.supported_variants())
+
+
+@pytest.mark.parametrize("soft_cap", [0, 50])
+def test_a_key_of_nan_shows_in_just_the_rows_that_see_it(kernels, soft_cap):
+    random = np.random.default_rng(0)
+    queries = random.standard_normal((4, 2, 64), np.float32)
+    keys, values = random.standard_normal((2, 40, 1, 64)).astype(np.float16)
+    visible = np.tri(4, 40, 36, bool)
+    sound = kernels.attend(queries, keys, values, visible, 2, soft_cap, None)
+    keys[38, 0, 5] = np.nan
+    spoiled = kernels.attend(queries, keys, values, visible, 2, soft_cap, None)
+    assert np.array_equal(spoiled[:2], sound[:2]) and np.isnan(spoiled[2:]).all()

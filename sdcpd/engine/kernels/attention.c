@@ -224,21 +224,24 @@ INLINE float sink_of(const struct task *task, int64_t query) {
 }
 
 // Scales, caps and masks a query's dot products, and returns the best score.
+// A visible NaN would get no weight and so go unnoticed. It makes the best score infinite instead.
 static float finish_scores(const struct task *task, int64_t query) {
     const struct tile *tile = task->tile;
     const uint16_t *bias = tile->bias + query % tile->num_rows * tile->num_cells + task->cells.start;
     float *scores = scores_of(task, query);
     const float scale = task->attention->scale, cap = task->attention->soft_cap;
     vfloat tops = all_floats(sink_of(task, query));
+    vint has_nan = {0};
     for (int64_t i = 0, count = task->cells.end - task->cells.start; i < count; i += LANES) {
-        const vfloat dot = load_floats(scores + i);
+        const vfloat dot = load_floats(scores + i), mask = load_halves(bias + i);
         const vfloat score = multiply_add(cap ? hyperbolic_tangent(dot * (scale / cap)) : dot,
-                                          all_floats(cap ? cap : scale), load_halves(bias + i));
+                                          all_floats(cap ? cap : scale), mask);
+        has_nan |= (dot != dot) & (mask > -INFINITY);
         store_floats(scores + i, score);
         tops = larger(tops, score);
     }
     float top = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+    for (int lane = 0; lane < LANES; lane++) top = has_nan[lane] ? INFINITY : tops[lane] > top ? tops[lane] : top;
     return top;
 }
 
@@ -272,6 +275,7 @@ static void softmax(const struct task *task) {
         }
         task->own.totals[query] = exponentiate(scores_of(task, query), count, top);
         sink_weights[query] = task->attention->sinks ? exp_of(sink_of(task, query) - top) : 0;
+        if (top == INFINITY) sink_weights[query] = NAN; // which reaches every output of the query
     }
     wait_for_crew(task);
     for (int64_t query = 0; query < task->num_queries; query++) {
@@ -279,7 +283,7 @@ static void softmax(const struct task *task) {
         for (int64_t member = 0; member < task->division.crew_size; member++)
             total += partial_of(task, member).totals[query];
         total += sink_weights[query];
-        const float inverse = total > 0 ? 1 / total : 0;
+        const float inverse = total == 0 ? 0 : 1 / total;
         float *weights = scores_of(task, query);
         for (int64_t i = 0; i < count; i += LANES) store_floats(weights + i, load_floats(weights + i) * inverse);
     }
