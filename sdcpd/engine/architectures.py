@@ -13,6 +13,9 @@ OWN_WINDOWS = frozenset({"deepseek4", "deepseek41"})
 # Their sparse attention needs flash attention, and KV memory that holds only one sequence.
 # Otherwise they get dense attention, which they were not trained with. See models/minimax-m3.cpp.
 ONE_SEQUENCE = frozenset({"minimax-m3"})
+# A call with several sequences writes their recurrent states over those of others. See the offset
+# of the view of `ssm_states_all` in models/plamo2.cpp.
+ONE_SEQUENCE_A_CALL = frozenset({"plamo2"})
 
 
 def caveats_of(architecture: str) -> list[str]:
@@ -26,5 +29,10 @@ def caveats_of(architecture: str) -> list[str]:
         return [
             f"llama.cpp keeps a {architecture} model's sparse attention for only one sequence, so "
             "answers are written one at a time and only the last one's KV is reused."
+        ]
+    if architecture in ONE_SEQUENCE_A_CALL:
+        return [
+            f"llama.cpp mixes up the states of a {architecture} model's sequences in a shared "
+            "pass, so sessions take turns and are no faster together than one after another."
         ]
     return []

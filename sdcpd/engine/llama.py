@@ -9,7 +9,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcpd.engine.architectures import COPY_ONLY_WHOLE, ONE_SEQUENCE, OWN_WINDOWS
+from sdcpd.engine.architectures import (
+    COPY_ONLY_WHOLE,
+    ONE_SEQUENCE,
+    ONE_SEQUENCE_A_CALL,
+    OWN_WINDOWS,
+)
 from sdcpd.engine.devices import ExpertsOnCpu
 from sdcpd.engine.kernels.choice import KernelPath
 from sdcpd.engine.library import architecture_of, last_errors, llama, open_model
@@ -158,6 +163,8 @@ class LlamaModel:
 
     def forward(self, chunks: Sequence[Chunk], width: int = 0) -> list[Logits]:
         """Runs one pass. It pads shorter chunks to `width`, with rows that the caller removes."""
+        if len(chunks) > 1 and self.architecture in ONE_SEQUENCE_A_CALL:
+            return [logits for chunk in chunks for logits in self.forward([chunk], width)]
         batch = self._batch
         batch.n_tokens = sum(max(width, len(chunk.tokens)) for chunk in chunks)
         if batch.n_tokens > MAX_PASS_ROWS:

@@ -65,7 +65,7 @@ def test_every_session_gets_the_logits_that_it_gets_alone(
     path = write_gguf(tmp_path / "model.gguf", family, num_layers=6 if family == "gemma3" else 4)
     has_snapshots = family.startswith(("qwen35", "lfm2"))
     expected = set(EVERY_MODELS_BRANCHES)
-    if has_snapshots or window_only or family == "mamba":
+    if has_snapshots or window_only or family in ("mamba", "plamo2"):
         expected |= CHECKPOINTS_BRANCHES
     if has_snapshots:
         expected.add("padded")

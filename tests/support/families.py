@@ -166,6 +166,41 @@ def lfm2(s, vocabulary, has_window=False):
     return settings, layers, norms(s.hidden, "token_embd_norm")
 
 
+def plamo2(s, vocabulary):
+    heads, state, rank = s.recurrent_heads, s.recurrent_head, 64
+    inner = heads * s.recurrent_head
+    scan = {
+        "ssm_in.weight": (2 * inner, s.hidden),
+        "ssm_conv1d.weight": (inner, 4),
+        "ssm_x.weight": (rank + 2 * state, inner),
+        "ssm_dt.weight": (heads, rank),
+        "ssm_out.weight": (s.hidden, inner),
+        "ssm_dt_norm": (rank,),
+    }
+    scan |= dict.fromkeys(("ssm_dt.bias", "ssm_a", "ssm_d"), (heads,))
+    scan |= dict.fromkeys(("ssm_b_norm", "ssm_c_norm"), (state,))
+    attending = {
+        "attn_qkv.weight": ((s.heads + 2 * s.kv_heads) * s.head, s.hidden),
+        "attn_q_norm.weight": (s.heads, s.head),
+        "attn_k_norm.weight": (s.kv_heads, s.head),
+        "attn_output.weight": (s.hidden, s.heads * s.head),
+    }
+    rest = norms(s.hidden, "attn_norm", "ffn_norm")
+    rest |= dict.fromkeys(("post_attention_norm", "post_ffw_norm"), (s.hidden,))
+    rest |= {"ffn_up.weight": (2 * s.inner, s.hidden), "ffn_down.weight": (s.hidden, s.inner)}
+    kv_heads = [s.kv_heads * (n % 2) for n in range(s.layers)]
+    settings = {
+        "attention.head_count_kv": kv_heads,
+        "ssm.conv_kernel": 4,
+        "ssm.inner_size": inner,
+        "ssm.state_size": state,
+        "ssm.time_step_rank": heads,
+        "ssm.group_count": 0,
+    }
+    layers = [rest | (attending if count else scan) for count in kv_heads]
+    return settings, layers, norms(s.hidden, "output_norm")
+
+
 def indexer(s, heads):
     """Sparse attention's settings and tensors, by which it chooses the tokens that it reads."""
     settings = {"attention.indexer.head_count": heads, "attention.indexer.key_length": s.head}
@@ -228,6 +263,7 @@ FAMILIES = {
     "gemma4": gemma4,
     "lfm2": lfm2,
     "lfm2 windowed": lambda *arguments: lfm2(*arguments, has_window=True),
+    "plamo2": plamo2,
 }
 # Those that llama.cpp does not let us share a prefix in, nor save one.
 LIMITED_FAMILIES = {"qwen4exp": qwen4exp, "minimax-m3": minimax_m3}

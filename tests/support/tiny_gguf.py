@@ -10,6 +10,7 @@ from tests.support.tiny_checkpoint import MARKERS, TEMPLATE, tokenizer_definitio
 
 HIDDEN, INNER, HEAD = 128, 256, 64
 WINDOW = 32
+NEVER_QUANTISED = (".bias", "gate_inp.weight", "_norm.weight")
 
 ATTENTION = {
     "attn_norm.weight": (HIDDEN,),
@@ -163,7 +164,7 @@ def write_gguf(
         damage(name, values)
         if name.endswith("ssm_a"):  # a slow decay, so that a wrong state shows for long
             writer.add_tensor(name, -np.abs(values) / 16)
-        elif len(shape) == 1 or shape[-1] % 32 or name.endswith((".bias", "gate_inp.weight")):
+        elif len(shape) == 1 or shape[-1] % 32 or name.endswith(NEVER_QUANTISED):
             writer.add_tensor(name, values)
         else:
             own = next((kinds[part] for part in kinds if part in name), kind)
