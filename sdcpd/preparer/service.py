@@ -10,6 +10,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from sdcpd.api_errors import ApiError, context_overflow
+from sdcpd.engine.text.encoder_inputs import closing_tokens
 from sdcpd.engine.text.grammar import Grammars
 from sdcpd.engine.text.linear_tokenizer import LinearTokenizer, TooManyTokens
 from sdcpd.preparer import gbnf
@@ -179,6 +180,8 @@ class Preparer:
             tokens = tokenizer.encode(source.text, source.parses_markers)
             if source.adds_bos and tokenizer.adds_bos and tokens[:1] != [tokenizer.bos]:
                 tokens.insert(0, tokenizer.bos)
+            if source.adds_bos:  # `add_special` asks for both ends
+                tokens += closing_tokens(tokenizer)
         else:
             tokens = list(self._encoder.encode(source)[0])
         listed = [self._with_piece(token) for token in tokens] if with_pieces else tokens

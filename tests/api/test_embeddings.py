@@ -99,6 +99,12 @@ async def test_a_text_or_its_ids_cut_to_fewer_dimensions(client, given):
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == len(CAT)
 
 
+async def test_tokenize_gives_the_ids_that_an_encoder_reads(client):
+    fields = {"model": "all-MiniLM-L6-v2", "content": TEXTS[0]}
+    assert (await client.post("tokenize", **fields, add_special=True))["tokens"] == CAT
+    assert (await client.post("tokenize", **fields))["tokens"] == CAT[1:-1]
+
+
 async def test_scores_are_those_of_transformers_best_first(client):
     results = (await client.post("rerank", query=QUERY, documents=TEXTS))["results"]
     scores = [each["relevance_score"] for each in results]
