@@ -1,6 +1,7 @@
 """Turns a request's prompt into tokens, and finds the form that its answer must take."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
@@ -8,17 +9,18 @@ from functools import cached_property, partial
 from sdcpd.api_errors import ApiError
 from sdcpd.engine.text.spellings import pattern_for
 from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.preparer.histories import alternating, opened_by_user, without_gaps
 from sdcpd.preparer.markers import Flag, MarkerGuard
 from sdcpd.preparer.template import ChatTemplate
 from sdcpd.preparer.template_traits import TemplateTraits, tool_definition
-from sdcpd.preparer.turns import RESULT_CLOSER, RESULT_OPENER, Guard, TurnWriter, alternating
+from sdcpd.preparer.turns import RESULT_CLOSER, RESULT_OPENER, Guard, TurnWriter
 from sdcpd.prompting.formats.base import AnswerForm, OutputFormat, Start
 from sdcpd.prompting.formats.grammar import GrammarWriter, argument_types
 from sdcpd.prompting.formats.json_calls import GENERIC
 from sdcpd.prompting.formats.parser import OutputSpec
 from sdcpd.prompting.formats.reasoning import ReasoningMarks, marks_for_prompt
 from sdcpd.prompting.marks import MAX_STOP_MARKERS
-from sdcpd.prompting.request import Chat, GenerationRequest, Infill, Json
+from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Infill, Json
 from sdcpd.protocol.logit_processor import CompileGrammar
 
 # For a file that has no template, as on llama-server.
@@ -213,18 +215,31 @@ def _render_turns(
     own = traits.thinking_arguments(thinking, chat.reasoning_effort)
     arguments = guard(_today() | _KEEP_PAST_THOUGHTS | own | chat.template_arguments)
     arguments["add_generation_prompt"] = chat.adds_generation_prompt
-    tools = guard(tools)
-    if tools and traits.lists_tools:
-        arguments["tools"] = tools
-    turns = TurnWriter(traits, guard).write(chat.messages, [] if traits.lists_tools else tools)
-    try:
-        text = traits.template.render(turns, **arguments)
-    except ApiError:
-        joined = alternating(turns)
-        if len(joined) == len(turns):
-            raise
-        text = traits.template.render(joined, **arguments)
-    return traits.format.finished_prompt(text, chat.adds_generation_prompt)
+    failures = []
+    for turns, listed in _ways_to_show(chat.messages, guard(tools), traits, guard):
+        listing = {"tools": listed} if listed else {}
+        try:
+            text = traits.template.render(turns, **arguments, **listing)
+        except ApiError as failure:
+            failures.append(failure)
+        else:
+            return traits.format.finished_prompt(text, chat.adds_generation_prompt)
+    raise failures[0]
+
+
+def _ways_to_show(
+    messages: Sequence[ChatMessage], tools: list[Json], traits: TemplateTraits, guard: Guard
+) -> Iterator[tuple[list[Json], list[Json]]]:
+    """Yields turns, and the tools for the template to list. The least changed come first."""
+    writer = TurnWriter(traits, guard)
+    if traits.needs_user_first:
+        messages = opened_by_user(messages)
+    # A template that lists tools may fail on an unusual schema. Then they are described in a turn.
+    for listed in [tools, []] if tools and traits.lists_tools else [[]]:
+        described = [] if listed else tools
+        yield writer.write(messages, described), listed
+        mended = opened_by_user(list(without_gaps(messages)))
+        yield alternating(writer.write(mended, described)), listed
 
 
 def _today() -> Json:

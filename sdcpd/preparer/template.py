@@ -10,12 +10,12 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, Undefined, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
 from sdcpd.api_errors import ApiError
+from sdcpd.preparer.lenient_jinja import LenientSandbox
 from sdcpd.processes.forking.limits import Activity, doing
 from sdcpd.prompting.request import Json
 
@@ -31,13 +31,12 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> Template:
-        # Not the immutable sandbox: real templates append to lists and pop from them.
-        sandbox = SandboxedEnvironment(
+        sandbox = LenientSandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlock]
         )
         sandbox.filters.update(tojson=_to_json, from_json=json.loads)
         sandbox.globals.update(raise_exception=_refuse, strftime_now=_format_now)
-        return sandbox.from_string(self.source)
+        return sandbox.from_string(sandbox.leniently_parsed(self.source))
 
     def render(self, turns: Sequence[Json], /, **arguments: Any) -> str:
         """Renders a conversation. The template gets copies, so it cannot change the caller's."""
@@ -77,7 +76,12 @@ def _format_now(format: str) -> str:
     return datetime.now().strftime(format)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML, which no model was trained on. Filters such as `map` give
-    # generators, which are written as lists.
-    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
+def _to_json(
+    value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any
+) -> str:
+    # Jinja's own filter escapes HTML, which no model was trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, default=_plain, **options)
+
+
+def _plain(value: Any) -> list[Any] | None:
+    return None if isinstance(value, Undefined) else list(value)

@@ -11,7 +11,7 @@ from sdcpd.api_errors import ApiError
 from sdcpd.preparer.template import ChatTemplate
 from sdcpd.prompting.formats.base import DecodedCall, OutputFormat
 from sdcpd.prompting.formats.detection import format_by_signs, format_of_calls
-from sdcpd.prompting.formats.json_calls import GENERIC
+from sdcpd.prompting.formats.json_calls import GENERIC, HERMES
 from sdcpd.prompting.formats.reasoning import find_marks
 from sdcpd.prompting.request import Json, Tool
 
@@ -84,7 +84,14 @@ class TemplateTraits:
 
         self._tools = [tool_definition(_TOOL)]
         self.lists_tools = _TOOL.description in self._render([_USER], tools=self._tools)
-        self.renders_results = "probe result" in self._render_calls(_CALLS[:1])
+        # Llama 3's takes the first message for the user's, whoever wrote it, if there are tools.
+        greeted = self._render([_SYSTEM, _ANSWER, _USER], tools=self._tools)
+        asked_twice = self._render([_SYSTEM, _ANSWER | {"role": "user"}, _USER], tools=self._tools)
+        self.needs_user_first = bool(greeted) and greeted == asked_twice
+        after_call = self._render_calls(_CALLS[:1])
+        # SmolLM3's shows a result just as it shows a user's message, so the model calls again.
+        as_user = self._render_calls(_CALLS[:1], result_role="user")
+        self.renders_results = "probe result" in after_call and after_call != as_user
         # Mistral Nemo's puts the system prompt in the last message, but only if that is the user's.
         in_tool_loop = self._render_calls(_CALLS[:1], before=[_SYSTEM])
         self.drops_system_after_result = (
@@ -107,6 +114,11 @@ class TemplateTraits:
         # Text that holds every mark that this template's prompts and answers are made of.
         self.structure = "\n".join([*self._renderings, *self.format.marks()])
 
+    @property
+    def knows_result_tags(self) -> bool:
+        """Whether the model was trained on Hermes's calls, and so on its tags around a result."""
+        return self.format.name == HERMES.name
+
     def _render(self, turns: Sequence[Json], **arguments: Any) -> str:
         """Renders a probe and remembers the text, which is empty if the template refuses."""
         with contextlib.suppress(ApiError):
@@ -128,12 +140,14 @@ class TemplateTraits:
         calls: Sequence[DecodedCall],
         reasoning_field: str | None = None,
         before: Sequence[Json] = (),
+        result_role: str = "tool",
     ) -> str:
         turn = {"role": "assistant", "content": "", "tool_calls": list(map(template_call, calls))}
         if reasoning_field:
             turn = with_reasoning(turn, "probe thought", reasoning_field)
         results = [
-            {"role": "tool", "content": "probe result", "tool_call_id": call.id, "name": call.name}
+            {"role": result_role, "content": "probe result"}
+            | {"tool_call_id": call.id, "name": call.name}
             for call in calls
         ]
         return self._render(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
+from sdcpd.preparer.histories import one_call_a_turn, with_results
 from sdcpd.preparer.template_traits import TemplateTraits, template_call, with_reasoning
 from sdcpd.prompting.formats.base import DecodedCall, OutputFormat
 from sdcpd.prompting.request import ChatMessage, Json, ToolCall, json_object, write_json
@@ -14,7 +15,36 @@ Guard = Callable[[Any], Any]
 
 RESULT_OPENER = "<tool_response>"
 RESULT_CLOSER = "</tool_response>"
+# This ends a small model's loop of calls. After every result, it would stop a needed call too.
+_IN_A_LOOP = (
+    "\n\nThat is the same result as before. Tell me in a sentence what this means for my request."
+)
 _EXAMPLE_CALL = DecodedCall("the tool's name", {"a parameter": "its value"}, "a1b2c3d4e")
+
+
+class _LoopWatch:
+    """Notices that a model's calls have stopped bringing anything new.
+
+    A call that is repeated after some other step, as a test is after an edit, is no loop yet.
+    """
+
+    def __init__(self) -> None:
+        # Each call's name, arguments and result: in this run of calls, and in its last turn.
+        self._seen: set[tuple[str, str, str]] = set()
+        self._latest: set[tuple[str, str, str]] = set()
+        self._was_stale = False
+
+    def is_looping_with(self, calls: Sequence[ToolCall], results: Sequence[ChatMessage]) -> bool:
+        """Takes in the next turn's calls, if any, and their results."""
+        pairs = zip(calls, results, strict=True)
+        outcomes = {(call.name, call.arguments, result.content) for call, result in pairs}
+        if not outcomes:
+            self._seen.clear()
+        is_stale = bool(outcomes) and outcomes <= self._seen
+        is_looping = is_stale and (self._was_stale or outcomes <= self._latest)
+        self._seen |= outcomes
+        self._latest, self._was_stale = outcomes, is_stale
+        return is_looping
 
 
 class TurnWriter:
@@ -31,27 +61,52 @@ class TurnWriter:
     def write(self, messages: Sequence[ChatMessage], definitions: Sequence[Json]) -> list[Json]:
         """Returns the turns. `definitions` are guarded tools that the template cannot list."""
         if self._format.between_calls is None:
-            messages = list(_one_call_a_turn(messages))
-        names = {call.id: call.name for message in messages for call in message.tool_calls}
-        turns = [self._turn(message, names) for message in messages]
+            messages = list(one_call_a_turn(messages))
+        turns = list(self._turns(messages))
         if definitions:
             turns = _with_instructions(turns, self._describe(definitions))
         return self._with_system_as_shown(turns)
 
-    def _turn(self, message: ChatMessage, names: dict[str, str]) -> Json:
+    def _turns(self, messages: Sequence[ChatMessage]) -> Iterator[Json]:
+        watch = _LoopWatch()
+        for message, results in with_results(messages):
+            yield self._turn(message)
+            by_id = {call.id: call for call in message.tool_calls}
+            calls = [by_id.get(result.call_id, ToolCall("", "", "")) for result in results]
+            is_looping = watch.is_looping_with(calls, results)
+            for call, result in zip(calls, results, strict=True):
+                if self._traits.renders_results:
+                    yield self._result_turn(result, call)
+                else:
+                    yield self._result_as_text(
+                        result, call.name if len(by_id) > 1 else "", is_looping
+                    )
+
+    def _turn(self, message: ChatMessage) -> Json:
         if message.role == "assistant":
             return self._assistant_turn(self._with_reasoning_apart(message))
-        content = self._guard(message.content)
-        if message.role != "tool":
-            return {"role": message.role, "content": content}
-        if not self._traits.renders_results:
-            return {"role": "user", "content": f"{RESULT_OPENER}\n{content}\n{RESULT_CLOSER}"}
+        if message.role == "tool":
+            # Its call was cut from the history, and many templates would refuse or drop it.
+            return self._result_as_text(message, "")
+        return {"role": message.role, "content": self._guard(message.content)}
+
+    def _result_turn(self, result: ChatMessage, call: ToolCall) -> Json:
         return {
             "role": "tool",
-            "content": content,
-            "tool_call_id": self._guard(self._format.template_call_id(message.call_id)),
-            "name": self._guard(names.get(message.call_id, "")),
+            "content": self._guard(result.content),
+            "tool_call_id": self._guard(self._format.template_call_id(result.call_id)),
+            "name": self._guard(call.name),
         }
+
+    def _result_as_text(self, result: ChatMessage, name: str, is_looping: bool = False) -> Json:
+        """Returns a user's turn that shows a result. `name` tells it from those of other calls."""
+        text = self._guard(result.content)
+        if self._traits.knows_result_tags:
+            return {"role": "user", "content": f"{RESULT_OPENER}\n{text}\n{RESULT_CLOSER}"}
+        # A model that was not trained on those tags would copy them into its answer.
+        tool = f"The tool {self._guard(name)}" if name else "The tool"
+        ending = _IN_A_LOOP if is_looping else ""
+        return {"role": "user", "content": f"{tool} returned:\n{text}{ending}"}
 
     def _with_reasoning_apart(self, message: ChatMessage) -> ChatMessage:
         """Moves into `reasoning` a past thought that a client has sent back inside the text."""
@@ -108,9 +163,10 @@ class TurnWriter:
             return rest
         instructions = "\n\n".join(turn["content"] for turn in leading)
         has_results = any(turn["role"] == "tool" for turn in rest)
-        if self._traits.shows_system and not (
-            has_results and self._traits.drops_system_after_result
-        ):
+        is_dropped = self._traits.drops_system_after_result and (
+            has_results or turns[-1]["role"] == "assistant"
+        )
+        if self._traits.shows_system and not is_dropped:
             return [{"role": "system", "content": instructions}, *rest]
         if rest and rest[0]["role"] == "user":
             instructions += "\n" + rest.pop(0)["content"]
@@ -125,52 +181,3 @@ def _with_instructions(turns: list[Json], instructions: str) -> list[Json]:
     if turns and turns[0]["role"] == "system":
         return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
     return [{"role": "system", "content": instructions}, *turns]
-
-
-def _one_call_a_turn(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
-    """Gives each call a turn, and its result the next, since such templates pair them by place."""
-    position = 0
-    while position < len(messages):
-        message = messages[position]
-        position += 1
-        if len(message.tool_calls) <= 1:
-            yield message
-            continue
-        results: dict[str, list[ChatMessage]] = {}
-        while position < len(messages) and messages[position].role == "tool":
-            results.setdefault(messages[position].call_id, []).append(messages[position])
-            position += 1
-        for call in message.tool_calls:
-            yield replace(message, tool_calls=(call,))
-            yield from results.pop(call.id, ())
-            message = ChatMessage("assistant", "")
-        for unmatched in results.values():
-            yield from unmatched
-
-
-def alternating(turns: Sequence[Json]) -> list[Json]:
-    """Joins turns, for templates that insist that the user and the assistant alternate.
-
-    Neighbouring turns of one speaker are joined, and a user's text joins a result just before it.
-    """
-    groups: list[list[Json]] = []
-    for turn in turns:
-        if groups and _may_join(groups[-1][-1], turn):
-            groups[-1].append(turn)
-        else:
-            groups.append([turn])
-    return [_joined(group) if len(group) > 1 else group[0] for group in groups]
-
-
-def _may_join(earlier: Json, later: Json) -> bool:
-    if "tool_calls" in earlier or later["role"] == "tool":
-        return False
-    if not (isinstance(earlier["content"], str) and isinstance(later["content"], str)):
-        return False
-    roles = (earlier["role"], later["role"])
-    return bool(roles[0] == roles[1] or roles == ("tool", "user"))
-
-
-def _joined(group: list[Json]) -> Json:
-    content = "\n\n".join(turn["content"] for turn in group if turn["content"])
-    return group[-1] | group[0] | {"content": content}

@@ -20,6 +20,8 @@ def render(source, turns=()):
             "{% for _ in range(40) %}{{ messages | length | string * 10**6 }}{% endfor %}",
             "too large",
         ),
+        ("{{ missing() }}", "'missing' is undefined"),
+        ("{{ messages.attr('__class__').mro() }}", "unsafe"),
         ("{% if %}", "Expected an expression"),
     ],
 )
@@ -38,3 +40,25 @@ def test_a_template_may_change_lists_but_not_the_callers():
 def test_json_is_read_and_written_as_real_templates_expect():
     source = "{{ messages | map(attribute='content') | map('from_json') | tojson }}"
     assert render(source, user_says('{"a":"<é>"}')) == '[{"a": "<é>"}]'
+
+
+# Each result is what llama-server's /apply-template gives. Plain Jinja raises or escapes HTML.
+LENIENCIES = {
+    "{{ 'a' + 1 }} {{ 1.5 + 'a' }} {{ 'a' + true }} {{ 'a' + [1] }}": "a1 1.5a aTrue a[1]",
+    "{{ 'a' + none }} {{ missing + 'a' }} {{ 1 + 2 }} {{ ([1] + [2]) | length }}": "a a 3 2",
+    "{{ missing.a[0].b is defined }} {{ missing.a | default('b') }}": "False b",
+    "{{ missing.strip() }}{{ missing.items() | length }} {{ [missing] | tojson }}": "0 [null]",
+    "{{ none | items | length }} {{ none | unique | length }}": "0 0",
+    "{{ [1, 0, 2] | select | length }} {{ messages | map(attribute='role') | last }}": "2 user",
+    "{{ ({'a': 1}.keys())[0] }} {{ ([1, 2] | reverse)[0] }}": "a 2",
+    "{{ ' a b ' | strip | split(' ') | last }} {{ {'a': 1} | get('a') }}": "b 1",
+    "{{ 'abc'.length() }} {{ [1].tojson() }}": "3 [1]",
+    "{% set m = {'a': 1} %}{% set m.a = 2 %}{{ m.a }}": "2",
+    "{% macro m(a) %}{{ a }}{% endmacro %}{{ m(1, 2) }}": "1",
+    "{{ 'a' | safe + '<b>' }}": "a<b>",
+}
+
+
+@pytest.mark.parametrize("source", LENIENCIES)
+def test_a_template_may_do_what_llama_servers_engine_takes(source):
+    assert render(source, user_says("Hi")) == LENIENCIES[source]
