@@ -33,9 +33,9 @@ PREDICTED_CHARACTERS_PER_TOKEN = 6
 # not counted. It is about three times what the slowest pre-tokenizers need.
 TOKENISING_S_PER_TEXT = 10e-3
 TOKENISING_S_PER_CHARACTER = 25e-6
-# Likewise for hundreds of tools. Each is tried out by compiling two grammars, which together take
-# about 10 ms with the largest vocabularies.
-COMPILATIONS_PER_TOOL = 2
+# Likewise for hundreds of tools. Each is tried out by compiling three grammars, which together take
+# about 15 ms with the largest vocabularies.
+COMPILATIONS_PER_TOOL = 3
 COMPILING_S = 15e-3
 # And for indexing the vocabulary, whose size is not the request's fault.
 INDEXING_S = 20

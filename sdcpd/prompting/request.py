@@ -95,6 +95,8 @@ class GenerationRequest:
     stated_options: frozenset[str] = frozenset()
     # The JSON schema that the text must follow.
     schema: Json | None = None
+    # If not, a schema that cannot be enforced is loosened, not refused.
+    is_schema_strict: bool = False
     # Or a whole grammar for the text, in llguidance's Lark syntax, with its own `start` rule.
     grammar: str | None = None
     # Or one in GBNF, which `gbnf.converted` turns into `grammar` before the prompt is prepared.

@@ -65,7 +65,8 @@ def refusal(outcome):
 
 
 def with_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    described = {"schema": schema, "strict": True}
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
 def chain_of_definitions(length):

@@ -182,6 +182,16 @@ def test_earlier_reasoning_stays_reasoning(message):
     assert read.messages[0] == ChatMessage("assistant", "Fig.", reasoning="Hm.")
 
 
+def test_a_thinking_message_is_the_reasoning_of_the_answer_after_it():
+    thought = {"role": "thinking", "content": "Hmm."}
+    messages = [*user_says("Hi"), thought, {"role": "assistant", "content": "Hello."}]
+    assert chat(ChatCompletion, messages).messages[1:] == (
+        ChatMessage("assistant", "Hello.", reasoning="Hmm."),
+    )
+    with pytest.raises(ApiError, match="needs a conversation"):
+        chat(ChatCompletion, [thought])
+
+
 def test_a_deferred_tool_arrives_in_the_result_that_finds_it():
     tools = [
         {"name": "search", "input_schema": FLAG},

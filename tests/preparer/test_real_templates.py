@@ -4,6 +4,7 @@ What the model "writes" is cut out of the template's own rendering of a finished
 """
 
 import functools
+import itertools
 import json
 import random
 import re
@@ -17,7 +18,7 @@ from huggingface_hub import hf_hub_download
 
 from sdcpd.api.answers.answer import new_call_id
 from sdcpd.prompting.formats.base import DecodedCall, Start
-from sdcpd.prompting.request import Chat, ChatMessage, Tool, ToolCall
+from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Tool, ToolCall
 from tests.support import llama_cpp_files
 from tests.support.chat_models import ChatModel, Vocabulary, vocabulary_for
 
@@ -396,9 +397,68 @@ def test_every_template_shows_every_message_wherever_a_system_message_stands(mod
         assert "append" in text.partition("Question.")[2], name
 
 
+def test_every_template_shows_a_history_wherever_a_client_has_cut_it(models):
+    whole = (
+        ChatMessage("user", "Question."),
+        ChatMessage("assistant", "", CALLS),
+        ChatMessage("tool", "First result.", call_id=CALLS[0].id),
+        ChatMessage("tool", "Second result.", call_id=CALLS[1].id),
+        ChatMessage("assistant", "Answer."),
+        ChatMessage("user", "More."),
+    )
+    question, calls, result, _, answer, more = whole
+    histories = [
+        *(whole[start:] for start in range(1, 5)),
+        whole[1:4],
+        whole[3:4],
+        (question, calls, more),
+        (question, calls, result, more),
+        (question, ChatMessage("assistant", ""), more),
+        (question, answer),
+    ]
+    for name, history in itertools.product([*chat_names(), SMOLLM3], histories):
+        chat = Chat((QUESTION[0], *history), TOOLS)
+        text = models(name).encoder.render(GenerationRequest(chat))
+        assert [each for each in chat.messages if each.content not in text] == [], name
+        assert ("print(" in text) == (calls in history), name
+
+
+def test_every_template_takes_tools_with_unusual_schemas(models):
+    unusual = {
+        "level": {"type": "integer", "enum": [1, 2], "default": 1},
+        "either": {"oneOf": [{"type": "integer"}, {"type": "boolean"}], "default": True},
+        "maybe": {"type": ["string", "null"], "default": None, "description": None},
+        "anything": {},
+        "pair": {"type": "array", "items": [{"type": "string"}, {}], "additionalItems": False},
+    }
+    tool = Tool("odd", "Is odd.", {"type": "object", "properties": unusual})
+    for name in [*chat_names(), SMOLLM3]:
+        text = models(name).encoder.render(GenerationRequest(Chat(QUESTION, (tool,))))
+        assert "Is odd." in text and "level" in text, name
+    assert all(models(name).ask(Chat(QUESTION, (tool,))).lark() for name in ONE_OF_EACH)
+    assert "// default: 1," in models(GPT_OSS).ask(Chat(QUESTION, (tool,))).text
+
+
+def test_the_generic_format_marks_results_and_ends_a_loop_of_calls(models):
+    def prompt(*messages):
+        return models("microsoft-Phi-3.5-mini-instruct").ask(Chat(messages, TOOLS)).text
+
+    *_, call, result = once = after_calls(CALLS[:1]).messages
+    assert prompt(*once).endswith("The tool returned:\nDone 0.<|end|>\n<|assistant|>\n")
+    assert "The tool edit_undo returned:\nDone 1." in prompt(*after_calls(CALLS).messages)
+    looping = prompt(*once, call, result)
+    assert looping.startswith(prompt(*once)) and "same result as before" in looping
+    assert "same result" not in prompt(*once, call, replace(result, content="Other."))
+    other = after_calls(CALLS[1:]).messages[-2:]
+    assert "same result" not in prompt(*once, *other, call, result)
+    assert prompt(*once, *other, call, result, *other).count("same result") == 1
+    assert "same result" not in prompt(*once, QUESTION[1], call, result)
+
+
 def test_smollm3_gets_its_own_tool_section_and_handles_its_own_switch(models):
     model = models(SMOLLM3)
     text = model.ask(after_calls(CALLS[1:], "Undoing.")).text
+    assert "user\n<tool_response>\nDone 0.\n</tool_response><|im_end|>" in text
     assert "### Tools" in text and "'description': 'Edits a file.'" in text
     assert 'Undoing.\n<tool_call>\n{"name": "edit_undo", "arguments": {}}\n</tool_call>' in text
     asked = model.ask(Chat((ChatMessage("system", "Be terse. /no_think"), QUESTION[1])))

@@ -3,21 +3,20 @@
 import itertools
 import json
 import random
-import string
+import re
 from typing import Literal
 
 import jsonschema
-import numpy as np
 import pydantic
 import pytest
 
 from sdcpd.api_errors import ApiError
-from sdcpd.engine.text.grammar import Grammars
-from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.preparer import gbnf
 from sdcpd.prompting.request import GenerationRequest, Tool
-from sdcpd.prompting.schemas.enforcing import answer_rule, arguments_of, member_types
+from sdcpd.prompting.schemas.enforcing import arguments_of, member_types
 from sdcpd.prompting.schemas.rules import value_rules
+from sdcpd.protocol.logit_processor import GrammarFailed
+from tests.support.schema_judge import Judge
 from tests.support.tiny_gguf import write_gguf
 
 FLAG, WORD = {"type": "boolean"}, {"type": "string", "maxLength": 3}
@@ -26,44 +25,6 @@ LOOKAHEAD = {"type": "string", "pattern": "^(?!x)", "maxLength": 3}
 
 def record(required=(), **members):
     return {"type": "object", "properties": members, "required": list(required)}
-
-
-class Judge:
-    def __init__(self, path):
-        self.tokenizer = Tokenizer(path)
-        self.ascii = set(self.tokenizer.encode(string.digits + ' "[]{},:abcdnultrefs', False))
-        self.compile = Grammars(lambda: self.tokenizer).compile
-
-    def arguments(self, schema, is_strict=False):
-        arguments = arguments_of(Tool("f", "", schema, is_strict), self.compile)
-        return "\n".join(["start: arguments", *arguments.json_rules("arguments")])
-
-    def answer(self, schema):
-        return f"start: {answer_rule(schema, self.compile)}"
-
-    def accepts(self, grammar, value):
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        matcher = self.compile(grammar)
-        for token in self.tokenizer.encode(text, False):
-            if not matcher.allowed()[token]:
-                return False
-            matcher.advance(token)
-        return bool(matcher.allowed()[self.tokenizer.eos])
-
-    def sample(self, grammar, randomness):
-        """Returns a random text of the grammar, or None if it grew long. A dead end raises."""
-        matcher, tokens = self.compile(grammar), []
-        closers = self.tokenizer.encode('"]},', False)
-        for _ in range(150):
-            allowed = np.flatnonzero(matcher.allowed()).tolist()
-            if self.tokenizer.eos in allowed:
-                return self.tokenizer.decode(tokens)
-            allowed = [token for token in allowed if token in self.ascii] or allowed
-            closing = [token for token in closers if token in allowed]
-            pool = closing if closing and randomness.random() < 0.7 else allowed
-            tokens.append(randomness.choice(pool))
-            matcher.advance(tokens[-1])
-        return None
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +58,58 @@ def test_unlisted_members_come_only_where_the_schema_asks_for_them(judge):
     assert not judge.accepts(grammar, {"a": 1})
     assert judge.accepts(judge.arguments({"type": "object"}), {"any": [1, {"thing": None}]})
     assert not judge.accepts(judge.arguments(record()), {"any": 1})
+
+
+A, B = record(["a"], a=FLAG), record(["b"], b=FLAG)
+CHAIN = {"allOf": [{"$ref": "#/$defs/a"}, record(next={"$ref": "#/$defs/chain"})]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good"),
+    [
+        (A, {"a": True}),
+        ({"type": "array", "items": A, "maxItems": 2}, [{"a": True}]),
+        ({"type": "array", "prefixItems": [A, B], "items": False}, [{"a": True}, {"b": True}]),
+        ({"anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}]}, {"a": True}),
+        ({"$ref": "#named"}, {"a": True}),
+        ({"allOf": [{"$ref": "#/$defs/a"}, B]}, {"a": True, "b": True}),
+        ({"allOf": [record(x=A), record(x=B)]}, {"x": {"a": True, "b": True}}),
+        ({"allOf": [{"type": "array", "items": A}, {"maxItems": 1}]}, [{"a": True}]),
+        ({"$ref": "#/$defs/chain"}, {"a": True, "next": {"a": True, "next": {"a": False}}}),
+        (record(a=FLAG, b=FLAG) | {"anyOf": [{"required": ["a"]}, B]}, {"a": True}),
+        (record(["a", "b"], a=FLAG), {"a": True, "b": 1}),
+        (A | {"minProperties": 1}, {"a": True}),
+        (A | {"unevaluatedProperties": False}, {"a": True}),
+        ({"type": "object", "patternProperties": {"^x": A}}, {"xy": {"a": True}}),
+    ],
+)
+def test_every_object_is_closed_and_keeps_all_that_its_parts_list(judge, schema, good):
+    whole = record(["v"], v=schema) | {"$defs": {"a": A | {"$anchor": "named"}, "chain": CHAIN}}
+    text = json.dumps({"v": good})
+    for grammar in (judge.answer(whole), judge.arguments(whole, is_strict=True)):
+        assert judge.accepts(grammar, text)
+        for end in re.finditer("}", text):
+            assert not judge.accepts(
+                grammar, f'{text[: end.start()]}, "z": true{text[end.start() :]}'
+            )
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {},
+        {"type": "object"},
+        {"type": "object", "required": ["a"]},
+        {"allOf": [{"type": "object"}, {"required": ["a"]}]},
+        A | {"additionalProperties": True},
+        A | {"unevaluatedProperties": FLAG},
+        A | {"minProperties": 2},
+        {"allOf": [A, {"minProperties": 2}]},
+        {"allOf": [A, {"additionalProperties": FLAG}]},
+    ],
+)
+def test_an_answer_may_have_other_members_if_its_schema_asks_for_them(judge, schema):
+    assert judge.accepts(judge.answer(schema), {"a": True, "z": True})
 
 
 @pytest.mark.parametrize("num_required", [1, 70])
@@ -162,6 +175,7 @@ def test_a_tagged_union_as_pydantic_writes_it_is_enforced(judge):
         ({"type": "integer", "maximum": 9007199254740991, "minimum": None}, 7, "7"),
         ({"$ref": "#/properties/format"}, True, 1),
         ({"$ref": "#flag"}, True, 1),
+        (FLAG | {"properties": {}, "required": True, "minProperties": "1"}, True, 1),
     ],
 )
 def test_keywords_that_forbid_nothing_are_no_obstacle(judge, schema, good, bad):
@@ -171,7 +185,9 @@ def test_keywords_that_forbid_nothing_are_no_obstacle(judge, schema, good, bad):
         assert not judge.accepts(grammar, {"v": bad})
 
 
-def test_only_what_cannot_be_enforced_is_loosened(judge, caplog):
+@pytest.mark.parametrize("use", ["answer", "arguments"])
+def test_only_what_cannot_be_enforced_is_loosened(judge, caplog, use):
+    grammar_for = getattr(judge, use)
     tags = {"type": "array", "items": {"$ref": "#/$defs/tag"}, "uniqueItems": True, "maxItems": 2}
     schema = record(
         ["code"],
@@ -181,18 +197,28 @@ def test_only_what_cannot_be_enforced_is_loosened(judge, caplog):
         lost={"$ref": "#/nowhere"},
     ) | {"$defs": {"tag": LOOKAHEAD}}
     with caplog.at_level("INFO"):
-        grammar = judge.arguments(schema)
-    assert caplog.messages[-1].endswith("enforced: $ref, oneOf, pattern, uniqueItems")
+        grammar = grammar_for(schema, is_strict=False)
+    assert "(?!x)" not in caplog.text
+    lost = re.findall(r"`(\S+)` of the member '(\w+)'", caplog.messages[-1])
+    assert dict(lost) == {
+        "$ref": "lost",
+        "oneOf": "either",
+        "pattern": "tags",
+        "uniqueItems": "tags",
+    }
     assert judge.accepts(grammar, {"code": "a", "tags": ["x", "x"], "either": 0, "lost": []})
     for wrong in ({"code": "d"}, {"tags": ["long"]}, {"tags": ["a", "b", "c"]}, {"either": 1.5}):
         assert not judge.accepts(grammar, {"code": "a"} | wrong)
-    with pytest.raises(ApiError, match="The schema of the tool 'f' cannot be enforced"):
-        judge.arguments(schema, is_strict=True)
+    assert not judge.accepts(grammar, {"code": "a", "unlisted": 1})
+    with pytest.raises(ApiError, match=r"`pattern` of the member 'tags': .*look-ahead"):
+        grammar_for(record(order=record(["code"]), tags=tags) | {"$defs": schema["$defs"]}, True)
+    with pytest.raises(ApiError, match=r"`uniqueItems` of the member 'order\.tags': a grammar"):
+        grammar_for(record(order=record(tags={"uniqueItems": True})), True)
 
 
 def test_a_schema_that_nothing_fits_is_refused_in_plain_words(judge):
     with pytest.raises(ApiError, match="no JSON value fits it"):
-        judge.answer({"$ref": "#"})
+        judge.answer({"$ref": "#"}, is_strict=False)
 
 
 def test_the_types_of_arguments_are_found_behind_references_and_branches():
@@ -231,12 +257,16 @@ def random_schema(randomness, depth, leaves):
 
 
 SOUND = [FLAG, WORD, True, False, {"enum": [1, None]}, {"const": 1}, {"$ref": "#/$defs/d"}]
+SOUND += [{"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": FLAG}]
 SOUND += [{"const": "a"}, {"oneOf": [FLAG, {"$ref": "#/$defs/d"}]}]
 BROKEN = [LOOKAHEAD, 7, {"type": "dict"}, {"enum": []}, {"required": True}, {"$ref": "#"}]
+BROKEN += [{"propertyNames": each} for each in (7, False, {"format": []}, {"minLength": "x"})]
+BROKEN += [{"discriminator": {"propertyName": "a"}, "required": 1}, {"minProperties": "2"}]
 BROKEN += [{"anyOf": 1}, {"properties": []}, {"$ref": []}, {"minimum": 2, "maximum": 1}]
 
 
-def test_whatever_a_strict_tools_grammar_permits_fits_its_schema(judge):
+@pytest.mark.parametrize("use", ["answer", "arguments"])
+def test_whatever_a_strict_schemas_grammar_permits_fits_it(judge, use):
     randomness, num_checked = random.Random(1), 0
     for _ in range(60):
         schema = record(["v"], v=random_schema(randomness, 3, SOUND))
@@ -244,7 +274,7 @@ def test_whatever_a_strict_tools_grammar_permits_fits_its_schema(judge):
             schema = schema["properties"]["v"]
         schema = schema | {"type": "object", "$defs": {"d": record(x=FLAG, y=WORD)}}
         try:
-            grammar = judge.arguments(schema, is_strict=True)
+            grammar = getattr(judge, use)(schema, is_strict=True)
         except ApiError:
             continue
         validator = jsonschema.Draft202012Validator(schema)
@@ -254,7 +284,7 @@ def test_whatever_a_strict_tools_grammar_permits_fits_its_schema(judge):
     assert num_checked > 100
 
 
-def test_a_tool_that_is_not_strict_can_be_called_whatever_its_schema(judge):
+def test_a_schema_that_is_not_strict_is_served_whatever_it_holds(judge):
     randomness, num_checked = random.Random(2), 0
     for _ in range(60):
         schema = record(v=random_schema(randomness, 3, SOUND + BROKEN))
@@ -262,10 +292,13 @@ def test_a_tool_that_is_not_strict_can_be_called_whatever_its_schema(judge):
             schema = schema["properties"]["v"]
         schema = schema | {"$defs": {"d": random_schema(randomness, 1, SOUND + BROKEN)}}
         member_types(Tool("f", "", schema))
-        for signature in arguments_of(Tool("f", "", schema), judge.compile).signatures:
+        arguments = arguments_of(Tool("f", "", schema), judge.compile)
+        for signature in arguments.signatures:
             for member in signature.members.values():
                 judge.compile("\n".join(["start: v", *value_rules("v", member)]))
-        if text := judge.sample(judge.arguments(schema), randomness):
+        judge.sample(judge.answer(schema | {"type": "object"}, is_strict=False), randomness)
+        grammar = "\n".join(["start: arguments", *arguments.json_rules("arguments")])
+        if text := judge.sample(grammar, randomness):
             assert isinstance(json.loads(text), dict)
             num_checked += 1
     assert num_checked > 40
@@ -279,3 +312,10 @@ def test_gbnf_is_converted_or_refused(judge):
     for wrong in ("root ::= missing", 'other ::= "a"', 'root ::= "\\', "root ::= " + "(" * 5000):
         with pytest.raises(ApiError, match="not valid GBNF"):
             gbnf.converted(GenerationRequest("", gbnf=wrong))
+
+
+def test_a_grammar_that_cannot_be_followed_is_refused_with_the_cause(judge):
+    endless = gbnf.converted(GenerationRequest("", gbnf="root ::= root")).grammar
+    for grammar, cause in ((endless, "a rule can never end"), ("start: /(?!a)b/", "look-ahead")):
+        with pytest.raises(GrammarFailed, match=cause):
+            judge.compile(grammar).allowed()

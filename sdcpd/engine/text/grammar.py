@@ -13,6 +13,7 @@ from sdcpd.protocol.logit_processor import GrammarFailed
 
 # A verbose error quotes the text so far, which must not reach a log.
 _LIMITS = LLParserLimits(verbose_errors=False)
+_MAX_REASON_LENGTH = 300
 # llguidance knows a special token by this first byte, which UTF-8 never has.
 _SPECIAL_PREFIX = b"\xff"
 
@@ -26,7 +27,7 @@ class _Matcher:
     def allowed(self) -> NDArray[np.bool_]:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error() or not bits.any():
-            raise GrammarFailed(_first_line(self._matcher.get_error()))
+            raise GrammarFailed(_reason(self._matcher.get_error()))
         return np.unpackbits(bits, bitorder="little")[: self._index.vocab_size].view(np.bool_)
 
     def forced(self) -> int | None:
@@ -44,8 +45,16 @@ class _Matcher:
         return _Matcher(self._matcher.deep_copy(), self._index)
 
 
-def _first_line(error: str) -> str:
-    return error.strip().partition("\n")[0][:300] or "no token can come next"
+def _reason(error: str) -> str:
+    """Returns the cause in one of llguidance's messages, without the grammar or text it quotes."""
+    first, *rest = error.strip().split("\n")
+    if first.startswith("NoExtension"):
+        return "no token can come next, since a rule can never end or nothing matches it"
+    if first.endswith("regex parse error:"):
+        # The pattern and a line of carets come before the cause.
+        causes = (line.removeprefix("error:") for line in rest if line.startswith("error:"))
+        return first[:_MAX_REASON_LENGTH] + next(causes, "")
+    return first[:_MAX_REASON_LENGTH] or "no token can come next"
 
 
 def _index_of(tokenizer: Tokenizer) -> LLTokenizer:
@@ -92,5 +101,5 @@ class Grammars:
         index = self._index()
         matcher = LLMatcher(index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
         if matcher.is_error():
-            raise GrammarFailed(_first_line(matcher.get_error()))
+            raise GrammarFailed(_reason(matcher.get_error()))
         return _Matcher(matcher, index)

@@ -51,7 +51,7 @@ class GrammarWriter:
                 return request.grammar
             text = f"%lark {{\n{request.grammar}\n}}"
         elif request.schema is not None and not form.must_call:
-            text = answer_rule(request.schema, self.compile)
+            text = answer_rule(request.schema, self.compile, request.is_schema_strict)
 
         offered = request.prompt.tools if isinstance(request.prompt, Chat) else ()
         tools = [

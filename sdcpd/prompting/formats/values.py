@@ -10,7 +10,7 @@ from sdcpd.prompting.formats.lark import ANY_TEXT, LarkWriter, one_of, times
 from sdcpd.prompting.request import Json, write_json
 from sdcpd.prompting.schemas.normalising import split, standalone
 from sdcpd.prompting.schemas.rules import any_order
-from sdcpd.prompting.schemas.signatures import BRANCHING_KEYWORDS, Signature, types_of, ways_to_fit
+from sdcpd.prompting.schemas.signatures import Signature, types_of, unbranched, ways_to_fit
 
 # Templates are written in Jinja, so many of them print these values as Python does.
 JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -69,12 +69,8 @@ class Alternative:
 
 def alternatives_of(lark: LarkWriter, schema: Json) -> list[Alternative]:
     """Returns the ways to fit a schema that stands alone."""
-
-    def own_ways(part: Json) -> list[list[Json]]:
-        return [[{key: part[key] for key in part if key not in BRANCHING_KEYWORDS}]]
-
     body, definitions = split(schema)
-    ways = ways_to_fit(body, definitions, own_ways, operator.add, MAX_ALTERNATIVES, MAX_STEPS)
+    ways = ways_to_fit(body, definitions, unbranched, operator.add, MAX_ALTERNATIVES, MAX_STEPS)
     if ways is None:
         lark.omissions.append("a value has too many branches")
         ways = [[]]

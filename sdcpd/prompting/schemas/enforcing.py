@@ -2,12 +2,14 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.request import Json, Tool
-from sdcpd.prompting.schemas.loosening import Loosener
+from sdcpd.prompting.schemas.closing import closed
+from sdcpd.prompting.schemas.loosening import Loosener, Loss
+from sdcpd.prompting.schemas.maps import with_plain_maps
 from sdcpd.prompting.schemas.normalising import all_parts, normalised, split
 from sdcpd.prompting.schemas.rules import ObjectRules, json_rule, optional_members, value_rules
 from sdcpd.prompting.schemas.signatures import (
@@ -22,6 +24,15 @@ from sdcpd.protocol.logit_processor import CompileGrammar, GrammarFailed
 MAX_SCHEMA_BYTES = 1 << 20
 # An object with more compiles, but overflows llguidance's parser once the answer reaches it.
 MAX_OPTIONAL_MEMBERS = 480
+MAX_LOSSES_SHOWN = 8
+
+# These messages of the compiler would mean nothing to the schema's author.
+_PLAIN_WORDS = {
+    "can never end": "no JSON value fits it",
+    "coerce_one_of": "its branches may overlap; write `anyOf` instead",
+    "Unimplemented keys": "a grammar cannot express it",
+    "lookarounds not supported": "a word boundary, or an anchor in mid-pattern, is not supported",
+}
 
 log = logging.getLogger(__name__)
 
@@ -44,49 +55,88 @@ class Arguments:
 class _Trials:
     def __init__(self, compile_grammar: CompileGrammar) -> None:
         self._compile = compile_grammar
-        self.first_failure = ""
 
     def compiles(self, rules: list[str]) -> bool:
+        return not self._failure_of(rules)
+
+    def obstacle_in(self, schema: Json) -> str:
+        """Says why `schema` cannot be enforced, in words for its author. Returns "" if it can."""
+        if any(len(optional_members(part)) > MAX_OPTIONAL_MEMBERS for part in all_parts(schema)):
+            return f"an object has more than {MAX_OPTIONAL_MEMBERS} optional members"
+        failure = self._failure_of([f"start: {json_rule(schema)}"])
+        plain = (words for sign, words in _PLAIN_WORDS.items() if sign in failure)
+        return next(plain, failure.rpartition("JSON schema: ")[2])
+
+    def _failure_of(self, rules: list[str]) -> str:
         try:
             self._compile("\n".join(rules)).allowed()
         except GrammarFailed as failure:
-            # Two of llguidance's messages would mean nothing to the schema's author.
-            if "NoExtension" in str(failure):
-                return self._fail("no JSON value fits it")
-            if "coerce_one_of" in str(failure):
-                return self._fail("the branches of a `oneOf` may overlap; write `anyOf` instead")
-            return self._fail(str(failure))
-        return True
-
-    def is_enforceable(self, schema: Json) -> bool:
-        if any(len(optional_members(part)) > MAX_OPTIONAL_MEMBERS for part in all_parts(schema)):
-            return self._fail(f"an object has more than {MAX_OPTIONAL_MEMBERS} optional members")
-        return self.compiles([f"start: {json_rule(schema)}"])
-
-    def _fail(self, reason: str) -> bool:
-        self.first_failure = self.first_failure or reason
-        return False
+            return str(failure)
+        return ""
 
 
-def _check_size(schema: Json, subject: str, param: str) -> None:
-    if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
-        raise ApiError(f"{subject} is larger than {MAX_SCHEMA_BYTES >> 20} MiB.", param)
+@dataclass(frozen=True)
+class _Subject:
+    """Whose schema is being enforced: its name in a message, and its field in the request."""
+
+    name: str
+    param: str
+
+    def check_size(self, schema: Json) -> None:
+        if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
+            raise ApiError(f"{self.name} is larger than {MAX_SCHEMA_BYTES >> 20} MiB.", self.param)
+
+    def loosened(self, schema: Json, trials: _Trials, is_needed: Callable[[Loss], bool]) -> Json:
+        """Takes out and logs what cannot be enforced. Raises ApiError if any of it is needed."""
+        loosener = Loosener(trials.obstacle_in)
+        loosened = loosener.loosened(schema)
+        # A part that is no schema at all is replaced without the loss of any keyword.
+        losses = loosener.losses or [Loss("schema", "", trials.obstacle_in(schema))]
+        if needed := [f"{loss.what}: {loss.reason}" for loss in losses if is_needed(loss)]:
+            raise ApiError(f"{self.name} cannot be enforced: {_listed(needed)}", self.param)
+        # A reason may quote the schema's values, which must not reach the log.
+        lost = _listed([loss.what for loss in losses])
+        log.info("%s was loosened, since this cannot be enforced: %s", self.name, lost)
+        return loosened
+
+    def closed(self, schema: Json, trials: _Trials) -> Json:
+        """Closes the objects of an enforceable schema, unless it would then be unenforceable."""
+        narrowed = closed(schema)
+        if narrowed != schema and trials.obstacle_in(narrowed):
+            log.info("%s permits unlisted members, since it cannot be closed", self.name)
+            return schema
+        return narrowed
 
 
-def answer_rule(schema: Json, compile_grammar: CompileGrammar) -> str:
-    """Returns a Lark expression that enforces all of `schema` in order, or raises ApiError."""
-    subject, param = "The response format's schema", "response_format"
-    _check_size(schema, subject, param)
+def _listed(losses: list[str]) -> str:
+    more = len(losses) - MAX_LOSSES_SHOWN
+    return "; ".join(losses[:MAX_LOSSES_SHOWN]) + (f"; {more} more" if more > 0 else "")
+
+
+def answer_rule(schema: Json, compile_grammar: CompileGrammar, is_strict: bool = False) -> str:
+    """Returns a Lark expression for as much of an answer's schema as can be enforced, in order.
+
+    Raises ApiError if the schema is too large, is strict and cannot be enforced whole, or does not
+    even say what type the answer has.
+    """
+    subject = _Subject("The response format's schema", "response_format")
+    subject.check_size(schema)
     trials = _Trials(compile_grammar)
-    # The schema as given is the second chance, since llguidance also follows anchors and ids.
-    for candidate in (with_plain_unions(normalised(schema)), schema):
-        if trials.is_enforceable(candidate):
-            return json_rule(candidate)
-    raise ApiError(f"{subject} cannot be enforced: {trials.first_failure}", param)
+    plain = with_plain_unions(with_plain_maps(normalised(schema), lists_keys=False))
+    if trials.obstacle_in(plain):
+        # The schema as given is the second chance, since llguidance also resolves relative ids.
+        if not trials.obstacle_in(schema):
+            return json_rule(schema)
+        plain = subject.loosened(plain, trials, lambda loss: is_strict or _leaves_no_type(loss))
+    return json_rule(subject.closed(plain, trials))
+
+
+def _leaves_no_type(loss: Loss) -> bool:
+    return loss.is_outermost and loss.keyword in ("type", "$ref")
 
 
 def _object_schema(tool: Tool) -> Json:
-    return normalised(tool.parameters) | {"type": "object"}
+    return with_plain_maps(normalised(tool.parameters), lists_keys=True) | {"type": "object"}
 
 
 def arguments_of(tool: Tool, compile_grammar: CompileGrammar) -> Arguments:
@@ -94,24 +144,21 @@ def arguments_of(tool: Tool, compile_grammar: CompileGrammar) -> Arguments:
 
     Raises ApiError if the schema is too large, or is strict and cannot be enforced whole.
     """
-    subject = f"The schema of the tool {tool.name!r}"
-    _check_size(tool.parameters, subject, "tools")
+    subject = _Subject(f"The schema of the tool {tool.name!r}", "tools")
+    subject.check_size(tool.parameters)
     trials = _Trials(compile_grammar)
     schema = with_plain_unions(_object_schema(tool))
-    if not trials.is_enforceable(schema):
+    if trials.obstacle_in(schema):
         as_given = tool.parameters | {"type": "object"}
-        if trials.is_enforceable(as_given):
+        if not trials.obstacle_in(as_given):
             return Arguments(as_given, (ANY_OBJECT,))
-        if tool.is_strict:
-            raise ApiError(f"{subject} cannot be enforced: {trials.first_failure}", "tools")
-        loosener = Loosener(trials.is_enforceable)
-        schema = loosener.loosened(schema) | {"type": "object"}
-        changed = ", ".join(sorted(loosener.changed_keywords)) or "a part that is no schema"
-        log.info("%s was loosened, since this cannot be enforced: %s", subject, changed)
+        schema = subject.loosened(schema, trials, lambda _: tool.is_strict)
+    schema = subject.closed(schema | {"type": "object"}, trials)
 
     signatures = tuple(standalone_signatures(schema))
     arguments = Arguments(schema, signatures)
-    if trials.compiles(["start: arguments", *arguments.json_rules("arguments")]):
+    is_exact = all(signature.is_exact for signature in signatures)
+    if is_exact and trials.compiles(["start: arguments", *arguments.json_rules("arguments")]):
         return arguments
     # `%json` passes over a member or a branch that no value fits, but a rule for one is an error.
     possible = tuple(_without_impossible_parts(signatures, trials))

@@ -4,6 +4,7 @@ A normalised schema has only keywords that forbid something. Each of its local r
 a member of one `$defs` table at the top, so any part of it can be cut out and stand alone.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -40,6 +41,8 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "not": (False,),
     "allOf": ([],),
     "uniqueItems": (False,),
+    "minimum": (-sys.float_info.max,),
+    "maximum": (sys.float_info.max,),
     "minLength": (0,),
     "minItems": (0,),
     "minProperties": (0,),
@@ -50,6 +53,11 @@ _HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "dependencies": ({},),
     "dependentRequired": ({},),
     "dependentSchemas": ({},),
+}
+# Without one of these beside it, `unevaluatedProperties` means `additionalProperties`.
+_EVALUATE_MEMBERS = {
+    *("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "if"),
+    *("dependentSchemas", "dependencies", "additionalProperties"),
 }
 # Each of these keywords does nothing unless one of its partners stands beside it.
 _PARTNERS = {
@@ -140,7 +148,7 @@ def normalised(root: Json) -> Json:
 
 
 def _constraints_of(schema: Json) -> Json:
-    """Returns `schema` without annotations, in the standard's words where OpenAPI has its own."""
+    """Returns `schema` without annotations, in the standard's words where a dialect has its own."""
     kept = {
         keyword: value
         for keyword, value in schema.items()
@@ -150,6 +158,16 @@ def _constraints_of(schema: Json) -> Json:
         kept["type"] = kept["type"].lower()
         if schema.get("nullable") is True:
             kept["type"] = [kept["type"], "null"]
+    match schema.get("discriminator"), kept.get("required", []):
+        # A union's tag must be there, even if it has a default, or Pydantic cannot pick a branch.
+        case {"propertyName": str(tag)}, list(required) if tag not in required:
+            kept["required"] = [*required, tag]
+    # Drafts before 2020 spell a tuple in this way, and ignore `additionalItems` elsewhere.
+    further_items = kept.pop("additionalItems", True)
+    if isinstance(kept.get("items"), list):
+        kept["prefixItems"], kept["items"] = kept["items"], further_items
+    if "unevaluatedProperties" in kept and not kept.keys() & _EVALUATE_MEMBERS:
+        kept["additionalProperties"] = kept.pop("unevaluatedProperties")
     return kept
 
 
@@ -167,8 +185,13 @@ def _simplified(schema: Json) -> Json:
 
 
 def _target(root: Json, reference: object) -> Schema | None:
-    """Returns what a JSON pointer into the same document points at. None for other references."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+    """Returns the part of `root` that a reference names by a pointer, an anchor or an id."""
+    if not isinstance(reference, str):
+        return None
+    if not (reference == "#" or reference.startswith("#/")):
+        for part in all_parts({"allOf": [root, {"$defs": root.get("definitions")}]}):
+            if reference in (part.get("$id"), f"#{part.get('$anchor', '')}"):
+                return part
         return None
     target: Any = root
     for step in unquote(reference).split("/")[1:]:

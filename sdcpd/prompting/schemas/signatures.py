@@ -110,7 +110,16 @@ def _own_forms(schema: Json) -> list[_Form]:
         lists_members=isinstance(members, dict),
         is_exact=schema.keys() <= _OBJECT_KEYWORDS | BRANCHING_KEYWORDS,
     )
-    return [replace(form, others={}) if "patternProperties" in schema else form]
+    if isinstance(patterns := schema.get("patternProperties"), dict):
+        # A signature cannot say which keys go with which of these schemas.
+        choices: list[Schema] = [*patterns.values(), {} if form.others is None else form.others]
+        return [replace(form, others={"anyOf": [each for each in choices if each is not False]})]
+    return [form]
+
+
+def unbranched(part: Json) -> list[list[Json]]:
+    """As the `own_ways` of `ways_to_fit`, makes each way a list of parts that do not branch."""
+    return [[{key: part[key] for key in part if key not in BRANCHING_KEYWORDS}]]
 
 
 def ways_to_fit(

@@ -1,7 +1,7 @@
 """The fields that say what form an answer's text must have: a schema or a grammar."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -15,6 +15,14 @@ MAX_OPTIONS = 10_000
 
 Source = Annotated[str, Meta(max_length=MAX_GRAMMAR_LENGTH)]
 Options = Annotated[list[Source], Meta(min_length=1, max_length=MAX_OPTIONS)]
+
+
+@dataclass(frozen=True)
+class ResponseFormat:
+    """The schema in an API's own field for the form of the answer."""
+
+    schema: Json
+    is_strict: bool = False
 
 
 class _StructuredOutputs(Struct):
@@ -37,16 +45,19 @@ class ConstraintFields(ReasoningFields, kw_only=True):
     guided_choice: Options | None = None
     guided_grammar: Source | None = None
 
-    def constrained(self, request: GenerationRequest, schema: Json | None) -> GenerationRequest:
+    def constrained(
+        self, request: GenerationRequest, format: ResponseFormat | None
+    ) -> GenerationRequest:
         """Returns `request` with the one constraint that is stated. Raises ApiError for several.
 
-        `schema` is the one from the API's own field, which outranks the other schemas.
+        `format` outranks the other schemas.
         """
         given = self.structured_outputs or _StructuredOutputs()
         if given.structural_tag:
             raise unsupported("`structured_outputs.structural_tag`", "structured_outputs")
+        request = replace(request, is_schema_strict=format is not None and format.is_strict)
         schemas = [
-            schema,
+            format.schema if format else None,
             self.json_schema,
             _parsed(given.json, "structured_outputs"),
             _parsed(self.guided_json, "guided_json"),
@@ -81,7 +92,7 @@ def _lark_regex(regex: str) -> str:
     return f"/{escaped}/"
 
 
-def schema_in(format: Json | None, param: str) -> Json | None:
+def schema_in(format: Json | None, param: str) -> ResponseFormat | None:
     """Reads a response format. Chat Completions nests its schema, and the other APIs do not."""
     kind = (format or {}).get("type", "text")
     if format is None or kind == "text":
@@ -89,7 +100,7 @@ def schema_in(format: Json | None, param: str) -> Json | None:
     described = format.get("json_schema") or format
     schema = described.get("schema") if isinstance(described, dict) else None
     if kind == "json_object" and schema is None:
-        return {"type": "object"}
+        return ResponseFormat({"type": "object"})
     if kind not in ("json_object", "json_schema") or not isinstance(schema, dict):
         raise ApiError(f"`{param}` must be text, json_object, or json_schema with a schema.", param)
-    return schema
+    return ResponseFormat(schema, described.get("strict") is True)

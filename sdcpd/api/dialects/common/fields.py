@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from sdcpd.api.dialects.common.constraints import ConstraintFields
+from sdcpd.api.dialects.common.constraints import ConstraintFields, ResponseFormat
 from sdcpd.api.dialects.common.sampling import Share
 from sdcpd.api_errors import ApiError, unsupported
-from sdcpd.prompting.request import Chat, GenerationRequest, Json, Prompt
+from sdcpd.prompting.request import Chat, GenerationRequest, Prompt
 from sdcpd.protocol.messages import BAN, FixedDraft, LogitOptions, Penalty
 
 MAX_STOP_STRINGS = 64
@@ -43,7 +43,7 @@ class CommonFields(ConstraintFields, kw_only=True):
         prompt: Prompt,
         max_tokens: int | None,
         stops: str | list[str] | None = None,
-        schema: Json | None = None,
+        schema: ResponseFormat | None = None,
         top_logprobs: int | None = None,
     ) -> GenerationRequest:
         options = self._stated_options()

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from msgspec import Struct
 
 from sdcpd.api.dialects.common.tools import Toolbox
-from sdcpd.api_errors import unsupported
+from sdcpd.api_errors import ApiError, unsupported
 from sdcpd.prompting.request import ChatMessage, Json, write_json
 
 MAX_MESSAGES = 10_000
@@ -61,6 +62,8 @@ class ChatTranscript:
         self._dropped = dropped
         self._messages: list[ChatMessage] = []
         self._follows_result = False
+        # The reasoning that came in messages of its own, since the last other message.
+        self._thoughts: list[str] = []
         # The type of a part that is not text, in the message being read and in the newest turn.
         self._unread: str | None = None
         self._unread_in_newest_turn: str | None = None
@@ -96,8 +99,15 @@ class ChatTranscript:
                 return f"[Content of type {kind} was left out here, since you can read only text.]"
         return "\n".join(filter(None, lines))
 
+    def add_thought(self, text: str) -> None:
+        """Takes a message with the role `thinking`, as the reasoning of the answer after it."""
+        self._thoughts.append(text)
+
     def add(self, message: ChatMessage) -> None:
         """Appends `message`, which must be made of the text that was read since the last call."""
+        if self._thoughts and message.role == "assistant" and not message.reasoning:
+            message = replace(message, reasoning="".join(self._thoughts))
+        self._thoughts.clear()
         if message.role in ("assistant", "tool"):
             # Some clients pass on the images in a tool's result as a message from the user.
             self._follows_result = message.role == "tool"
@@ -115,6 +125,8 @@ class ChatTranscript:
 
     def messages(self) -> list[ChatMessage]:
         """Returns the conversation. Raises ApiError if its newest turn holds more than text."""
+        if self._thoughts and not self._messages:
+            raise ApiError("A `thinking` message needs a conversation around it.", self._param)
         if self._unread_in_newest_turn:
             raise unsupported(f"Content of type {self._unread_in_newest_turn!r}", self._param)
         return self._messages

@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections import defaultdict, deque
 from dataclasses import replace
+from itertools import product
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from sdcpd.api.dialects.common.bodies import checked, refuse_unsupported
+from sdcpd.api.dialects.common.constraints import ResponseFormat
 from sdcpd.api.dialects.common.fields import CommonFields, StopStrings
 from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import Toolbox, ToolChoice
@@ -85,8 +88,8 @@ class GeneratingBody(Named, kw_only=True):
         options.think = self.think
         if options.seed == -1:  # Ollama's word for none
             options.seed = None
-        named = {"type": "object"} if self.format == "json" else None
-        schema = self.format if isinstance(self.format, dict) else named
+        given = {"type": "object"} if self.format == "json" else self.format
+        schema = ResponseFormat(given) if isinstance(given, dict) else None
         max_tokens = max(0, options.num_predict or 0) or None
         alternatives = (self.top_logprobs or 0) if self.logprobs else None
         request = options.request(prompt, max_tokens, options.stop, schema, alternatives)
@@ -125,7 +128,7 @@ class _Call(Struct):
 
 
 class _Message(Struct):
-    role: Word
+    role: str
     content: str | None = None
     thinking: str | None = None
     images: list[str] | None = None
@@ -143,27 +146,31 @@ class _Calls:
 
     def __init__(self) -> None:
         self._count = 0
-        self._unanswered: list[ToolCall] = []
+        # The last turn's calls that have no result yet, by their places in it.
+        self._unanswered: dict[int, ToolCall] = {}
+        # For each way to ask for a call, the places of those that fit. Some are already answered.
+        self._places: defaultdict[tuple[str | None, str | None], deque[int]] = defaultdict(deque)
 
     def made_in(self, message: _Message) -> tuple[ToolCall, ...]:
-        self._unanswered = []
-        for call in message.tool_calls or ():
+        self._unanswered.clear()
+        self._places.clear()
+        for place, given in enumerate(message.tool_calls or ()):
             self._count += 1
-            call_id = call.id or f"call_{self._count}"
-            self._unanswered.append(
-                ToolCall.of(call_id, call.function.name, call.function.arguments)
-            )
-        return tuple(self._unanswered)
+            call_id = given.id or f"call_{self._count}"
+            call = ToolCall.of(call_id, given.function.name, given.function.arguments)
+            self._unanswered[place] = call
+            for key in product((call.id, None), (call.name, None)):
+                self._places[key].append(place)
+        return tuple(self._unanswered.values())
 
     def answered_by(self, result: _Message) -> str:
-        def misfit(call: ToolCall) -> tuple[bool, bool]:
-            return call.id != result.tool_call_id, call.name != result.tool_name
-
-        if not self._unanswered:
-            return ""
-        call = min(self._unanswered, key=misfit)
-        self._unanswered.remove(call)
-        return call.id
+        """Returns the id of the first call that fits best: by its id, then by its name."""
+        for key in product((result.tool_call_id, None), (result.tool_name, None)):
+            places = self._places[key]
+            while places:
+                if call := self._unanswered.pop(places.popleft(), None):
+                    return call.id
+        return ""
 
 
 class ChatBody(GeneratingBody, kw_only=True):
@@ -179,24 +186,30 @@ class ChatBody(GeneratingBody, kw_only=True):
         transcript = ChatTranscript("messages", toolbox, dropped)
         calls = _Calls()
         for message in self.messages:
-            transcript.add(_read(message, message.text(transcript), calls))
+            if message.role.lower() == "thinking":
+                transcript.add_thought(message.content or message.thinking or "")
+            else:
+                transcript.add(_read(message, message.text(transcript), calls))
         messages = transcript.messages()
         chat = Chat(tuple(messages))
-        # As on Ollama, a last message from the assistant is continued.
-        if len(messages) > 1 and messages[-1].role == "assistant" and not messages[-1].tool_calls:
+        # As on Ollama, a last message from the assistant is continued. A format is for a whole
+        # answer, so with one that message is a finished turn.
+        is_last = len(messages) > 1 and messages[-1].role == "assistant"
+        if is_last and not messages[-1].tool_calls and self.format in (None, ""):
             chat = Chat(tuple(messages[:-1]), answer_start=messages[-1].content)
         return toolbox.offered_in(chat, ToolChoice(), may_call_several=True)
 
 
 def _read(message: _Message, text: str, calls: _Calls) -> ChatMessage:
     match message.role.lower():
-        case "system":
+        case "system" | "developer":
             return ChatMessage("system", text)
-        case "user":
+        case "user" | "human" | "":
             return ChatMessage("user", text)
-        case "assistant":
+        case "assistant" | "ai" | "model":
             made = calls.made_in(message)
             return ChatMessage("assistant", text, made, reasoning=message.thinking or "")
-        case "tool":
+        case "tool" | "function" | "ipython":
             return ChatMessage("tool", text, call_id=calls.answered_by(message))
-    raise ApiError("A message's role must be system, user, assistant or tool.", "messages")
+    # Ollama takes any role. Templates do not, so the model is told in words who is speaking.
+    return ChatMessage("user", f"{message.role}: {text}")

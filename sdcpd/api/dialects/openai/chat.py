@@ -36,23 +36,27 @@ class _ToolCall(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function", "thinking"]
     content: str | list[Part] | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | Json | None = None
 
-    def read(self, transcript: ChatTranscript) -> ChatMessage:
+    def add_to(self, transcript: ChatTranscript) -> None:
+        if self.role == "thinking":
+            transcript.add_thought(transcript.text_of(self.content))
+            return
         role = "tool" if self.role == "function" else self.role
         reasoning = self.reasoning if isinstance(self.reasoning, str) else None
-        return ChatMessage(
+        message = ChatMessage(
             "system" if role == "developer" else role,
             transcript.text_of(self.content),
             tuple(call.read() for call in self.tool_calls or ()),
             self.tool_call_id or "",
             self.reasoning_content or reasoning or transcript.reasoning_in(self.content),
         )
+        transcript.add(message)
 
 
 class ChatTool(Struct):
@@ -88,7 +92,7 @@ class _Body(ChoiceFields, kw_only=True):
             tool.add_to(toolbox, dropped)
         transcript = ChatTranscript("messages", toolbox, dropped)
         for message in self.messages:
-            transcript.add(message.read(transcript))
+            message.add_to(transcript)
         chat = Chat(tuple(transcript.messages()))
         if self.continue_final_message:
             chat = self._continued(chat)

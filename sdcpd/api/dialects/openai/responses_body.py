@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -116,10 +117,9 @@ class _Reader:
             if message := self._read(item):
                 self._transcript.add(message)
         turns: list[ChatMessage] = []
-        for message in self._transcript.messages():
-            if turns and turns[-1].role == message.role == "assistant":
-                message = _joined(turns.pop(), message)
-            turns.append(message)
+        for role, run in groupby(self._transcript.messages(), lambda message: message.role):
+            messages = list(run)
+            turns += [_joined(messages)] if role == "assistant" else messages
         if not turns:
             raise ApiError("The input has no messages.", "input")
         return tuple(turns)
@@ -175,12 +175,12 @@ class _Reader:
                 yield self._toolbox.load(name.for_model)
 
 
-def _joined(earlier: ChatMessage, later: ChatMessage) -> ChatMessage:
+def _joined(parts: list[ChatMessage]) -> ChatMessage:
     return ChatMessage(
         "assistant",
-        "\n".join(filter(None, (earlier.content, later.content))),
-        earlier.tool_calls + later.tool_calls,
-        reasoning=earlier.reasoning + later.reasoning,
+        "\n".join(part.content for part in parts if part.content),
+        tuple(call for part in parts for call in part.tool_calls),
+        reasoning="".join(part.reasoning for part in parts),
     )
 
 
