@@ -116,9 +116,11 @@ class Daemon:
 
     async def _start(self, backend: DaemonBackend, url: str) -> None:
         """Loads the default model, and from then on deletes old commit logs."""
+        # A full collection of everything imported would stall every stream. What is frozen is never
+        # collected, so no model may be loaded yet.
+        gc.freeze()
         await backend.start()
         self._catalogue.say_what_is_not_inherited()
-        gc.freeze()  # a full collection of everything imported would stall every stream
         log.info("Ready: the API is at %s/v1, and the page at %s/", url, url)
         self._notifier.ready()
         while True:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import secrets
@@ -142,6 +143,7 @@ class Deployer:
         """Loads a model's vocabulary and template, and none of its weights. Raises UserError."""
         defaults = await self._defaults(version)
         context = context_for(version.entry, version.file.outline)
+        _free_closed_models()
         with contextlib.closing(HeldFile(version.file)) as held:
             preparer = PreparerClient(held.current, context, defaults, self._call_memory)
             async with preparer.running():
@@ -149,6 +151,7 @@ class Deployer:
 
     def deploy(self, plan: AnyPlan) -> AbstractAsyncContextManager[AnyDeployment]:
         """Builds a deployment for a block, with its workers yet to start. Raises UserError."""
+        _free_closed_models()
         if isinstance(plan, EncoderPlan):
             return self._deploy_encoder(plan)
         return self._deploy_chat_model(plan)
@@ -171,7 +174,8 @@ class Deployer:
             workers = _WorkerFactory(resources, plan, files, exit_stack)
             verifier = workers.supervisor(Role.VERIFIER, "verifier", plan.target)
             drafters = workers.drafters()
-            store = Store(resources.logs, SharedMemory(workers.arenas), resources.prefix_cache)
+            arenas = exit_stack.enter_context(contextlib.closing(SharedMemory(workers.arenas)))
+            store = Store(resources.logs, arenas, resources.prefix_cache)
             router = Router(
                 Target(target.digest, target.tokenizer_digest, target.vocabulary_size),
                 workers.registry,
@@ -265,6 +269,14 @@ class _WorkerFactory:
         )
         self._own_uris.add(uri)
         return WorkerSupervisor(plan, uri, self.registry, self._files.current)
+
+
+def _free_closed_models() -> None:
+    """Frees what earlier models have left in reference cycles, such as their vocabularies.
+
+    Some of those cycles are asyncio's own, and Python collects them only after dozens of loads.
+    """
+    gc.collect()
 
 
 def _create_arenas(count: int, exit_stack: contextlib.AsyncExitStack) -> tuple[int, ...]:
