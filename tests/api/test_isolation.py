@@ -283,7 +283,7 @@ def test_a_restart_keeps_the_vocabulary_and_ctrl_c_leaves_nothing_running(tmp_pa
     path.write_bytes(model.read_bytes())
     with Daemon(tmp_path, path) as daemon:
         before = post(daemon, "/tokenize", content="a" * 64)
-        write_gguf(tmp_path / "other.gguf").replace(path)
+        path.unlink()
         (first,) = fork_servers(daemon)
         children = first.children()
         for process in (first, *children):
