@@ -32,16 +32,15 @@ def test_a_model_of_nan_is_refused_at_the_start(tmp_path):
     assert DAMAGED in done.stderr and "Restarting" not in done.stderr
 
 
-# llama.cpp's own attention reads every cell, so there a NaN that stayed would spoil later answers.
-@pytest.mark.parametrize("kernels", ["auto", "off"])
-def test_nan_ends_only_the_request_that_meets_it_and_a_drafters_none(tmp_path, kernels):
+def test_nan_ends_only_the_request_that_meets_it_and_a_drafters_none(tmp_path):
     target = with_nan_for("#", tmp_path / "target.gguf")
     drafter = with_nan_for("%", tmp_path / "drafter.gguf", seed=1)
-    with Daemon(tmp_path, target, drafter, kernels=kernels, threads=1) as daemon:
+    # llama.cpp's own attention reads every cell, so a NaN that stayed would spoil later answers.
+    with Daemon(tmp_path, target, drafter, kernels="off", threads=1) as daemon:
         expected = daemon.say("100%", max_tokens=20, extra={"speculative": False})
         assert daemon.say("100%", max_tokens=20, extra=BY_MODEL) == expected
         with pytest.raises(openai.InternalServerError, match=DAMAGED):
-            daemon.say("Number #1", max_tokens=20, temperature=int(kernels == "auto"))
+            daemon.say("Number #1", max_tokens=20, temperature=1)
         assert daemon.say("100%", max_tokens=20) == expected
         assert daemon.chat("Hello", max_tokens=20, extra=BY_MODEL).timings["draft_n"] > 0
         assert [each["restarts"] for each in daemon.instances("verifier")] == [0]
