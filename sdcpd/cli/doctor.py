@@ -164,7 +164,7 @@ def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
         f"{target.name} needs {show_size(layout.needed_bytes)} of {show_size(free_bytes)} free, "
         f"for a context of {layout.context} and {layout.sessions} sessions",
     )
-    kernels = attach_kernels(config.kernels, layout.target.gpu_layers != 0)
+    kernels = attach_kernels(layout.target.kernels(config.kernels), layout.target.gpu_layers != 0)
     yield Finding("kernels", "ok" if kernels.ours else "note", str(kernels))
 
     configured = [drafter.file for drafter in layout.drafters if not drafter.file.is_head]

@@ -30,6 +30,8 @@ DEFAULT_DRAFTS = (
 ANY_STORED_MODEL = "*"
 # What `kernels = "auto"` becomes where llama.cpp's were timed as quicker. No user sets it.
 SLOWER = "slower"
+# What `kernels` becomes for a model whose experts are read from its file as they are needed.
+PAGED = "paged"
 MAX_FILE_BYTES = 1 << 20
 # How alike, by difflib's ratio, an unknown key must be to a setting for that to be suggested.
 NEAR_SPELLING = 0.7

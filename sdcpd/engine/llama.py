@@ -78,7 +78,8 @@ class LlamaModel:
         """
         self._ours = ours = kernels.ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
-        settings: dict[str, object] = {"use_extra_bufts": not ours, "n_gpu_layers": gpu_layers}
+        repacks = kernels.may_repack and not ours
+        settings: dict[str, object] = {"use_extra_bufts": repacks, "n_gpu_layers": gpu_layers}
         settings["load_mtp"] = as_head
         # Otherwise all of a table of per-layer embeddings is read, though a token needs one row.
         settings["lazy_mode"] = llama.LLAMA_LAZY_MODE_ON

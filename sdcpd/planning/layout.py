@@ -16,8 +16,8 @@ from sdcpd.sizes import show_size
 
 MAX_DEFAULT_CONTEXT = 32_768
 MIN_DEFAULT_CONTEXT = 2048
-# On a GPU a default context shrinks to this before any weights are left to the CPU.
-MIN_GPU_CONTEXT = 8192
+# A default context shrinks only to this once weights are left out of the GPU, or out of memory.
+USEFUL_CONTEXT = 8192
 MAX_DEFAULT_SESSIONS = 8
 TOKENS_PER_DEFAULT_SESSION = 512
 # llama.cpp rounds a context up to a multiple of this.
@@ -30,6 +30,8 @@ SHARED_MEMORY_SHARE = 0.95
 DRIFT_SHARE = 0.01
 # Room for an encoder, which may never be asked for, leaves at least this share of the context.
 MIN_SHARE_OF_CONTEXT = 1 / 3
+# The most of a mixture's experts that may be left on disk.
+MAX_PAGED_SHARE = 0.75
 # Measured: the processes that prepare a model's prompts, and a drafter that has no model.
 PREPARER_BYTES = 80 << 20
 PREPARER_BYTES_PER_VOCABULARY_ENTRY = 500
@@ -102,7 +104,7 @@ def lay_out(
     wanted = configured or wanted_context(entry, target_file.trained_context)
     layout = _with_context(config, _place(config, entry, files, memory_bytes), wanted)
     if any(model.gpu_layers for model in layout.models):
-        least = configured or max(MIN_GPU_CONTEXT, earlier.context if earlier else 0)
+        least = configured or max(USEFUL_CONTEXT, earlier.context if earlier else 0)
         layout = _on_gpu(config, entry, layout, least, held_gpu_bytes)
     reserved_bytes = unfilled_cache_bytes(config, cached_bytes)
     if not configured:
@@ -115,10 +117,16 @@ def lay_out(
             if same.needed_bytes <= memory_bytes and not has_new_encoder:
                 fitted = replace(same, encoder_bytes=earlier.encoder_bytes)
         layout = fitted
+    has_optional_drafter = any(drafter.is_optional for drafter in layout.drafters)
+    if layout.needed_bytes > memory_bytes and not has_optional_drafter:
+        context = configured or min(wanted, USEFUL_CONTEXT)
+        layout = (
+            _paged(_with_context(config, layout, context), memory_bytes - reserved_bytes) or layout
+        )
     context, needed_bytes, drafters = layout.context, layout.needed_bytes, layout.drafters
     if context < wanted:
         log.warning("Memory is short: the context is %d tokens, not %d.", context, wanted)
-    if needed_bytes > memory_bytes and drafters and drafters[0].is_optional:
+    if needed_bytes > memory_bytes and has_optional_drafter:
         log.warning("Memory is short: %s is not started as a drafter.", drafters[-1].file.name)
         memory = (memory_bytes, cached_bytes, held_gpu_bytes)
         return lay_out(config, entry, files[:-1], *memory, encoder_needs, earlier)
@@ -203,6 +211,23 @@ def _fitted(
         if (shorter := within(budget, least // CONTEXT_STEP * CONTEXT_STEP)).needed_bytes <= budget:
             return replace(shorter, encoder_bytes=need)
     return layout
+
+
+def _paged(layout: Layout, memory_bytes: int) -> Layout | None:
+    """Leaves on disk the experts that do not fit, or returns None if too few of them would.
+
+    A token needs only a few experts. A dense model would read its whole file for every token.
+    """
+    target = layout.target
+    excess = layout.needed_bytes - int(DEFAULT_MEMORY_SHARE * memory_bytes)
+    if target.gpu_layers or excess > MAX_PAGED_SHARE * sum(target.file.expert_bytes):
+        return None
+    log.warning(
+        "Memory is short: %s of %s's experts are read from disk as needed, which is slow.",
+        show_size(excess),
+        target.file.name,
+    )
+    return replace(layout, target=replace(target, paged_bytes=excess))
 
 
 def _on_gpu(

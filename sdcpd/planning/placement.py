@@ -3,6 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdcpd.config.settings import PAGED
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.kv_sizes import KV_SHARES, MAX_SEQUENCE_IDS, num_sequence_ids, num_window_cells
 
@@ -29,6 +30,12 @@ class ModelPlacement(Struct, frozen=True):
     window_only: bool = False
     # The layers on the GPU whose experts stay on the CPU.
     cpu_expert_layers: tuple[int, ...] = ()
+    # The part of its experts that memory has no room for, which the system pages in and out.
+    paged_bytes: int = 0
+
+    def kernels(self, setting: str) -> str:
+        """Says which kernels it runs on. Only llama.cpp's can leave the weights in their file."""
+        return PAGED if self.paged_bytes else setting
 
     def num_sequences(self, sessions: int) -> int:
         """Counts one sequence for each session, and spare ones that keep finished chats."""
@@ -93,7 +100,7 @@ class ModelPlacement(Struct, frozen=True):
     def _weight_bytes(self) -> int:
         file = self.file
         unused_head = file.mtp_head.num_bytes if file.mtp_head and not file.is_head else 0
-        return file.file_bytes - file.table_bytes - unused_head
+        return file.file_bytes - file.table_bytes - unused_head - self.paged_bytes
 
     @property
     def num_cpu_layers(self) -> int:

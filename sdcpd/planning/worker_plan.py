@@ -99,7 +99,7 @@ def plan_worker(
         context=context,
         sessions=layout.sessions if layout else config.sessions or MAX_DEFAULT_SESSIONS,
         threads=config.threads or default_threads(),
-        kernels=config.kernels,
+        kernels=model.kernels(config.kernels) if model else config.kernels,
         log_level=config.log_level,
         inherited=inherited,
     )

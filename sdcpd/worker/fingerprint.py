@@ -30,6 +30,7 @@ def kv_fingerprint(model: ModelPlacement, kernels: KernelPath, context: int) -> 
         build_description(),
         kernels.digest,
         kernels.does_all_sums,
+        kernels.may_repack,
         model.gpu_layers,
         model.cpu_expert_layers,
         model.kv_type,

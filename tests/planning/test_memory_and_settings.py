@@ -10,14 +10,15 @@ import pytest
 from msgspec.structs import replace
 
 from sdcpd.config.catalogue import Catalogue
-from sdcpd.config.settings import Config, ModelSettings, load_config
+from sdcpd.config.settings import PAGED, Config, ModelSettings, load_config
 from sdcpd.engine.kernels.choice import attach_kernels
 from sdcpd.engine.llama import LlamaModel
-from sdcpd.errors import ConfigurationError
+from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning import hardware
 from sdcpd.planning.layout import SHARED_MEMORY_SHARE, lay_out
 from sdcpd.processes.watching import private_bytes
+from tests.support.real_engine import in_new_process
 from tests.support.tiny_gguf import write_gguf
 
 MIB = 1 << 20
@@ -197,3 +198,28 @@ def test_a_context_leaves_room_for_an_encoder_and_shrinks_later_only_for_a_new_o
     assert 8192 < beside.context < alone.context
     assert beside.needed_bytes + 800 * MIB < SHARED_MEMORY_SHARE * 7000 * MIB
     assert laid_out(6800, (2500, 800), beside).context == beside.context
+
+
+def test_a_mixture_leaves_experts_on_disk_where_a_dense_model_is_refused():
+    mixture = replace(MODEL, file_bytes=12 * GIB, expert_bytes=(10 * GIB,))
+    entry = ModelSettings(model="m")
+    whole, paged = (lay_out(Config(), entry, [mixture], free * GIB) for free in (16, 8))
+    assert (whole.target.kernels("auto"), paged.target.kernels("auto")) == ("auto", PAGED)
+    assert paged.context == 8192 and 7 * GIB < paged.needed_bytes < 8 * GIB
+    for file, free in ((mixture, 5), (replace(mixture, expert_bytes=()), 8)):
+        with pytest.raises(UserError, match="is free"):
+            lay_out(Config(), entry, [file], free * GIB)
+
+
+def bytes_copied_by_loading(path, setting):
+    kernels = attach_kernels(setting)
+    before = private_bytes(os.getpid())
+    LlamaModel(path, kernels, 256, 1, 1).time_pass(1)
+    return private_bytes(os.getpid()) - before
+
+
+@pytest.mark.slow
+def test_the_weights_of_a_paged_model_stay_in_their_file(model_360m):
+    assert (
+        in_new_process(bytes_copied_by_loading, model_360m, PAGED) < model_360m.stat().st_size / 4
+    )

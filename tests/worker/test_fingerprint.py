@@ -37,7 +37,7 @@ def test_whatever_changes_kv_changes_the_fingerprint_and_a_plain_context_does_no
     tmp_path, monkeypatch
 ):
     def ours(digest):
-        return SimpleNamespace(digest=digest, does_all_sums=True)
+        return SimpleNamespace(may_repack=True, digest=digest, does_all_sums=True)
 
     model = placed(tmp_path)
     usual = kv_fingerprint(model, ours(b"1"), 256)

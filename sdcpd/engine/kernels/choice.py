@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_void_p
 from dataclasses import dataclass
 
-from sdcpd.config.settings import SLOWER
+from sdcpd.config.settings import PAGED, SLOWER
 from sdcpd.engine import library
 from sdcpd.engine.kernels.native import Kernels, supported_variants
 
@@ -39,6 +39,8 @@ class KernelPath:
 
     ours: Kernels | None
     reason: str = ""
+    # Whether llama.cpp may copy the weights into a layout of its own.
+    may_repack: bool = True
 
     @property
     def digest(self) -> bytes:
@@ -69,8 +71,8 @@ class KernelPath:
 def attach_kernels(setting: str, uses_gpu: bool = False) -> KernelPath:
     """Chooses the kernels of this process. Call it once, before the model loads.
 
-    `setting` is auto, off, SLOWER or a variant's name. Here auto is the best variant that works.
-    Whatever ours do not cover stays with ggml.
+    `setting` is auto, off, SLOWER, PAGED or a variant's name. Here auto is the best variant that
+    works. Whatever ours do not cover stays with ggml.
     ggml keeps its backends for the whole process, and so do we our thread count and the note of
     declined operations. A process that attaches ours must therefore load only this one model.
     """
@@ -78,6 +80,9 @@ def attach_kernels(setting: str, uses_gpu: bool = False) -> KernelPath:
         return KernelPath(None, "ours are turned off")
     if uses_gpu:
         return KernelPath(None, "this worker uses a GPU")
+    if setting == PAGED:
+        reason = "the model is larger than the memory, so its experts are read from disk as needed"
+        return KernelPath(None, reason, may_repack=False)
     if setting == SLOWER:
         return KernelPath(None, "they beat ours when both were timed on this machine")
     variants = [name for name in supported_variants() if setting in ("auto", name)]
