@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from sdcpd.errors import TransientError, UserError
+
 
 class ApiError(Exception):
     """A refusal or a failure, for the client to read. Each API's adapter gives it that API's shape.
@@ -32,6 +34,11 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+def status_of(error: UserError) -> int:
+    """Gives a 503, after which clients try again, only for a fault that may pass."""
+    return 503 if isinstance(error, TransientError) else 422
 
 
 def unsupported(what: str, param: str | None) -> ApiError:

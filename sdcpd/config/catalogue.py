@@ -71,6 +71,7 @@ class Listed:
     def all_names(self) -> set[str]:
         """Its names in lower case: with or without owner and quantisation, or a file's."""
         names = {self.whole_name, self.whole_name.partition(":")[0]}
+        names |= {each.replace("-gguf", "") for each in names}
         names |= {each.rpartition("/")[2] for each in names}
         if self.path:
             names |= {self.path.name.lower(), self.path.stem.lower()}
@@ -195,7 +196,7 @@ class Catalogue:
 
     def may_answer_for(self, name: str, default: Listed | None) -> bool:
         """Says whether a default model may answer to a name that `find` does not know."""
-        own = (default.name.lower(), default.whole_name) if default else ()
+        own = (default.name.lower(), default.whole_name.rpartition("/")[2]) if default else ()
         return may_fall_back(name, own, self._names_so_far)
 
     def nearest(self, name: str) -> list[str]:

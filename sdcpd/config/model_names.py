@@ -17,17 +17,20 @@ _PROVIDER = re.compile(
     r"|litellm(_proxy)?|llama\.?cpp|llamafile|lm_?studio|local|models|ollama(_chat)?|openrouter"
     r"|(text-completion-)?openai(-compatible|_like)?|sdcpd|vertex_ai|x-?ai"
 )
-# Nobody has these models' weights, so a client that sends one has merely kept its default.
+# Nobody has these models' weights, so a client that sends one has merely kept its default. Some of
+# their providers also own open models, and so count as a prefix only here.
 _HOSTED = re.compile(
-    r"(gpt-\d|chatgpt-|o\d\b|codex-|claude\b|gemini-|grok-|text-embedding-|text-davinci|rerank-"
-    r"|embed-|(opus|sonnet|haiku)\b|deepseek-(chat|reasoner)$|(mistral|codestral)\b.*-latest$)"
+    r"((azure_ai|bedrock|deepseek|github(_copilot)?|google|mistral(ai)?)/)?(\w+\.)*"
+    r"(gpt-\d|chatgpt-|o\d\b|codex-|claude\b|gemini-|grok-|text-davinci|rerank-|embed-"
+    r"|text-embedding-(ada|\d)|(opus|sonnet|haiku)\b|deepseek-(chat|reasoner)$"
+    r"|(mistral|codestral)\b.*-latest$)[^/:]*"
 )
-# A name that has a size, or begins with one of these families, is that of an open model.
+# A name that has a size, or one of these families, is that of an open model.
 _OPEN_MODEL = re.compile(
-    r"(all-minilm|all-mpnet|bge|codegemma|codellama|codestral|command-|deepseek|devstral|e5-"
-    r"|embeddinggemma|falcon|gemma|glm|gpt-?oss|granite|gte-|jina|lfm|llama(?![-._]?(cpp|server))"
-    r"|llava|magistral|meta-llama|minilm|ministral|mistral|mixtral|mxbai|nemotron|nomic|olmo"
-    r"|phi-?\d|qwen|qwq|smollm|snowflake|starcoder|tinyllama|.*(\b|_|\dx|\b[ae])\d+[bm]\b)"
+    r"\b(bge|codegemma|codellama|codestral|command-|deepseek|devstral|e5\b|embeddinggemma|falcon"
+    r"|gemma|glm|gpt-?oss|granite|gte\b|jina|lfm|llama(?![-._]?(cpp|server))|llava|magistral|minilm"
+    r"|ministral|mistral|mixtral|mpnet|mxbai|nemotron|nomic|olmo|phi-?\d|qwen|qwq|smollm|snowflake"
+    r"|starcoder|tinyllama|([ae]|\d+x)?\d+[bm]\b)"
 )
 
 
@@ -52,23 +55,21 @@ def is_local(name: str) -> bool:
 def may_fall_back(name: str, default_names: Collection[str], known_names: Collection[str]) -> bool:
     """Says whether the default model may answer to a name that no model has.
 
-    It may not if the name asks for a particular model, unless it describes the default one, as
-    `smollm2` does. The names that are given are in lower case.
+    It may not if the name asks for a particular model, unless it is the first words of the default
+    one's, as `smollm2` is. The names that are given are in lower case.
     """
     if not name.strip() or is_local(name):
         return True
     *_, bare = ("", *spellings(name))
-    if not bare or re.search(r"[/:\\]|gguf", bare) or has_quantisation(bare):
+    if not bare or bare in known_names or "gguf" in bare or has_quantisation(bare):
         return False
-    if bare in known_names:
-        return False
-    if _HOSTED.match(bare) or any(_words(bare) <= _words(each) for each in default_names):
+    if _HOSTED.fullmatch(bare):
         return True
-    return not (_OPEN_MODEL.match(bare) or _is_near_miss(bare, known_names))
-
-
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[-_/: ]", name))
+    if re.search(r"[/:\\]", bare):
+        return False
+    if any(re.match(f"{re.escape(bare)}[-_ ]", each) for each in default_names):
+        return True
+    return not (_OPEN_MODEL.search(bare.replace("_", "-")) or _is_near_miss(bare, known_names))
 
 
 def _is_near_miss(name: str, known_names: Collection[str]) -> bool:

@@ -46,6 +46,8 @@ EXPERT_TENSORS = r"ffn_\w+_(ch)?exps\."
 MAX_REMEMBERED_OUTLINES = 1024
 # Those whose head for multi-token prediction (MTP) has been tested against llama.cpp's drafts.
 MTP_ARCHITECTURES = ("qwen35", "qwen35moe")
+# What comes of a header whose values are of the wrong type or size.
+_NONSENSE = (ValueError, TypeError, ArithmeticError, LookupError)
 
 ModelKind = Literal["chat", "embedding", "reranker"]
 
@@ -117,11 +119,16 @@ def identify(path: Path, name: str, digest_cache: Path) -> ModelFile:
 
     It hashes them, which takes seconds, unless the folder `digest_cache` has their digest.
     """
-    parts = part_paths(path)
     try:
-        stamps = stamps_of(parts)
+        return _identify(part_paths(path), name, digest_cache)
     except OSError as error:
-        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        raise UserError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
+    except _NONSENSE as error:
+        raise UserError(f"{path} has a setting that makes no sense: {error}.") from None
+
+
+def _identify(parts: tuple[Path, ...], name: str, digest_cache: Path) -> ModelFile:
+    stamps = stamps_of(parts)
     headers = read_model_headers(parts)
     metadata = headers[0].metadata
     tensors = {tensor.name: tensor for header in headers for tensor in header.tensors}

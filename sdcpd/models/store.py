@@ -12,6 +12,7 @@ fetched so far, and `.<QUANT>.replaced` is an old version on its way out. Only t
 import contextlib
 import difflib
 import errno
+import glob
 import hashlib
 import os
 import shutil
@@ -90,7 +91,14 @@ def _beside(place: Path, kind: str) -> Path:
 
 
 def _ggufs_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.[gG][gG][uU][fF]"))
+    return _matching(folder, "*.[gG][gG][uU][fF]")
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    """Lists the matches in order. Unlike `Path.glob`, it bears a folder's removal meanwhile."""
+    return sorted(
+        folder / name for name in glob.glob(pattern, root_dir=folder, include_hidden=True)
+    )
 
 
 def _stored_in(folder: Path) -> Stored | None:
@@ -122,7 +130,7 @@ class ModelStore:
         """Fills in a quantisation that was left open with the first that was stored, if any was."""
         if not isinstance(spec, Repository) or spec.has_tag:
             return spec
-        folders = self._place(spec).parent.glob("[!.]*")
+        folders = _matching(self._place(spec).parent, "[!.]*")
         first = min(
             filter(None, map(_stored_in, folders)),
             key=lambda each: (each.provenance.arrival, each.place != self._place(spec), each.place),
@@ -148,7 +156,7 @@ class ModelStore:
 
     def stored(self) -> list[Stored]:
         patterns = ("v1/.imported/[!.]*", "v1/*/*/[!.]*")
-        folders = (folder for each in patterns for folder in sorted(self._root.glob(each)))
+        folders = (folder for each in patterns for folder in _matching(self._root, each))
         return list(filter(None, map(_stored_in, folders)))
 
     def unfinished(self) -> list[Unfinished]:
@@ -170,14 +178,20 @@ class ModelStore:
 
     def named(self, name: str) -> Stored | None:
         """Finds a model by its whole name only, since a short one might stand for another."""
-        spellings = (name.lower(), name.lower().removesuffix(":latest"))
-        listed = next((model for model in self.stored() if model.name.lower() in spellings), None)
+        models, bare = self.stored(), name.removesuffix(":latest")
+        matches = [
+            *(model for model in models if model.name in (name, bare)),
+            *(model for model in models if model.name.lower() in (name.lower(), bare.lower())),
+            *(m for m in models if {bare, f"{bare}:latest"} & set(m.provenance.spellings)),
+        ]
         spec = parse_hub_spec(name)
-        return listed or (self.stored_as(spec) if spec else None)
+        # It is not `settled`, or a repeated removal would take one quantisation after another.
+        return matches[0] if matches else spec and _stored_in(self._place(spec))
 
-    def remove(self, name: str) -> int:
+    def remove(self, name: str, waits: bool = True) -> int:
         """Deletes a model or an unfinished pull, and returns the bytes freed.
 
+        While the model is being pulled, it either `waits` or raises TransientError.
         A daemon that has the model loaded keeps its copy until the running answers have ended.
         """
         unfinished = {model.name.lower(): model for model in self.unfinished()}
@@ -191,7 +205,7 @@ class ModelStore:
             raise UserError(f"No stored model is named {name}. {hint}")
         num_bytes = model.num_bytes
         place = model.place
-        with self._changing(place, name, "removed"), _filling(place) as unnamed:
+        with self._changing(place, name, "removed", waits), _filling(place) as unnamed:
             # Moving it before it is deleted means that no half of it ever looks whole.
             for folder in (place, _beside(place, "downloads"), _beside(place, "replaced")):
                 if folder.exists():
@@ -267,10 +281,10 @@ class ModelStore:
         return 1 + max((model.provenance.arrival for model in self.stored()), default=0)
 
     @contextlib.contextmanager
-    def _changing(self, place: Path, name: str, outcome: str) -> Iterator[None]:
+    def _changing(self, place: Path, name: str, outcome: str, waits: bool = True) -> Iterator[None]:
         """Holds a model's lock. An OSError becomes a UserError: `name` could not be `outcome`."""
         try:
-            with _locked(place, name):
+            with _locked(place, name, waits):
                 yield
                 # A full disk must not fail a removal, and a daemon notices a missing file anyway.
                 with contextlib.suppress(OSError), (self._root / "changes").open("ab") as changes:
@@ -329,12 +343,14 @@ def _finish_replacing(place: Path) -> None:
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _locked(place: Path, name: str) -> contextlib.AbstractContextManager[object]:
+def _locked(place: Path, name: str, waits: bool) -> contextlib.AbstractContextManager[object]:
     place.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(_beside(place, "lock"), timeout=LOCK_WAIT_S)
     try:
         return lock.acquire(timeout=0)
     except Timeout:
+        if not waits:
+            raise TransientError(f"{name} is being pulled. Try again afterwards.") from None
         print(f"Waiting for another pull of {name}", file=sys.stderr, flush=True)
         return lock.acquire()
 

@@ -30,7 +30,7 @@ def update(store: ModelStore, spec: Repository) -> None:
     """
     stored = store.stored_as(spec)
     try:
-        source = _Source(HubRepository(spec.id), spec)
+        source = _Source(HubRepository(spec.id), spec, stored)
         if stored and source.is_origin_of(stored):
             return
     except UserError as error:
@@ -45,16 +45,30 @@ def update(store: ModelStore, spec: Repository) -> None:
 class _Source:
     """The files on the hub that make one model: GGUF files, or a checkpoint to convert."""
 
-    def __init__(self, hub: HubRepository, spec: Repository) -> None:
+    def __init__(self, hub: HubRepository, spec: Repository, stored: Stored | None = None) -> None:
+        """An update keeps to the files that `stored` came from, while the hub has those."""
         self._hub = hub
         self._spec = spec
-        self._ggufs = choose_gguf(spec.id, hub.files, spec.quantisation)
+        self._converted_name = f"{spec.id.split('/')[1]}-{spec.quantisation}.gguf"
         self._weights = weight_files(hub.files)
+        same = self._ggufs_behind(stored) if stored else None
+        self._ggufs = choose_gguf(spec.id, hub.files, spec.quantisation) if same is None else same
         self._settings = [name for name in SETTINGS_FILES if name in hub.files]
         if not (self._ggufs or self._weights):
             raise UserError(
                 f"{spec.id} has neither GGUF files nor model*.safetensors; choose another."
             )
+
+    def _ggufs_behind(self, stored: Stored) -> list[str] | None:
+        """Returns its files on the hub, none if it was converted, or None if they are gone."""
+        origin, files = stored.provenance.etags, self._hub.files
+        if self._weights and weight_files(list(origin)):
+            return []
+        own = [part.name for part in stored.parts]
+        same = sorted(f for f in files if (f in origin if origin else f.rpartition("/")[2] in own))
+        if len(same) == len(own) and not weight_files(list(origin)):
+            return same
+        return [] if self._weights and own[0].lower() == self._converted_name.lower() else None
 
     def _etags(self) -> dict[str, str]:
         names = self._ggufs or self._settings + self._weights
@@ -96,7 +110,7 @@ class _Source:
         check_space(output, self._bytes_to_fetch(self._weights, downloads) + converted_bytes)
         for name in self._weights:
             hub.download(name, downloads)
-        converter.convert(output / f"{spec.id.split('/')[1]}-{spec.quantisation}.gguf")
+        converter.convert(output / self._converted_name)
 
     def _bytes_to_fetch(self, names: list[str], downloads: Path) -> int:
         return sum(self._hub.bytes_to_fetch(name, downloads) for name in names)

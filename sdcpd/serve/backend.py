@@ -12,7 +12,7 @@ import msgspec
 from sdcpd.api.answers.encoder_client import EncoderClient
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
-from sdcpd.api_errors import ApiError
+from sdcpd.api_errors import ApiError, status_of
 from sdcpd.config.catalogue import Catalogue, Listed
 from sdcpd.errors import TransientError, UserError
 from sdcpd.models.held_file import FileChanged
@@ -182,10 +182,10 @@ class DaemonBackend:
                 version = await self._version_of(model, name, kind)
                 return await stack.enter_async_context(use(version))
         except UserError as error:
-            # Clients try again after a 503, which for a lasting fault would be in vain.
-            status = 503 if isinstance(error, TransientError) else 422
             message = f"{model.name} could not be loaded: {error}"
-            raise ApiError(message, "model", status=status, code="model_not_loaded") from None
+            raise ApiError(
+                message, "model", status=status_of(error), code="model_not_loaded"
+            ) from None
 
     async def _version_of(self, model: Listed, name: str, kind: ModelKind | None) -> ModelVersion:
         """Identifies a model, after pulling it if it is not here. Raises UserError."""

@@ -87,7 +87,8 @@ class Daemon:
             """Counts as free what comes and goes, so that a model gets the same at each load."""
             is_cache_counted = config.cache_memory != "auto"
             cached = 0 if is_cache_counted else resources.prefix_cache.index.memory.used_bytes
-            return available_bytes() + cached + spare_preparer.private_bytes()
+            preparing = spare_preparer.private_bytes() + call_memory.held_bytes()
+            return available_bytes() + cached + preparing
 
         latencies = Latencies()
         finder = ModelFinder(config, catalogue, self._announce)
@@ -95,7 +96,9 @@ class Daemon:
         account = MemoryAccount(
             config.max_loaded_models, plannable_bytes, resources.reserved_cache_bytes
         )
-        call_memory = CallMemory(lambda: available_bytes() - promised_bytes(loader.in_memory))
+        call_memory: CallMemory = CallMemory(
+            lambda: available_bytes() - promised_bytes(loader.in_memory)
+        )
         deployer = Deployer(resources, catalogue, finder, latencies, call_memory)
         spare_preparer: SparePreparer = SparePreparer(deployer.open_preparer)
         loader: ModelLoader = ModelLoader(

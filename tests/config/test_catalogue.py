@@ -43,6 +43,7 @@ def test_a_name_matches_however_a_client_spells_it(catalogue):
         "own/chat-gguf:Q8_0": [
             "ollama_chat/hf.co/own/chat-gguf:q8_0",
             "Chat-Q8_0",
+            "own/chat:Q8_0",
             "chat-gguf:Q8_0",
         ],
         None: [
@@ -64,12 +65,14 @@ PLACEHOLDERS = (
     *("", "local", "proxy/local", "default", "any", "gpt-4o", "openai/gpt-4.1-mini", "o3-mini"),
     *("claude-sonnet-4-5-20250929", "openrouter/anthropic/claude-3.5-haiku", "gpt-5-codex"),
     *("text-embedding-3-small", "models/gemini-2.5-pro", "gpt-3.5-turbo-16k", "llama.cpp"),
+    *("google/gemini-2.5-pro", "deepseek/deepseek-chat", "bedrock/anthropic.claude-sonnet-4-6"),
     # These describe the default model.
     *("smollm2", "SmolLM2-360M"),
 )
 PARTICULAR = (
     *("Qwen/Qwen3-8B", "openai/gpt-oss-20b", "someone/gpt-4-alpaca", "own/chat-gguf:F16"),
     *("llama3", "llama3.2:3b", "x.gguf", "Chat-Q5_K_S", "nomic-embed-text", "hermes-8x7b"),
+    *("text-embedding-bge-m3", "multilingual-e5-large", "google/gemma-3-it", "360M-Instruct"),
     *("smolm2-typo", "SmolLM2-360M-Instrct", "SmolLM2-135M-Instruct", "maim", "x" * 10**6),
 )
 

@@ -1,4 +1,6 @@
 import random
+import shutil
+import struct
 import threading
 from pathlib import Path
 from urllib.parse import quote
@@ -6,8 +8,9 @@ from urllib.parse import quote
 import gguf
 import numpy as np
 import pytest
+from filelock import FileLock
 
-from sdcpd.errors import UserError
+from sdcpd.errors import TransientError, UserError
 from sdcpd.models.drafters import GENERAL_DRAFTER
 from sdcpd.models.gguf_header import read_header
 from sdcpd.models.gguf_names import choose_gguf, default_tag
@@ -82,6 +85,53 @@ def test_a_converted_model_with_no_provenance_goes_by_the_hubs_date(hub, tmp_pat
     hub.last_modified = "2999-01-01T00:00:00.000Z"
     assert "Converting" in hub.pull("own/raw:F16").stderr
     assert "Converting" not in hub.pull("own/raw:F16").stderr
+
+
+@pytest.mark.parametrize("has_provenance", [True, False])
+def test_an_update_takes_no_file_that_the_hub_has_merely_added(
+    hub, tmp_path, tiny_model, has_provenance
+):
+    hub.repositories["own/raw"] = files_of(write_checkpoint(tmp_path / "raw"))
+    hub.repositories["own/gguf"] = {"Tiny-UD-Q4_0.gguf": tiny_model.read_bytes()}
+    for name in ("own/raw", "own/gguf"):
+        path = path_of(hub.pull(f"{name}:Q4_0"))
+        if not has_provenance:
+            path.with_name("provenance.json").unlink()
+        hub.repositories[name]["T-Q4_0.gguf"] = tiny_model.read_bytes() + b"other"
+        assert path_of(hub.pull(f"{name}:Q4_0")) == path
+    assert "T-Q4_0.gguf" not in hub.downloads
+
+
+def test_a_removal_takes_only_the_model_that_is_named_and_need_not_wait(tmp_path, tiny_model):
+    store = ModelStore(tmp_path)
+
+    def write(downloads, output):
+        shutil.copy(tiny_model, output)
+        return {}
+
+    for name in ("Mine.gguf", "mine.gguf"):
+        with tiny_model.open("rb") as file:
+            store.add({name: file})
+    for tag in ("F16", "Q8_0"):
+        store.fill(Repository("own/chat", tag), write)
+    store.note_spelling(parse_spec("own/chat"), "own/chat")
+    with FileLock(tmp_path / "v1/own/chat/.F16.lock"), pytest.raises(TransientError):
+        store.remove("own/chat", waits=False)
+    store.remove("mine")
+    store.remove("own/chat:latest")
+    with pytest.raises(UserError, match="Did you mean own/chat:Q8_0"):
+        store.remove("own/chat")
+    assert [model.name for model in store.stored()] == ["Mine", "own/chat:Q8_0"]
+
+
+def test_a_header_with_a_senseless_value_is_refused_with_a_message(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", num_layers=1)
+    sound = b"embedding_length" + struct.pack("<II", 4, 128)
+    assert sound in path.read_bytes()
+    nan = b"embedding_length" + struct.pack("<If", 6, float("nan"))
+    path.write_bytes(path.read_bytes().replace(sound, nan))
+    with pytest.raises(UserError, match="makes no sense"):
+        ModelStore(tmp_path).identify(GgufFile(path))
 
 
 def test_a_replacement_that_was_killed_halfway_leaves_the_old_version(hub):

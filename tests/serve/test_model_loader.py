@@ -1,6 +1,7 @@
 """The loader's promises, one at a time. `tests/simulation/test_loading.py` mixes them."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 
@@ -76,12 +77,30 @@ async def test_an_idle_model_stays_until_all_that_are_in_the_way_can_go():
 @pytest.mark.parametrize("is_turn_needed", [False, True])
 @virtually
 async def test_a_load_whose_client_has_left_goes_on_unless_another_needs_the_turn(is_turn_needed):
-    async with running_machine(step_s=iter([1, 60, *[1] * 9]).__next__) as machine:
+    async with running_machine() as machine:
+        machine.load_s = 60
         await leave_after(5, machine.answer(A))
+        machine.load_s = 0
         if is_turn_needed:
             assert await duration(machine.answer(B)) < 5
         await asyncio.sleep(100)
         assert machine.loaded() == [B if is_turn_needed else A]
+
+
+@pytest.mark.parametrize("memory_bytes", [ONE, TWO])
+@virtually
+async def test_clients_of_two_models_that_time_out_and_ask_again_both_get_through(memory_bytes):
+    async def keep_asking(version, pause_s):
+        await asyncio.sleep(pause_s)
+        for _ in range(15):
+            with contextlib.suppress(TimeoutError):
+                return await asyncio.wait_for(machine.answer(version), 6)
+            await asyncio.sleep(0.5)
+        return None
+
+    async with running_machine(memory_bytes) as machine:
+        machine.load_s = 10
+        assert all(await asyncio.gather(keep_asking(A, 0), keep_asking(B, 3)))
 
 
 @virtually

@@ -53,6 +53,7 @@ class Run:
         async with running_machine(
             self.memory_bytes, step_s=lambda: dice.choice([0, 1, LONGEST_STEP_S]), **options
         ) as self.machine:
+            self.machine.is_short_of_memory = lambda: dice.random() < 0.1
             await asyncio.gather(*(self._client() for _ in range(dice.randint(1, 8))))
             await asyncio.sleep(1000)
             self._check_the_end(options["idle_s"])
@@ -78,8 +79,9 @@ class Run:
         began = now()
         try:
             await self.machine.answer(version, seconds, self.dice.choice([None, None, 0, 2]))
-        except UserError:
-            assert version in FAULTY or version.file.num_bytes > self.memory_bytes
+        except UserError as error:
+            is_hopeless = version in FAULTY or version.file.num_bytes > self.memory_bytes
+            assert is_hopeless or str(error) == "memory is short"
         # Each other model gets at most one turn first, however often it is asked for.
         assert now() - began - seconds <= len(self.versions) * TURN_S, "a request starved"
 

@@ -34,12 +34,13 @@ ONE, TWO = 150, 250
 
 
 class Deployment:
-    def __init__(self, plan, pause):
+    def __init__(self, plan, pause, load_s):
         self.plan = plan
         self.faults = FaultCounts()
         self.is_ready = self.was_ready = self.has_saved = False
         self.crash = asyncio.Event()
         self._pause = pause
+        self._load_s = load_s
 
     def private_bytes(self):
         """Its weights are mapped, so the system goes on calling their memory available."""
@@ -47,6 +48,8 @@ class Deployment:
 
     async def run(self, on_ready):
         await self._pause()
+        if self._load_s:
+            await asyncio.sleep(self._load_s)
         if error := self.plan.version.file.load:
             raise error("it is broken")
         self.is_ready = self.was_ready = True
@@ -67,6 +70,9 @@ class Machine:
         self.live = []
         self.history = []
         self.num_busy = 0
+        # What a load takes besides its step.
+        self.load_s = 0
+        self.is_short_of_memory = lambda: False
         self._memory_bytes = memory_bytes
         self._max_models = max_models
         self._pause = lambda: asyncio.sleep(step_s())
@@ -88,6 +94,8 @@ class Machine:
     async def plan(self, version, memory_bytes, held_gpu_bytes):
         await self._pause()
         file = version.file
+        if self.is_short_of_memory():
+            raise UserError("memory is short")
         if file.plan or file.num_bytes > memory_bytes():
             raise UserError("it cannot be planned")
         return SimpleNamespace(
@@ -96,7 +104,7 @@ class Machine:
 
     @contextlib.asynccontextmanager
     async def deploy(self, plan):
-        deployment = Deployment(plan, self._pause)
+        deployment = Deployment(plan, self._pause, self.load_s)
         self.history.append(deployment)
         self.live.append(deployment)
         plans = [each.plan for each in self.live]

@@ -43,6 +43,10 @@ class CallMemory:
                 self._timer.cancel()
                 self._timer = None
 
+    def held_bytes(self) -> int:
+        """Measures what the running calls hold, all of which they will soon give back."""
+        return sum(child.grown_bytes() for child in self._running)
+
     def _look_later(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(LOOK_PERIOD_S, self._look)
 

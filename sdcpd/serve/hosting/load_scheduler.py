@@ -39,7 +39,8 @@ class LoadScheduler:
       of it only into memory that it will not need.
     - One model loads at a time, since each reads its whole file and times its passes.
     - A load whose clients have left is finished, for they may only have timed out, unless a client
-      that is still there needs the turn.
+      that is still there needs the turn. That happens only once in a row to a model, or impatient
+      clients of two models could keep both from ever loading.
     """
 
     def __init__(self, account: MemoryAccount, idle_s: float) -> None:
@@ -49,6 +50,7 @@ class LoadScheduler:
         self._idle_s = idle_s
         self._numbers = itertools.count()
         self._actions: list[Answer | Work] = []
+        self._given_up: set[ModelVersion] = set()
 
     def in_states(self, *states: State) -> list[HostedModel]:
         return [model for model in self.models.values() if model.state in states]
@@ -80,6 +82,8 @@ class LoadScheduler:
 
     def loaded(self, model: HostedModel, now: float) -> None:
         model.move(Event.LOADED)
+        if model.state == State.READY:
+            self._given_up.discard(model.version)
         model.last_used = now
         model.is_returning = False
         model.displaced.clear()
@@ -87,6 +91,7 @@ class LoadScheduler:
     def stopped(self, model: HostedModel) -> None:
         model.move(Event.END)
         model.keep_s = self._idle_s
+        model.displaced.clear()
 
     def failed(self, model: HostedModel, error: Exception, now: float) -> None:
         """Notes that a model could not be planned or loaded."""
@@ -138,7 +143,9 @@ class LoadScheduler:
         line = sorted(self.in_states(State.LOADING, State.QUEUED), key=lambda m: m.place_in_line)
         if line and line[0].waiting:
             for model in line:
-                if model.state == State.LOADING and not model.waiting:
+                is_for_nobody = model.state == State.LOADING and not model.waiting
+                if is_for_nobody and model.version not in self._given_up:
+                    self._given_up.add(model.version)
                     model.is_returning = False
                     self._start(Event.STOP, model)
         first = line[0] if line and line[0].state == State.QUEUED else None

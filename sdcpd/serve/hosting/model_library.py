@@ -8,12 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sdcpd.api.backend import ModelCard, ModelListing, RunningModel
-from sdcpd.api_errors import ApiError
+from sdcpd.api_errors import ApiError, status_of
 from sdcpd.clock import now
 from sdcpd.config.catalogue import Catalogue, Listed
 from sdcpd.config.model_names import LOCAL, is_local
 from sdcpd.config.settings import Config
-from sdcpd.errors import TransientError, UserError
+from sdcpd.errors import UserError
 from sdcpd.models.details import read_details
 from sdcpd.models.spec import Repository, parse_hub_spec
 from sdcpd.models.store import ModelStore
@@ -53,7 +53,11 @@ class ModelLibrary:
     async def run(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_S)
-            await self._unload_outdated()
+            try:
+                await self._unload_outdated()
+            except Exception:
+                # This only frees memory early, so no file in the store may end the daemon by it.
+                log.exception("The loaded models could not be compared with the store")
 
     async def _unload_outdated(self) -> None:
         """Unloads the models that no name leads to any more, once their answers have ended."""
@@ -166,8 +170,9 @@ class ModelLibrary:
             with_drafter = self._config.drafts != ()
             await pull_in_child(spec, self._config.models_path, with_drafter, name, report)
         except UserError as error:
-            status = 503 if isinstance(error, TransientError) else 422
-            raise ApiError(str(error), "model", status=status, code="model_not_pulled") from None
+            raise ApiError(
+                str(error), "model", status=status_of(error), code="model_not_pulled"
+            ) from None
         finally:
             self._num_pulls -= 1
 
@@ -180,9 +185,9 @@ class ModelLibrary:
             # An import may be the only copy, and the daemon's own settings count on the others.
             if not stored.is_from_hub or stored.parts[0] in configured:
                 check_administrator()
-            await asyncio.to_thread(self._store.remove, stored.name)
+            await asyncio.to_thread(self._store.remove, stored.name, waits=False)
         except UserError as error:
-            raise ApiError(str(error), status=422) from None
+            raise ApiError(str(error), status=status_of(error)) from None
         log.info("Deleted %s", stored.name)
         await self._finder.listed(afresh=True)
         for model in self._loader.in_memory:
