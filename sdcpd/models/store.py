@@ -184,9 +184,10 @@ class ModelStore:
             *(model for model in models if model.name.lower() in (name.lower(), bare.lower())),
             *(m for m in models if {bare, f"{bare}:latest"} & set(m.provenance.spellings)),
         ]
-        spec = parse_hub_spec(name)
+        if matches or (spec := parse_hub_spec(name)) is None:
+            return next(iter(matches), None)
         # It is not `settled`, or a repeated removal would take one quantisation after another.
-        return matches[0] if matches else spec and _stored_in(self._place(spec))
+        return _stored_in(self._place(spec))
 
     def remove(self, name: str, waits: bool = True) -> int:
         """Deletes a model or an unfinished pull, and returns the bytes freed.

@@ -104,6 +104,20 @@ async def test_clients_of_two_models_that_time_out_and_ask_again_both_get_throug
 
 
 @virtually
+async def test_a_model_that_is_asked_for_again_as_its_load_is_given_up_starts_afresh():
+    async with running_machine() as machine, asyncio.TaskGroup() as group:
+        await machine.answer(A)
+        machine.load_s = 10
+        await leave_after(5, machine.answer(B))
+        group.create_task(machine.answer(A))
+        await asyncio.sleep(1.5)
+        assert machine.hosted(B).state == State.STOPPING
+        machine.is_short_of_memory = lambda: True
+        with pytest.raises(UserError, match="memory is short"):
+            await machine.answer(B)
+
+
+@virtually
 async def test_sixteen_queued_requests_for_two_models_cost_two_loads():
     async with running_machine() as machine:
         await machine.answer(A)

@@ -60,9 +60,9 @@ class Run:
 
     async def _client(self):
         dice, loader = self.dice, self.machine.loader
-        # A greedy client asks again at once, and so would keep its model for ever if it could.
-        is_greedy, favourite = dice.random() < 0.3, dice.choice(self.versions)
-        for _ in range(30 if is_greedy else 6):
+        # Greedy clients ask again at once, and together would keep their model busy for ever.
+        is_greedy, favourite = dice.random() < 0.3, self.versions[0]
+        for _ in range(60 if is_greedy else 6):
             await asyncio.sleep(0 if is_greedy else dice.choice([0, 1, IDLE_S, IDLE_S + 1]))
             for _ in range(dice.randrange(4)):
                 await asyncio.sleep(0)
