@@ -70,9 +70,11 @@ def _without_daemon(config: Config, clears: bool) -> Any:
     try:
         with claimed(state):
             if clears:
-                DiskFiles(state / "cache").wipe()
-                with contextlib.closing(LmdbLogs(state / "commit-logs")) as logs:
-                    asyncio.run(logs.clear(live_logs=set))
+                try:
+                    DiskFiles(state / "cache").wipe()
+                finally:
+                    with contextlib.closing(LmdbLogs(state / "commit-logs")) as logs:
+                        asyncio.run(logs.clear(live_logs=set))
             held, budget = disk_use(config)
             return {"disk": {"bytes": held, "budget_bytes": budget, "hits": 0}}
     except (OSError, Problem) as error:

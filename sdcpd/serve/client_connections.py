@@ -24,6 +24,8 @@ class _Client:
     request: web.Request | None = None
     last_used: float = 0
     name: str | None = None
+    # The bytes that had arrived of a body, and were unsent of an answer, at the last look.
+    progress: tuple[int, int] = (0, 0)
 
 
 class ClientConnections:
@@ -50,10 +52,14 @@ class ClientConnections:
             client.request, client.last_used = None, now()
 
     def idle_from(self, connection: web.RequestHandler) -> float:
-        """Says when the connection may be closed for another. An unfinished body holds no place."""
+        """Says when the connection may be closed for another. A stalled transfer holds no place."""
         client = self._client(connection)
         if client.request is not None and client.request.content.is_eof():
             return math.inf
+        received = client.request.content.total_bytes if client.request else 0
+        unsent = connection.transport.get_write_buffer_size() if connection.transport else 0
+        if (received, unsent) != client.progress:
+            client.progress, client.last_used = (received, unsent), now()
         return client.last_used + KEPT_S
 
     def user_of(self, request: web.Request) -> str:

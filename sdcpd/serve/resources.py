@@ -117,9 +117,11 @@ class DaemonResources:
 
     async def _clear(self, live_logs: LiveLogs) -> None:
         # Saved KV goes first, which on a full disk makes room for the two new files.
-        await self.prefix_cache.clear(self.scopes.renew())
-        await self.logs.clear(live_logs)
-        await asyncio.to_thread(self.scopes.save)
+        try:
+            await self.prefix_cache.clear(self.scopes.renew())
+        finally:
+            await self.logs.clear(live_logs)
+            await asyncio.to_thread(self.scopes.save)
 
     async def collect_logs(self, live_logs: LiveLogs) -> None:
         """Deletes the commit logs whose retention has ended."""

@@ -281,6 +281,8 @@ TEXTS = [
     "5~10 and 20~30, ~5 to ~10, ~/a and ~/b",
     "__init__, __FILE__ and _a_b_",
     "COUNT(*) + COUNT(*)",
+    "int (*cmp)(const void*, const void*)",
+    "f(**kw) takes char**, ok",
     "(.*)x(.*) and '*' or '*'",
     "src/**/*.py, *.c,*.h and **/tmp/**",
     "-*- coding: utf-8 -*-",

@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import lmdb
 import pytest
 
+from sdcpd.clock import now
 from sdcpd.commit_log import rules
 from sdcpd.commit_log.server import lmdb_logs
 from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
@@ -243,3 +244,15 @@ async def test_clearing_leaves_only_live_logs_and_appends_go_on_meanwhile(logs, 
     await asyncio.gather(flushing, clearing)
     assert [len(await CommitLogServer(logs).read(log)) for log in (LOG, late)] == [length, 1]
     assert not any(secret in path.read_bytes() for path in tmp_path.iterdir())
+
+
+async def test_an_error_long_after_another_gets_all_the_patience(logs, disk, monkeypatch):
+    monkeypatch.setattr(lmdb_logs, "PATIENCE_S", 60)
+    monkeypatch.setattr(lmdb_logs, "RETRY_S", 0.001)
+    for index in range(2):
+        disk.errors.append(lmdb.Error("Input/output error"))
+        assert await put(logs, index, COMMIT) == 204
+        async with running(logs):
+            await until(lambda: logs.failure is None and not logs._num_jobs_on_flusher)
+            await asyncio.sleep(0.01)
+        monkeypatch.setattr(lmdb_logs, "now", lambda: now() + 3600)

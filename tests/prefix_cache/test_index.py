@@ -8,6 +8,7 @@ import shutil
 import stat
 import sys
 from types import SimpleNamespace
+from unittest import mock
 from unittest.mock import Mock
 
 import lmdb
@@ -344,7 +345,8 @@ def test_a_later_format_or_a_strangers_folder_is_left_alone(
     cache.save("aaaa")
     assert cache.found("aaaa") == "aaaa"
     cache.clear()
-    cache.disk.files.wipe()
+    with pytest.raises(OSError, match=why):
+        cache.disk.files.wipe()
     assert [path.read_text() for path in (tmp_path / "cache").iterdir()] == ["2"]
     assert (why in caplog.text) == bool(disk)
 
@@ -383,3 +385,27 @@ def test_a_deleted_folder_costs_one_warning_and_fills_again(open_cache, tmp_path
     cache.save("aaaaAAAA")
     assert open_cache().found("aaaaAAAA") == "aaaaAAAA"
     assert len(caplog.records) == 1
+
+
+def test_a_deletion_that_fails_is_made_later(tmp_path):
+    cache = Cache(tmp_path, memory=2, disk=4)
+    for number in range(4):
+        cache.save(f"{number:04}")
+    cache.now = 10_000
+    cache.age(10)
+    with mock.patch("pathlib.Path.unlink", side_effect=OSError("Input/output error")):
+        cache.catch_up()
+    assert any((tmp_path / "cache/blocks").iterdir())
+    cache.age(10)
+    cache.catch_up()
+    assert not any((tmp_path / "cache/blocks").iterdir())
+
+
+def test_a_wipe_beside_a_stray_file_keeps_the_tier(tmp_path):
+    cache = Cache(tmp_path)
+    cache.save("abcd")
+    cache.close()
+    (tmp_path / "cache/.DS_Store").touch()
+    DiskFiles(tmp_path / "cache").wipe()
+    with contextlib.closing(Cache(tmp_path)) as cache:
+        assert cache.disk.is_open

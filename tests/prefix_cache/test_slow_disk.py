@@ -1,6 +1,7 @@
 """First tokens beside a slow disk, on virtual time, in which only a wait takes any."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -105,3 +106,31 @@ async def test_a_read_is_waited_for_only_while_that_beats_computing(
             await first_token(cluster, CHAT[::-1])
             seconds, _ = await first_token(cluster, [*CHAT, 1, 2])
             assert seconds < 1.2 * COMPUTING_S
+
+
+@virtually
+async def test_waiting_for_another_sessions_passes_is_not_held_against_the_disk(
+    tmp_path, monkeypatch
+):
+    async def start(cluster):
+        def pass_s(chunks):
+            return 10 * ROW_S * sum(len(chunk.tokens) for chunk in chunks)
+
+        model = ToyModel(num_sequences=2, capacity=4096)
+        await cluster.joined(cluster.start_verifier(model, pass_s=pass_s))
+
+    dice = random.Random(0)
+    chat, other = ([dice.randrange(1, 15) for _ in range(length)] for length in (300, 900))
+    async with caching(tmp_path) as cluster:
+        await start(cluster)
+        await cluster.generate(job(1, prompt=chat))
+        await asyncio.sleep(5)
+    async with caching(tmp_path) as cluster:
+        slow_down(monkeypatch, DiskFiles.read, 0.004)
+        await start(cluster)
+        prefill = asyncio.create_task(cluster.generate(job(1, prompt=other)))
+        await asyncio.sleep(0.5)
+        with cluster.router.start(job(1, prompt=[*chat, 1, 2])) as generation:
+            *_, last = [output async for output in generation.outputs()]
+        await prefill
+    assert last.x_counts.cached == len(chat)

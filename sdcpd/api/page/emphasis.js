@@ -40,6 +40,8 @@ const SEVERAL = {
 
 // These are text although their marks stand where emphasis would: `__init__`, `_a_b_` and `**/tmp/**`.
 const NAME_OR_GLOB = /^(?:__\w+__|_\w+_\w+_|\*\*\/.*\/\*\*)$/s;
+// Emphasis that begins inside brackets also ends there, unlike the marks in `(*cmp)(void*, void*)`.
+const CLOSES_BRACKET = /^[^(]*\)/;
 // This is emphasis although it ends within a word, as in `**N**ational`.
 const INITIALS = /^\*\*\p{L}+\*\*(?=\p{L})/u;
 
@@ -52,7 +54,8 @@ export function readMarks(lexer, source, masked) {
   const marks = source.match(MARKS)?.[0];
   if (!marks) return undefined;
   const raw = source.slice(0, lengthOfEmphasis(marks, masked, masked.length - source.length));
-  if (!raw || NAME_OR_GLOB.test(raw)) return { type: "text", raw: marks, text: marks };
+  const isPointer = masked[masked.length - source.length - 1] === "(" && CLOSES_BRACKET.test(raw);
+  if (!raw || isPointer || NAME_OR_GLOB.test(raw)) return { type: "text", raw: marks, text: marks };
   const inner = lexer.inlineTokens(raw.slice(marks.length, -marks.length));
   return TYPES[marks].reduce((tokens, type) => [{ type, raw, tokens }], inner)[0];
 }

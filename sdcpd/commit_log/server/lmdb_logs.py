@@ -81,6 +81,7 @@ class LmdbLogs:
             with contextlib.suppress(Problem):  # It has been logged.
                 if self.failure:
                     await self._use_exclusively(self._file.probe)
+                    self._failing_since = None
                 elif self._file.flush_failure and now() >= rewrite_at:
                     rewrite_at = now() + REWRITE_PERIOD_S
                     await self._use_exclusively(self._file.rewrite)

@@ -93,7 +93,8 @@ class CheckpointClient(PrefixCacheClient):
         patience = Patience(gain_s)
         for block in chain:
             patience.extend(gain_s * block.size / num_bytes)
-            data = await self._fetch(scope, block, patience)
+            with patience.spending():
+                data = await self._fetch(scope, block, patience)
             if data is None:
                 return
             if is_piece(block):

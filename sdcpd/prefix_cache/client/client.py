@@ -178,7 +178,8 @@ class PrefixCacheClient:
             if gain_s <= load_s and not overlaps_held_and_more_follow:
                 return
             patience.extend(gain_s)
-            data = await self._fetch(scope, block, patience)
+            with patience.spending():
+                data = await self._fetch(scope, block, patience)
             if data is None:
                 return
             async with self._pool.lock:

@@ -1,5 +1,8 @@
 """The time for which a session waits for saved KV that is only on the disk."""
 
+import contextlib
+from collections.abc import Iterator
+
 from sdcpd.clock import now
 
 # One slow read should not cost a long hit, so loading may fall behind computing by this share of
@@ -9,15 +12,25 @@ MIN_SLACK_S = 0.2
 
 
 class Patience:
-    """A deadline for one restore, which each block moves by the time that computing it takes."""
+    """A budget for one restore, to which each block adds the time that computing it takes.
+
+    Only fetching spends it. Computing would have to wait for other sessions' passes just as well.
+    """
 
     def __init__(self, whole_gain_s: float) -> None:
-        self._deadline = now() + max(MIN_SLACK_S, SLACK_SHARE * whole_gain_s)
+        self._left_s = max(MIN_SLACK_S, SLACK_SHARE * whole_gain_s)
+        self._spent_from = now()
 
     def extend(self, gain_s: float) -> None:
-        self._deadline += gain_s
+        self._left_s += gain_s
+
+    @contextlib.contextmanager
+    def spending(self) -> Iterator[None]:
+        self._spent_from = now()
+        yield
+        self._left_s -= now() - self._spent_from
 
     @property
     def wait_ms(self) -> int:
-        """The time that is left. It is never 0, which the store would take for no limit."""
-        return max(1, round(1000 * (self._deadline - now())))
+        """The time that is left while `spending`. It is never 0, which would mean no limit."""
+        return max(1, round(1000 * (self._left_s - (now() - self._spent_from))))

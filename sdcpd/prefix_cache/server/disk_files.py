@@ -172,14 +172,13 @@ class DiskFiles:
     def wipe(self) -> None:
         """Deletes every file, because the index's free pages may still hold old tokens."""
         self.close()
-        try:
-            self._check_format()
-        except NotOurs:
-            return
+        self._check_format()
         for folder in (self._folder / "index", self._blocks):
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(folder)
-        (self._folder / "format").unlink(missing_ok=True)
+        # Beside a stray file, only the marker shows that the folder is ours.
+        if [path.name for path in self._folder.glob("*")] == ["format"]:
+            (self._folder / "format").unlink()
         with contextlib.suppress(OSError):  # It may be a link to another disk, or a mount point.
             self._folder.rmdir()
 

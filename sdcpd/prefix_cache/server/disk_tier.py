@@ -1,10 +1,11 @@
 """Which blocks the disk holds, and the changes that it has yet to make."""
 
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sdcpd.prefix_cache.server.disk_files import DiskFiles, Entry
+from sdcpd.prefix_cache.server.disk_files import DiskFiles, Entry, NotOurs
 
 # No further block is queued once this much waits for the disk.
 MAX_QUEUED_BYTES = 32 << 20
@@ -49,6 +50,8 @@ class DiskTier:
         self._held_bytes = 0
         self._is_opening_due = False
         self._to_delete: set[str] = set()
+        # Those whose deletion has failed, and waits for `retry`.
+        self._undeleted: set[str] = set()
         self._to_update: dict[str, Entry] = {}
         self._to_write: dict[str, QueuedBlock] = {}
         self._queued_bytes = 0
@@ -73,7 +76,8 @@ class DiskTier:
     def open(self) -> list[Entry]:
         """Returns what an earlier run left, for `note_opened`. Raises OSError."""
         if not self.budget_bytes:
-            self.files.wipe()
+            with contextlib.suppress(NotOurs):
+                self.files.wipe()
             return []
         return self.files.open()
 
@@ -82,8 +86,11 @@ class DiskTier:
         self._sizes = {entry.block.name: entry.block.size for entry in entries}
         self._held_bytes = sum(self._sizes.values())
 
-    def retry_opening(self) -> None:
+    def retry(self) -> None:
+        """Queues again the opening or the deletions that have failed."""
         self._is_opening_due = not self.is_open
+        self._to_delete |= self._undeleted - self._sizes.keys()
+        self._undeleted = set()
 
     def has_room(self, size: int) -> bool:
         return self._held_bytes + size <= self.budget_bytes
@@ -122,6 +129,7 @@ class DiskTier:
     def forget_deletions(self) -> None:
         """Empties the queue of a tier whose blocks have all been dropped, and that is wiped."""
         self._to_delete = set()
+        self._undeleted = set()
 
     def take_work(self) -> DiskWork | None:
         """Returns the next turn's work, if any. `finish` must follow before this is asked again."""
@@ -150,6 +158,8 @@ class DiskTier:
     def finish(self, work: DiskWork) -> str | None:
         """Takes note of the outcome. Returns the name of a held block that was not written."""
         self._being_written = None
+        if work.error:
+            self._undeleted |= work.deleted
         if work.written is None:
             return None
         name = work.written.entry.block.name

@@ -280,7 +280,7 @@ class PrefixIndex:
         ]
         for name in expired:
             self._discard_unless_leased(name)
-        self.disk.retry_opening()
+        self.disk.retry()
 
     def clear(self, retired_scopes: Collection[str] = ()) -> None:
         """Forgets every block, after which the owner must wipe the disk's files.
