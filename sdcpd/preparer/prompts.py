@@ -13,7 +13,7 @@ from sdcpd.preparer.histories import alternating, opened_by_user, without_gaps
 from sdcpd.preparer.markers import Flag, MarkerGuard
 from sdcpd.preparer.template import ChatTemplate
 from sdcpd.preparer.template_traits import TemplateTraits, tool_definition
-from sdcpd.preparer.turns import RESULT_CLOSER, RESULT_OPENER, Guard, TurnWriter
+from sdcpd.preparer.turns import Guard, TurnWriter
 from sdcpd.prompting.formats.base import AnswerForm, OutputFormat, Start
 from sdcpd.prompting.formats.grammar import GrammarWriter, argument_types
 from sdcpd.prompting.formats.json_calls import GENERIC
@@ -30,6 +30,8 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+# Many vocabularies have tokens for these, which a user must not forge even if no template has them.
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 # Some templates take the thoughts out of earlier turns at each new question, unless they are given
 # one of these. That would change the prompt far from its end, and with it the cached KV.
 _KEEP_PAST_THOUGHTS = {
@@ -74,7 +76,7 @@ class PromptEncoder:
     @cached_property
     def _guard(self) -> MarkerGuard:
         texts = [self._plain_traits.structure, self._tool_traits.structure]
-        return MarkerGuard(self._tokenizer, "\n".join([*texts, RESULT_OPENER, RESULT_CLOSER]))
+        return MarkerGuard(self._tokenizer, "\n".join([*texts, *_RESULT_TAGS]))
 
     @cached_property
     def _any_special_token(self) -> re.Pattern[str]:

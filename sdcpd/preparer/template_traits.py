@@ -11,7 +11,7 @@ from sdcpd.api_errors import ApiError
 from sdcpd.preparer.template import ChatTemplate
 from sdcpd.prompting.formats.base import DecodedCall, OutputFormat
 from sdcpd.prompting.formats.detection import format_by_signs, format_of_calls
-from sdcpd.prompting.formats.json_calls import GENERIC, HERMES
+from sdcpd.prompting.formats.json_calls import GENERIC
 from sdcpd.prompting.formats.reasoning import find_marks
 from sdcpd.prompting.request import Json, Tool
 
@@ -113,11 +113,6 @@ class TemplateTraits:
         self.format = replace(output_format, reasoning=reasoning)
         # Text that holds every mark that this template's prompts and answers are made of.
         self.structure = "\n".join([*self._renderings, *self.format.marks()])
-
-    @property
-    def knows_result_tags(self) -> bool:
-        """Whether the model was trained on Hermes's calls, and so on its tags around a result."""
-        return self.format.name == HERMES.name
 
     def _render(self, turns: Sequence[Json], **arguments: Any) -> str:
         """Renders a probe and remembers the text, which is empty if the template refuses."""

@@ -13,8 +13,6 @@ from sdcpd.prompting.request import ChatMessage, Json, ToolCall, json_object, wr
 # Makes a copy of a JSON value in which no string can become a marker.
 Guard = Callable[[Any], Any]
 
-RESULT_OPENER = "<tool_response>"
-RESULT_CLOSER = "</tool_response>"
 # This ends a small model's loop of calls. After every result, it would stop a needed call too.
 _IN_A_LOOP = (
     "\n\nThat is the same result as before. Tell me in a sentence what this means for my request."
@@ -100,13 +98,10 @@ class TurnWriter:
 
     def _result_as_text(self, result: ChatMessage, name: str, is_looping: bool = False) -> Json:
         """Returns a user's turn that shows a result. `name` tells it from those of other calls."""
-        text = self._guard(result.content)
-        if self._traits.knows_result_tags:
-            return {"role": "user", "content": f"{RESULT_OPENER}\n{text}\n{RESULT_CLOSER}"}
-        # A model that was not trained on those tags would copy them into its answer.
+        # Small models copy tags around a result into their answer, so it is marked in words.
         tool = f"The tool {self._guard(name)}" if name else "The tool"
-        ending = _IN_A_LOOP if is_looping else ""
-        return {"role": "user", "content": f"{tool} returned:\n{text}{ending}"}
+        text = f"{tool} returned:\n{self._guard(result.content)}"
+        return {"role": "user", "content": text + (_IN_A_LOOP if is_looping else "")}
 
     def _with_reasoning_apart(self, message: ChatMessage) -> ChatMessage:
         """Moves into `reasoning` a past thought that a client has sent back inside the text."""

@@ -4,15 +4,21 @@ The suite's 360M model cannot show this, since it goes on calling whatever it is
 """
 
 import json
+import re
 
 import pytest
 
 from sdcpd.config.settings import Config
+from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.models.store import ModelStore
 from tests.support.daemon import Daemon, user_says
 
 # The default model, and one with a tool format of its own. They are too large to fetch for a test.
-LARGER_MODELS = ["HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", "HuggingFaceTB/SmolLM3-3B:Q4_K_M"]
+# With each is how often it may repeat a second call, until it is told that the result is the same.
+LARGER_MODELS = {
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0": 1,
+    "HuggingFaceTB/SmolLM3-3B:Q4_K_M": 0,
+}
 MAX_TURNS = 4
 
 
@@ -29,7 +35,7 @@ def converse(daemon, question, tools, results):
         # The first call is forced, since what is tested is the way on from its result.
         choice = "auto" if made else {"type": "function", "function": tools[0]["function"]}
         reply = daemon.chat(
-            messages, tools=tools, tool_choice=choice, max_tokens=60, extra={"think": False}
+            messages, tools=tools, tool_choice=choice, max_tokens=120, extra={"think": False}
         )
         assert reply.usage.prompt_tokens_details.cached_tokens >= num_sent
         message, num_sent = reply.choices[0].message, reply.usage.prompt_tokens
@@ -45,17 +51,28 @@ def converse(daemon, question, tools, results):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LARGER_MODELS)
-def test_a_model_makes_each_call_once_and_then_answers(tmp_path, name):
+def test_a_model_makes_the_calls_that_it_needs_and_then_answers(tmp_path, name):
     if not (stored := ModelStore(Config().models_path).named(name)):
         pytest.skip(f"needs `sdcpd pull {name}`")
-    tools = [
-        tool("read_file", "Read a text file.", "path"),
-        tool("get_balance", "Get the balance for a user id.", "user_id"),
+    weather = [tool("get_weather", "Get the current weather in a city.", "city")]
+    contacts = [
+        tool("get_contact", "Get a contact's phone number.", "name"),
+        tool("get_carrier", "Get the carrier of a phone number.", "number"),
     ]
-    results = {"read_file": "user_id = u77", "get_balance": '{"balance": 415}'}
-    question = "Read the user id in id.txt, then get that user's balance."
-    settings = {"models_dir": tmp_path / "store", "context": 1024}
+    results = {
+        "get_weather": "Oslo: 17 C, rain",
+        "get_contact": '{"phone": "555-0142"}',
+        "get_carrier": '{"carrier": "Telia"}',
+    }
+    # SmolLM3's prompt has today's date, with which the answers could change from day to day.
+    source, template = Tokenizer(stored.parts[0]).chat_template, tmp_path / "template.jinja"
+    template.write_text(re.sub(r"strftime_now\(.*?\)", '"30 December 2026"', source), "utf-8")
+    settings = {"models_dir": tmp_path / "store", "context": 1024, "chat_template": template}
     with Daemon(tmp_path, stored.parts[0], "none", **settings) as own:
-        made, text = converse(own, question, tools, results)
-    assert made == [("read_file", "id.txt"), ("get_balance", "u77")]
-    assert "415" in text and not set(text) & set("<{")
+        made, text = converse(own, "What is the weather in Oslo?", weather, results)
+        assert made == [("get_weather", "Oslo")]
+        assert "17" in text and not set(text) & set("<{")
+        made, text = converse(own, "Which carrier does Omar use?", contacts, results)
+        needed = [("get_contact", "Omar"), ("get_carrier", "555-0142")]
+        assert made in (needed, needed + needed[-1:] * LARGER_MODELS[name])
+        assert "Telia" in text and not set(text) & set("<{")

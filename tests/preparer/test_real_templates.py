@@ -458,7 +458,7 @@ def test_the_generic_format_marks_results_and_ends_a_loop_of_calls(models):
 def test_smollm3_gets_its_own_tool_section_and_handles_its_own_switch(models):
     model = models(SMOLLM3)
     text = model.ask(after_calls(CALLS[1:], "Undoing.")).text
-    assert "user\n<tool_response>\nDone 0.\n</tool_response><|im_end|>" in text
+    assert "user\nThe tool returned:\nDone 0.<|im_end|>" in text
     assert "### Tools" in text and "'description': 'Edits a file.'" in text
     assert 'Undoing.\n<tool_call>\n{"name": "edit_undo", "arguments": {}}\n</tool_call>' in text
     asked = model.ask(Chat((ChatMessage("system", "Be terse. /no_think"), QUESTION[1])))
