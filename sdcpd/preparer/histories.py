@@ -14,6 +14,19 @@ OPENING = "[The conversation begins here.]"
 NO_RESULT = "[This call gave no result.]"
 
 
+def results_after_calls(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Moves each result up behind the latest call with its id, past any message between them."""
+    groups: list[list[ChatMessage]] = []
+    by_call_id: dict[str, list[ChatMessage]] = {}
+    for message in messages:
+        if message.role == "tool" and groups:
+            by_call_id.get(message.call_id, groups[-1]).append(message)
+        else:
+            groups.append([message])
+            by_call_id |= {call.id: groups[-1] for call in message.tool_calls}
+    return [message for group in groups for message in group]
+
+
 def with_results(
     messages: Sequence[ChatMessage],
 ) -> Iterator[tuple[ChatMessage, list[ChatMessage]]]:

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from sdcpd.api_errors import ApiError
 from sdcpd.engine.text.spellings import pattern_for
 from sdcpd.engine.text.tokenizer import Tokenizer
-from sdcpd.preparer.histories import alternating, opened_by_user, without_gaps
+from sdcpd.preparer.histories import alternating, opened_by_user, results_after_calls, without_gaps
 from sdcpd.preparer.markers import Flag, MarkerGuard
 from sdcpd.preparer.template import ChatTemplate
 from sdcpd.preparer.template_traits import TemplateTraits, tool_definition
@@ -234,6 +234,7 @@ def _ways_to_show(
 ) -> Iterator[tuple[list[Json], list[Json]]]:
     """Yields turns, and the tools for the template to list. The least changed come first."""
     writer = TurnWriter(traits, guard)
+    messages = results_after_calls(messages)
     if traits.needs_user_first:
         messages = opened_by_user(messages)
     # A template that lists tools may fail on an unusual schema. Then they are described in a turn.

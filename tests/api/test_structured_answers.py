@@ -70,9 +70,10 @@ WITH_STRICT = ["/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/r
 def test_objects_are_closed_and_the_unenforceable_is_loosened_and_logged(tiny_daemon, path):
     # Given the chance, this model would write capital letters as a key without end.
     member = path.replace("/", "_")
-    tags = {"type": "array", "items": record(), "uniqueItems": True, "minItems": 1, "maxItems": 1}
+    inner = record(["a"], a={"const": 1})
+    tags = {"type": "array", "items": inner, "uniqueItems": True, "minItems": 1, "maxItems": 1}
     schema = record([member], **{member: tags})
-    assert answer(tiny_daemon, path, "Hi", schema) == {member: [{}]}
+    assert answer(tiny_daemon, path, "Hi", schema) == {member: [{"a": 1}]}
     wait_for(lambda: f"`uniqueItems` of the member '{member}'" in tiny_daemon.log.read_text(), 10)
 
 

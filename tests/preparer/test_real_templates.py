@@ -423,6 +423,18 @@ def test_every_template_shows_a_history_wherever_a_client_has_cut_it(models):
         assert ("print(" in text) == (calls in history), name
 
 
+@pytest.mark.parametrize("name", [MISTRAL_SMALL, GEMMA, SMOLLM3])
+def test_a_result_is_shown_after_its_call_whatever_came_between(models, name):
+    def prompt(*messages):
+        return models(name).ask(Chat((*QUESTION, *messages), TOOLS)).text
+
+    both, first, second = after_calls(CALLS).messages[2:]
+    one, other = (replace(both, tool_calls=(call,)) for call in CALLS)
+    note = ChatMessage("user", "Hurry.")
+    assert prompt(both, first, note, second) == prompt(both, first, second, note)
+    assert prompt(one, other, first, second) == prompt(one, first, other, second)
+
+
 def test_every_template_takes_tools_with_unusual_schemas(models):
     unusual = {
         "level": {"type": "integer", "enum": [1, 2], "default": 1},

@@ -213,7 +213,49 @@ def test_only_what_cannot_be_enforced_is_loosened(judge, caplog, use):
     with pytest.raises(ApiError, match=r"`pattern` of the member 'tags': .*look-ahead"):
         grammar_for(record(order=record(["code"]), tags=tags) | {"$defs": schema["$defs"]}, True)
     with pytest.raises(ApiError, match=r"`uniqueItems` of the member 'order\.tags': a grammar"):
-        grammar_for(record(order=record(tags={"uniqueItems": True})), True)
+        order = {"$defs": {"order": record(tags={"uniqueItems": True})}}
+        grammar_for(record(order={"$ref": "#/$defs/order"}) | order, True)
+
+
+CARD = {"if": record(a={"const": True}), "then": B}
+COUNT = {"type": "integer"}
+MANY_KEYS = {"enum": [f"k{number}" for number in range(600)]}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (A | CARD, {"a": True, "b": True}, {"a": True, "z": 1}),
+        (A | {"allOf": [CARD]}, {"a": True, "b": True}, {"a": True, "z": 1}),
+        (A | {"dependentSchemas": {"a": B}}, {"a": True, "b": True}, {"a": True, "z": 1}),
+        (A | {"dependentRequired": {"a": ["b"]}}, {"a": True, "b": 1}, {"a": True, "z": 1}),
+        ({"allOf": [A, {"$ref": "other.json"}]}, {"a": True, "z": 1}, {"z": 1}),
+        (A | {"patternProperties": {"^(?!a)": COUNT}}, {"a": True, "z": 1}, {"a": True, "z": "1"}),
+        (
+            A | {"patternProperties": {"^x": COUNT, "y$": COUNT}, "additionalProperties": True},
+            {"a": True, "z": "1"},
+            {"z": 1},
+        ),
+        ({"type": "object", "patternProperties": {r"^\bab": COUNT}}, {"ab": 1}, {"ab": "1"}),
+        ({"propertyNames": MANY_KEYS, "additionalProperties": COUNT}, {"k599": 1}, {"k1": "1"}),
+        (record(n=FLAG) | {"anyOf": [A, B]}, {"a": True, "b": True}, {"a": True, "b": 1}),
+        (record(), {"any": 1}, 1),
+    ],
+)
+def test_closing_forbids_no_member_that_a_schema_asks_for(judge, schema, good, bad):
+    for grammar_for in (judge.answer, judge.arguments):
+        grammar = grammar_for(record(["v"], v=schema), is_strict=False)
+        assert judge.accepts(grammar, {"v": good})
+        assert not judge.accepts(grammar, {"v": bad})
+
+
+def test_a_schema_with_more_losses_than_trials_is_served(judge, monkeypatch):
+    monkeypatch.setattr("sdcpd.prompting.schemas.loosening.MAX_TRIALS", 5)
+    sets = {f"m{n}": {"type": "array", "uniqueItems": True, "maxItems": n} for n in range(20)}
+    grammar = judge.answer(record(**sets), is_strict=False)
+    assert judge.accepts(grammar, {"m1": [1]}) and not judge.accepts(grammar, {"m1": [1, 2]})
+    words = {f"m{n}": LOOKAHEAD | {"maxLength": n} for n in range(20)}
+    assert judge.accepts(judge.answer(record(**words), is_strict=False), {"m1": "a"})
 
 
 def test_a_schema_that_nothing_fits_is_refused_in_plain_words(judge):

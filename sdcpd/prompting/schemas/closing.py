@@ -6,6 +6,7 @@ A model would then put the data under names of its own, which the client throws 
 
 import json
 import operator
+from collections.abc import Iterator
 
 from sdcpd.prompting.request import Json
 from sdcpd.prompting.schemas.normalising import (
@@ -22,6 +23,7 @@ from sdcpd.prompting.schemas.signatures import (
     unbranched,
     ways_to_fit,
 )
+from sdcpd.prompting.schemas.unions import tags_differ
 
 # Branches beside other keywords are multiplied out. A value with more of them is left open.
 MAX_WAYS = 256
@@ -97,8 +99,21 @@ class _Closer:
         if not ways or not any(each.keys() & _STRUCTURE for way in ways for each in way):
             return part
         self._num_ways += len(ways)
-        branches = [self._closed_way(_distinct(way)) for way in ways]
+        branches = [self._closed_way(_distinct(way)) for way in self._sharing_members(ways)]
         return {"anyOf": branches} if len(branches) > 1 else branches[0]
+
+    def _sharing_members(self, ways: list[list[Json]]) -> Iterator[list[Json]]:
+        """Lets each way have the members of those that an object could fit at the same time."""
+        signatures = [signatures_of({"allOf": way}, {})[0] for way in ways]
+        for way, own in zip(ways, signatures, strict=True):
+            shared = {
+                name: member
+                for other in signatures
+                if own.others is None and not tags_differ(own, other)
+                for name, member in other.members.items()
+                if name not in own.members
+            }
+            yield [*way, {"properties": shared}] if shared else way
 
     def _closed_way(self, parts: list[Json]) -> Json:
         # llguidance passes over a branch that no value fits, but refuses such a definition.
@@ -155,4 +170,6 @@ def _without_unlisted_members(part: Json) -> Json:
     unlisted: Json = {str(name): {} for name in required if str(name) not in members}
     if len(members) + len(unlisted) < _least_members(part) and "patternProperties" not in part:
         return part
-    return part | {"properties": members | unlisted, "additionalProperties": False}
+    # An empty list is how many clients write an object whose members are free, such as headers.
+    is_free = not (members or unlisted or "patternProperties" in part)
+    return part | {"properties": members | unlisted, "additionalProperties": is_free}

@@ -34,6 +34,8 @@ _PLAIN_WORDS = {
     "lookarounds not supported": "a word boundary, or an anchor in mid-pattern, is not supported",
 }
 
+_NO_ARGUMENTS = Signature({}, frozenset(), None)
+
 log = logging.getLogger(__name__)
 
 
@@ -122,7 +124,7 @@ def answer_rule(schema: Json, compile_grammar: CompileGrammar, is_strict: bool =
     subject = _Subject("The response format's schema", "response_format")
     subject.check_size(schema)
     trials = _Trials(compile_grammar)
-    plain = with_plain_unions(with_plain_maps(normalised(schema), lists_keys=False))
+    plain = with_plain_unions(with_plain_maps(normalised(schema), max_listed=0))
     if trials.obstacle_in(plain):
         # The schema as given is the second chance, since llguidance also resolves relative ids.
         if not trials.obstacle_in(schema):
@@ -136,7 +138,7 @@ def _leaves_no_type(loss: Loss) -> bool:
 
 
 def _object_schema(tool: Tool) -> Json:
-    return with_plain_maps(normalised(tool.parameters), lists_keys=True) | {"type": "object"}
+    return with_plain_maps(normalised(tool.parameters), MAX_OPTIONAL_MEMBERS) | {"type": "object"}
 
 
 def arguments_of(tool: Tool, compile_grammar: CompileGrammar) -> Arguments:
@@ -153,7 +155,11 @@ def arguments_of(tool: Tool, compile_grammar: CompileGrammar) -> Arguments:
         if not trials.obstacle_in(as_given):
             return Arguments(as_given, (ANY_OBJECT,))
         schema = subject.loosened(schema, trials, lambda _: tool.is_strict)
-    schema = subject.closed(schema | {"type": "object"}, trials)
+    schema |= {"type": "object"}
+    if all(each == _NO_ARGUMENTS for each in standalone_signatures(schema)):
+        # Only here does an empty list of members mean that there are none.
+        return Arguments(schema | {"additionalProperties": False}, (_NO_ARGUMENTS,))
+    schema = subject.closed(schema, trials)
 
     signatures = tuple(standalone_signatures(schema))
     arguments = Arguments(schema, signatures)

@@ -7,18 +7,24 @@ from dataclasses import dataclass
 
 from sdcpd.prompting.request import Json
 from sdcpd.prompting.schemas.normalising import (
+    TYPES,
     Schema,
     definition_name,
     split,
     standalone,
     with_parts,
 )
+from sdcpd.prompting.schemas.signatures import BRANCHING_KEYWORDS
 
 # Each trial compiles a grammar. Whatever has not passed one by the last counts as unenforceable.
 MAX_TRIALS = 500
 _LISTS = ("properties", "patternProperties")
 # Keywords are tried in this order, and a later one gives way where two conflict.
 _MOST_NEEDED = ("type", *_LISTS, "required", "prefixItems", "items", "additionalProperties")
+_CONDITIONS = ("if", "then", "else")
+_DEPENDENCIES = ("dependentRequired", "dependentSchemas", "dependencies")
+_INEXPRESSIBLE = {"uniqueItems", "propertyNames", *_CONDITIONS, *_DEPENDENCIES}
+_OF_THE_SAME_OBJECT = ("required", "allOf", "anyOf", "oneOf", *_CONDITIONS)
 # A member's path is shown by this many of its last characters.
 _MAX_PATH_LENGTH = 120
 
@@ -51,7 +57,8 @@ class Loosener:
         self._trials: dict[str, str] = {}
 
     def loosened(self, schema: Json) -> Json:
-        body, definitions = split(schema)
+        self._paths = _paths_in(*split(schema))
+        body, definitions = split(self._expressible(schema))
         self._paths = _paths_in(body, definitions)
         # Definitions may refer to one another, so each is tried with the others permitting all.
         self._definitions = {name: {} for name in definitions}
@@ -59,6 +66,27 @@ class Loosener:
         self._definitions = mended
         self._trials.clear()
         return standalone(self._loosen(body, is_outermost=True), mended)
+
+    def _expressible(self, schema: Json) -> Json:
+        """Takes out, without a trial, the keywords that no grammar expresses."""
+        definitions = split(schema)[1]
+
+        def stripped(part: Schema) -> Schema:
+            if not isinstance(part, dict):
+                return part
+            lost = [keyword for keyword in part if keyword in _INEXPRESSIBLE]
+            path = self._paths.get(id(part), "")
+            self.losses += [Loss(keyword, path, "a grammar cannot express it") for keyword in lost]
+            kept = with_parts({key: part[key] for key in part if key not in lost}, stripped)
+            # The members that a lost condition names stay permitted when the object is closed.
+            names = _conditional_members(part, definitions)
+            members = kept.get("properties", {})
+            if names and isinstance(members, dict) and "additionalProperties" not in kept:
+                kept["properties"] = members | {name: {} for name in names if name not in members}
+            return kept
+
+        expressible: Json = stripped(schema)
+        return expressible
 
     def _obstacle(self, part: Schema) -> str:
         key = json.dumps(part)
@@ -80,10 +108,55 @@ class Loosener:
         kept: Json = {}
         for keyword in sorted(part, key=_rank):
             trials = list(_with_keyword(kept, keyword, part))
-            kept = next((trial for trial in trials if not self._obstacle(trial)), kept)
+            if keyword == "type" and isinstance(part["type"], str) and part["type"] in TYPES:
+                kept = trials[0]
+            else:
+                kept = self._first_enforceable(trials, kept)
             if keyword not in kept and trials:
                 self.losses.append(Loss(keyword, path, self._obstacle(trials[0]), is_outermost))
-        return kept
+        if "additionalProperties" in kept or not (others := _schemas_of_others(part, kept)):
+            return kept
+        narrowed = kept | {
+            "additionalProperties": others[0] if len(others) == 1 else {"anyOf": others}
+        }
+        return self._first_enforceable([narrowed], kept | {"additionalProperties": True})
+
+    def _first_enforceable(self, trials: list[Json], otherwise: Json) -> Json:
+        return next((trial for trial in trials if not self._obstacle(trial)), otherwise)
+
+
+def _schemas_of_others(whole: Json, kept: Json) -> list[Schema]:
+    """Returns the schemas of the members that `whole` permitted, and `kept` no longer lists."""
+    lost = whole.keys() - kept.keys() - ({"oneOf"} if "anyOf" in kept else set())
+    if lost & {"properties", "$dynamicRef", "$recursiveRef", *BRANCHING_KEYWORDS}:
+        return [True]
+    if "patternProperties" not in lost or not isinstance(whole["patternProperties"], dict):
+        return []
+    schemas = [*whole["patternProperties"].values(), whole.get("additionalProperties", False)]
+    return [schema for schema in schemas if schema is not False]
+
+
+def _conditional_members(part: Json, definitions: Json) -> list[str]:
+    """Returns the names of the members that the conditions in `part` speak of."""
+    names: list[str] = []
+    waiting = deque(part.get(keyword) for keyword in _CONDITIONS)
+    for keyword in _DEPENDENCIES:
+        if isinstance(by_member := part.get(keyword), dict):
+            names += by_member
+            waiting += by_member.values()
+    followed = set()
+    while waiting:
+        each = waiting.popleft()
+        if isinstance(each, list):
+            waiting += each
+        elif isinstance(each, str):
+            names.append(each)
+        elif isinstance(each, dict) and id(each) not in followed:
+            followed.add(id(each))
+            names += each["properties"] if isinstance(each.get("properties"), dict) else ()
+            waiting += [each.get(keyword) for keyword in _OF_THE_SAME_OBJECT]
+            waiting.append(definitions.get(definition_name(each) or ""))
+    return list(dict.fromkeys(names))
 
 
 def _paths_in(body: Json, definitions: Json) -> dict[int, str]:

@@ -24,11 +24,11 @@ _FORMAT_PATTERNS = {
 }
 
 
-def with_plain_maps(schema: Json, lists_keys: bool) -> Json:
+def with_plain_maps(schema: Json, max_listed: int) -> Json:
     """Returns a normalised schema without each `propertyNames` that can be said in other words.
 
-    Keys out of a list become `properties` if `lists_keys`, and otherwise a pattern. That is for
-    rules that keep listed members in order, where a model could not go back for an earlier key.
+    A list of at most `max_listed` keys becomes `properties`, and a longer one a pattern. Rules that
+    keep listed members in order need the pattern, or a model could not go back for an earlier key.
     """
     definitions = split(schema)[1]
 
@@ -44,13 +44,13 @@ def with_plain_maps(schema: Json, lists_keys: bool) -> Json:
         demands = [[each for each in way if each] or [{}] for way in ways or ()]
         if not demands or any(len(way) > 1 for way in demands):
             return part
-        return _plain_map(part, [way[0] for way in demands], lists_keys) or part
+        return _plain_map(part, [way[0] for way in demands], max_listed) or part
 
     plain: Json = rewritten(schema)
     return plain
 
 
-def _plain_map(part: Json, key_branches: list[Json], lists_keys: bool) -> Json | None:
+def _plain_map(part: Json, key_branches: list[Json], max_listed: int) -> Json | None:
     values = part.get("additionalProperties", {})
     plain = {key: part[key] for key in part if key != "propertyNames"}
     plain["additionalProperties"] = False
@@ -61,7 +61,7 @@ def _plain_map(part: Json, key_branches: list[Json], lists_keys: bool) -> Json |
             return None
         return plain | {"patternProperties": {"|".join(patterns): values}}
     keys = list(dict.fromkeys(key for some in listed for key in some))
-    if lists_keys or "required" in part:
+    if len(keys) <= max_listed or "required" in part:
         return plain | {"properties": dict.fromkeys(keys, values)}
     # A pattern lets a key come twice, so the bound keeps a model from going round for ever.
     bound = {"maxProperties": len(keys)}

@@ -24,10 +24,11 @@ class _Branch:
         shared = self.types & other.types
         if shared != {"object"}:
             return not shared
-        return all(_tags_differ(*pair) for pair in product(self.signatures, other.signatures))
+        return all(tags_differ(*pair) for pair in product(self.signatures, other.signatures))
 
 
-def _tags_differ(one: Signature, other: Signature) -> bool:
+def tags_differ(one: Signature, other: Signature) -> bool:
+    """Says whether a member's listed values keep every object from fitting both."""
     for name in one.required | other.required:
         ours, theirs = _values(one.members.get(name)), _values(other.members.get(name))
         if ours is not None and theirs is not None and not any(value in theirs for value in ours):
