@@ -64,6 +64,8 @@ class Lease(Message, frozen=True, kw_only=True):
 
     # Where the block lies in the shared-memory tier, if it could be brought there.
     pages: tuple[Uint32, ...] | None = None
+    # How long the disk took to bring it there.
+    waited_us: Uint32 = 0
 
 
 def is_piece(block: Block) -> bool:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from sdcpd.processes.forking.pool import MAX_CHILDREN
 from tests.support.daemon import BY_LOOKUP, Daemon, sdcpd, wait_for
 from tests.support.texts import STORY
 from tests.support.tiny_gguf import write_gguf
@@ -108,7 +109,9 @@ def test_hundreds_of_varied_requests_leave_everything_flat(tmp_path, tiny_model)
                 )
             )
         wait_until_saved(daemon)
-        tiers, processes = daemon.status()["cache"], daemon.processes()
+        # Forked children are left out, since spare ones come and go with the timing of requests.
+        serve = daemon.processes()[0]
+        tiers, processes = daemon.status()["cache"], [serve, *serve.children()]
         assert all(tier["bytes"] <= tier["budget_bytes"] for tier in tiers.values())
         assert tiers["memory"]["leases"] == daemon.status()["sessions"]["active"] == 0
         assert sum(p.stat().st_size for p in daemon.state.glob("cache/*/*")) < 3 << 20
@@ -118,7 +121,10 @@ def test_hundreds_of_varied_requests_leave_everything_flat(tmp_path, tiny_model)
         memory, descriptors = usage_after(100)
         shutil.rmtree(daemon.state / "cache")
         later_memory, later_descriptors = usage_after(200)
-        assert later_memory < 1.03 * memory and later_descriptors <= descriptors + 2
+        # Each spare child takes up to three descriptors.
+        assert later_memory < 1.03 * memory and later_descriptors <= descriptors + 3 * (
+            MAX_CHILDREN - 1
+        )
         assert all(tier["hits"] for tier in daemon.status()["cache"].values())
         assert daemon.log.read_text().count("WARNING") <= 1
 

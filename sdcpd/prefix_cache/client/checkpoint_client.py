@@ -93,8 +93,7 @@ class CheckpointClient(PrefixCacheClient):
         patience = Patience(gain_s)
         for block in chain:
             patience.extend(gain_s * block.size / num_bytes)
-            with patience.spending():
-                data = await self._fetch(scope, block, patience)
+            data = await self._fetch(scope, block, patience)
             if data is None:
                 return
             if is_piece(block):

@@ -178,8 +178,7 @@ class PrefixCacheClient:
             if gain_s <= load_s and not overlaps_held_and_more_follow:
                 return
             patience.extend(gain_s)
-            with patience.spending():
-                data = await self._fetch(scope, block, patience)
+            data = await self._fetch(scope, block, patience)
             if data is None:
                 return
             async with self._pool.lock:
@@ -203,12 +202,14 @@ class PrefixCacheClient:
         try:
             leasing = f"{path}/lease?wait_ms={patience.wait_ms}"
             lease = await self.store.ask(Lease, "PUT", leasing, attempts=ATTEMPTS)
+            patience.spend(lease.waited_us / 1e6)
             started = now()
             if lease.pages and self.pages is not None:
                 data = read_pages(self.pages, lease.pages, block.size)
             else:
                 reading = f"{path}?wait_ms={patience.wait_ms}"
                 data = await self.store.call("GET", reading, attempts=ATTEMPTS)
+                patience.spend(now() - started)
         finally:
             await self.store.call("DELETE", f"{path}/lease", attempts=ATTEMPTS)
         # The disk's time is left out, or a slow disk would discourage loading from memory too.

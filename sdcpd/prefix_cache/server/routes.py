@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
+from sdcpd.clock import now
 from sdcpd.prefix_cache.blocks import Block, Lease, Offer, Search, root_name
 from sdcpd.prefix_cache.server.disk_files import Entry
 from sdcpd.prefix_cache.server.index import PrefixIndex
@@ -105,9 +106,12 @@ class PrefixCacheServer:
 
     async def _lease(self, call: Call) -> Lease:
         holder = call.caller.uri
+        waited_us = 0
         if await self._threads.on_index(lambda: self.index.lease(self._entry(call), holder)):
+            started = now()
             await self._read(call)
-        return Lease(pages=self.index.memory.pages.get(call.names[1]))
+            waited_us = round(1e6 * (now() - started))
+        return Lease(pages=self.index.memory.pages.get(call.names[1]), waited_us=waited_us)
 
     async def _end_lease(self, call: Call) -> None:
         await self._threads.on_index(partial(self.index.end_lease, call.names[1], call.caller.uri))
