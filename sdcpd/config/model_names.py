@@ -86,6 +86,9 @@ def _family(name: str) -> str:
 
 
 def likeness(name: str, known_names: Collection[str]) -> float:
-    """Says from 0 to 1 how much a name resembles the nearest of one model's names."""
+    """Says how much a name resembles the nearest of one model's names. The family counts most."""
     wanted = name[:MAX_NAME_LENGTH].lower()
-    return max(difflib.SequenceMatcher(None, wanted, each).ratio() for each in known_names)
+    return max(
+        difflib.SequenceMatcher(None, wanted, each).ratio() + (_family(wanted) == _family(each))
+        for each in known_names
+    )

@@ -17,6 +17,8 @@ Guard = Callable[[Any], Any]
 _IN_A_LOOP = (
     "\n\nThat is the same result as before. Tell me in a sentence what this means for my request."
 )
+# A small model that has no other tool left to try tends to make its last call again.
+_AFTER_EVERY_TOOL = "\n\nUnless something is still missing, tell me the answer in a sentence."
 _EXAMPLE_CALL = DecodedCall("the tool's name", {"a parameter": "its value"}, "a1b2c3d4e")
 
 
@@ -60,25 +62,30 @@ class TurnWriter:
         """Returns the turns. `definitions` are guarded tools that the template cannot list."""
         if self._format.between_calls is None:
             messages = list(one_call_a_turn(messages))
-        turns = list(self._turns(messages))
+        described = {each["function"]["name"] for each in definitions}
+        turns = list(self._turns(messages, described))
         if definitions:
             turns = _with_instructions(turns, self._describe(definitions))
         return self._with_system_as_shown(turns)
 
-    def _turns(self, messages: Sequence[ChatMessage]) -> Iterator[Json]:
+    def _turns(self, messages: Sequence[ChatMessage], described: set[str]) -> Iterator[Json]:
+        """`described` has the names of the tools that we list ourselves."""
         watch = _LoopWatch()
+        called: set[str] = set()
         for message, results in with_results(messages):
             yield self._turn(message)
             by_id = {call.id: call for call in message.tool_calls}
             calls = [by_id.get(result.call_id, ToolCall("", "", "")) for result in results]
-            is_looping = watch.is_looping_with(calls, results)
+            called = (called | described & {self._guard(c.name) for c in calls}) if calls else set()
+            ending = _AFTER_EVERY_TOOL if described and called == described else ""
+            if watch.is_looping_with(calls, results):
+                ending = _IN_A_LOOP
             for call, result in zip(calls, results, strict=True):
                 if self._traits.renders_results:
                     yield self._result_turn(result, call)
                 else:
-                    yield self._result_as_text(
-                        result, call.name if len(by_id) > 1 else "", is_looping
-                    )
+                    name = call.name if len(by_id) > 1 else ""
+                    yield self._result_as_text(result, name, ending * (result is results[-1]))
 
     def _turn(self, message: ChatMessage) -> Json:
         if message.role == "assistant":
@@ -96,12 +103,12 @@ class TurnWriter:
             "name": self._guard(call.name),
         }
 
-    def _result_as_text(self, result: ChatMessage, name: str, is_looping: bool = False) -> Json:
+    def _result_as_text(self, result: ChatMessage, name: str, ending: str = "") -> Json:
         """Returns a user's turn that shows a result. `name` tells it from those of other calls."""
         # Small models copy tags around a result into their answer, so it is marked in words.
         tool = f"The tool {self._guard(name)}" if name else "The tool"
         text = f"{tool} returned:\n{self._guard(result.content)}"
-        return {"role": "user", "content": text + (_IN_A_LOOP if is_looping else "")}
+        return {"role": "user", "content": text + ending}
 
     def _with_reasoning_apart(self, message: ChatMessage) -> ChatMessage:
         """Moves into `reasoning` a past thought that a client has sent back inside the text."""
@@ -141,7 +148,8 @@ class TurnWriter:
             f"You have these tools:\n{listing}\n\n"
             "When a tool would help, call it by writing exactly this:\n"
             f"{self._format.write_calls([_EXAMPLE_CALL])}\n"
-            "Its result then comes back to you. When no tool is needed, answer in plain text."
+            "Its result then comes back to you. Never repeat a call. Once you have the result that "
+            "you need, tell the user the answer in plain text."
         )
 
     def _with_system_as_shown(self, turns: list[Json]) -> list[Json]:

@@ -14,11 +14,7 @@ from sdcpd.models.store import ModelStore
 from tests.support.daemon import Daemon, user_says
 
 # The default model, and one with a tool format of its own. They are too large to fetch for a test.
-# With each is how often it may repeat a second call, until it is told that the result is the same.
-LARGER_MODELS = {
-    "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0": 1,
-    "HuggingFaceTB/SmolLM3-3B:Q4_K_M": 0,
-}
+LARGER_MODELS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", "HuggingFaceTB/SmolLM3-3B:Q4_K_M")
 MAX_TURNS = 4
 
 
@@ -55,12 +51,14 @@ def test_a_model_makes_the_calls_that_it_needs_and_then_answers(tmp_path, name):
     if not (stored := ModelStore(Config().models_path).named(name)):
         pytest.skip(f"needs `sdcpd pull {name}`")
     weather = [tool("get_weather", "Get the current weather in a city.", "city")]
+    files = [tool("read_file", "Read a file.", "path")]
     contacts = [
         tool("get_contact", "Get a contact's phone number.", "name"),
         tool("get_carrier", "Get the carrier of a phone number.", "number"),
     ]
     results = {
         "get_weather": "Oslo: 17 C, rain",
+        "read_file": "Buy milk on Friday.",
         "get_contact": '{"phone": "555-0142"}',
         "get_carrier": '{"carrier": "Telia"}',
     }
@@ -72,7 +70,9 @@ def test_a_model_makes_the_calls_that_it_needs_and_then_answers(tmp_path, name):
         made, text = converse(own, "What is the weather in Oslo?", weather, results)
         assert made == [("get_weather", "Oslo")]
         assert "17" in text and not set(text) & set("<{")
+        made, text = converse(own, "What does notes.txt say?", files, results)
+        assert len(made) == 1 and "milk" in text
         made, text = converse(own, "Which carrier does Omar use?", contacts, results)
-        needed = [("get_contact", "Omar"), ("get_carrier", "555-0142")]
-        assert made in (needed, needed + needed[-1:] * LARGER_MODELS[name])
-        assert "Telia" in text and not set(text) & set("<{")
+        assert made == [("get_contact", "Omar"), ("get_carrier", "555-0142")]
+        # After two results SmolLM2 quotes the last one before it answers, so only its end is read.
+        assert "Telia" in text.splitlines()[-1] and not set(text.splitlines()[-1]) & set("<{")
