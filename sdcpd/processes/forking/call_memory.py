@@ -12,13 +12,13 @@ MIN_ALLOWANCE_BYTES = 128 << 20
 # Ending a call that has taken less than this would free nothing worth having.
 SMALL_CALL_BYTES = 8 << 20
 # Nearly every call is over before the first look. One that is not can take some 20 MB meanwhile.
-LOOK_PERIOD_S = 0.02
+LOOK_PERIOD_S = 0.01
 
 
 class CallMemory:
     """Watches what the running calls really hold, since nothing tells that in advance.
 
-    When they hold too much together, the largest is ended and made again in its turn. When one
+    When they hold too much together, the largest are ended and made again in turn. When one
     holds too much alone, it is ended for good.
     """
 
@@ -52,17 +52,17 @@ class CallMemory:
 
     def _look(self) -> None:
         self._look_later()
-        if any(child.shortage for child in self._running):
-            return  # Its memory is still on the way back.
         held = {child: child.grown_bytes() for child in self._running}
         total = sum(held.values())
         if total <= MIN_ALLOWANCE_BYTES:
             return
         allowance = max(MIN_ALLOWANCE_BYTES, total + self._uncharged_bytes())
-        if total <= allowance:
-            return
-        for child in sorted(held, key=held.__getitem__, reverse=True):
+        # The memory of those that have been ended is on its way back.
+        going_on = [child for child in held if child.shortage is None]
+        excess = sum(held[child] for child in going_on) - allowance
+        for child in sorted(going_on, key=held.__getitem__, reverse=True):
             is_too_large = held[child] > allowance
-            if is_too_large or (held[child] > SMALL_CALL_BYTES and not self._running[child]):
+            is_worth_ending = held[child] > SMALL_CALL_BYTES and not self._running[child]
+            if is_too_large or (excess > 0 and is_worth_ending):
                 child.end_for_memory(int(allowance), is_too_large)
-                return
+                excess -= held[child]

@@ -19,8 +19,10 @@ from sdcpd.processes.forking.limits import Activity, doing
 from sdcpd.processes.forking.wire import CallFailed, NeedsWarmUp, Reply
 from sdcpd.processes.framing import framed, read_frame
 from sdcpd.processes.in_child import processor_time_limit
+from sdcpd.processes.watching import private_bytes
 
-MAX_GROWTH_BYTES = 64 << 20
+# An idle child is outside the account of memory, so one that has grown by more is ended.
+MAX_GROWTH_BYTES = 16 << 20
 MAX_LOG_LINES = 20
 
 
@@ -44,10 +46,10 @@ class _LogLines(logging.Handler):
 
 
 def _answer_calls(service: object, connection: socket.socket) -> None:
-    process, log = psutil.Process(), _LogLines()
+    log = _LogLines()
     logging.basicConfig(handlers=[log], level=logging.INFO, force=True)
-    at_first = process.memory_info()
-    _confine(at_first.vms + limits.MEMORY_LIMIT_BYTES)
+    at_first = private_bytes(os.getpid())
+    _confine(psutil.Process().memory_info().vms + limits.MEMORY_LIMIT_BYTES)
     while True:
         try:
             call = read_frame(connection)
@@ -57,7 +59,7 @@ def _answer_calls(service: object, connection: socket.socket) -> None:
             reply = _answer(service, call)
         reply.log_lines = log.lines
         log.lines = []
-        reply.is_last = process.memory_info().rss > at_first.rss + MAX_GROWTH_BYTES
+        reply.is_last = private_bytes(os.getpid()) > at_first + MAX_GROWTH_BYTES
         data = pickle.dumps(reply)
         if len(data) > limits.MAX_RESULT_BYTES:
             cause = f"gave more than {limits.MAX_RESULT_BYTES >> 20} MiB"
