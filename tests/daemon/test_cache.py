@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from sdcpd.processes.forking.pool import MAX_CHILDREN
 from tests.support.daemon import BY_LOOKUP, Daemon, sdcpd, wait_for
 from tests.support.texts import STORY
 from tests.support.tiny_gguf import write_gguf
@@ -115,16 +114,16 @@ def test_hundreds_of_varied_requests_leave_everything_flat(tmp_path, tiny_model)
         assert all(tier["bytes"] <= tier["budget_bytes"] for tier in tiers.values())
         assert tiers["memory"]["leases"] == daemon.status()["sessions"]["active"] == 0
         assert sum(p.stat().st_size for p in daemon.state.glob("cache/*/*")) < 3 << 20
-        return sum(p.memory_info().rss for p in processes), sum(p.num_fds() for p in processes)
+        # For each of those, `serve` holds two descriptors and the fork server one.
+        num_forked = len(daemon.processes()) - len(processes)
+        descriptors = sum(p.num_fds() for p in processes) - 3 * num_forked
+        return sum(p.memory_info().rss for p in processes), descriptors
 
     with Daemon(tmp_path, tiny_model, **budgets) as daemon:
         memory, descriptors = usage_after(100)
         shutil.rmtree(daemon.state / "cache")
         later_memory, later_descriptors = usage_after(200)
-        # Each spare child takes up to three descriptors.
-        assert later_memory < 1.03 * memory and later_descriptors <= descriptors + 3 * (
-            MAX_CHILDREN - 1
-        )
+        assert later_memory < 1.03 * memory and later_descriptors <= descriptors + 2
         assert all(tier["hits"] for tier in daemon.status()["cache"].values())
         assert daemon.log.read_text().count("WARNING") <= 1
 
