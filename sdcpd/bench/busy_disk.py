@@ -6,13 +6,16 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
-from sdcpd.bench.measure import WARM_UP, Sample, Workload
-from sdcpd.bench.own_daemon import own_daemon
+from sdcpd.bench.beside import Contender, as_contenders, shares_left, take_turns
+from sdcpd.bench.figures import MEGABYTE, Figures
+from sdcpd.bench.measure import Workload
+from sdcpd.bench.own_daemon import Setup, own_daemon
 from sdcpd.errors import UserError
 
 CHUNK_BYTES = 1 << 20
@@ -20,7 +23,6 @@ CHUNK_BYTES = 1 << 20
 NUM_CHUNKS = 256
 # For the writer to fill the disk's queue before a request is timed.
 HEAD_START_S = 0.5
-MEGABYTE = 1e6
 
 
 class DiskWriter:
@@ -56,38 +58,20 @@ class DiskWriter:
         self.seconds += time.monotonic() - started
 
 
-async def disk(flags: Sequence[str], folder: Path, workload: Workload) -> dict[str, float]:
-    """Sends each prompt with the disk idle and with it busy, and takes turns at which is first."""
-    _check_is_on_a_disk(folder)
-    writer = DiskWriter(folder)
-    idle: list[Sample] = []
-    busy: list[Sample] = []
-    # Without drafts every token is a commit, and no luck in drafting hides the difference.
-    fields = {"max_tokens": workload.max_tokens, "speculative": False}
-    async with own_daemon(flags, folder) as daemon:
-        await daemon.ask(WARM_UP, max_tokens=8)
-        for index, prompt in enumerate(workload.prompts[: workload.num_prompts]):
-            for is_busy in (True, False) if index % 2 else (False, True):
-                if is_busy:
-                    async with writer.writing():
-                        busy.append(await daemon.ask(prompt, **fields))
-                else:
-                    idle.append(await daemon.ask(prompt, **fields))
-    return {
-        "tokens a second, disk idle": _rate(idle),
-        "tokens a second, disk busy": _rate(busy),
-        "share of the speed that is left": _rate(busy) / _rate(idle),
-        "longest pause, disk idle, s": max(sample.longest_pause_s for sample in idle),
-        "longest pause, disk busy, s": max(sample.longest_pause_s for sample in busy),
+async def disk(setup: Setup, workload: Workload) -> Figures:
+    """Times each server with the disk idle and with it busy, and takes turns at which is first."""
+    _check_is_on_a_disk(setup.folder)
+    writer = DiskWriter(setup.folder)
+    peers = await as_contenders(setup.peers)
+    async with own_daemon(setup) as daemon:
+        # Without drafts every token is a commit, and no luck in drafting hides the difference.
+        own = Contender(replace(daemon.server, extra={"speculative": False}))
+        await take_turns([own, *peers], writer.writing, workload)
+    return shares_left(own, peers, "disk") | {
+        "longest pause, disk idle, s": max(sample.longest_pause_s for sample in own.idle),
+        "longest pause, disk busy, s": max(sample.longest_pause_s for sample in own.busy),
         "written by the other program, MB a second": writer.num_bytes / MEGABYTE / writer.seconds,
     }
-
-
-def _rate(samples: Sequence[Sample]) -> float:
-    num_tokens = sum(sample.num_timed_tokens for sample in samples)
-    if not num_tokens:
-        raise UserError("The answers were too short to time; give other prompts.")
-    return num_tokens / sum(sample.decode_s for sample in samples)
 
 
 def _check_is_on_a_disk(folder: Path) -> None:

@@ -1,17 +1,18 @@
 """Sends each prompt to every server in turn and times the streams."""
 
 import asyncio
-import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 
 from sdcpd.api_client import ApiClient, Json, NotUnderstood, Refused
+from sdcpd.bench.estimate import divide
 from sdcpd.bench.prompts import Prompt, lengthened
+from sdcpd.bench.turns import in_turn, paced
 from sdcpd.errors import UserError
 
 WARM_UP = Prompt("warm-up", "Count from one to five.")
@@ -46,6 +47,11 @@ class Sample:
     longest_pause_s: float = 0.0
 
 
+def decode_rate(samples: Sequence[Sample]) -> float | None:
+    """Returns tokens a second, or None if every answer came in one chunk."""
+    return divide(sum(s.num_timed_tokens for s in samples), sum(s.decode_s for s in samples))
+
+
 def describe_servers(
     urls: dict[str, str], extras: dict[str, str], keys: dict[str, str]
 ) -> list[Server]:
@@ -75,29 +81,60 @@ class Workload:
     num_prompts: int | None = None
     # Each prompt is lengthened to about this many tokens.
     prompt_tokens: int = 0
+    # About this many tokens stand before every prompt, and servers may cache them.
+    shared_tokens: int = 0
+    # No step begins that is likely to end later than this after the first began.
+    limit_s: float | None = None
+
+    @property
+    def sent(self) -> Sequence[Prompt]:
+        return self.prompts[: self.num_prompts]
+
+    @property
+    def fields(self) -> Json:
+        return {"max_tokens": self.max_tokens, "temperature": self.temperature}
 
 
 async def run_benchmark(servers: Sequence[Server], workload: Workload) -> list[Sample]:
-    models = {server.name: await _model_of(server) for server in servers}
+    """Returns one sample for each step and server, in the order in which they were taken."""
+    if workload.shared_tokens and len({server.api.url for server in servers}) < len(servers):
+        raise UserError(
+            "With --shared-tokens caches are on, so a server that is asked under two names "
+            "would remember its answers. Name each server once."
+        )
+    servers = [await with_its_model(server) for server in servers]
+    shared = await _shared_context(servers[0], workload)
     prompts = [
         await prompt_of_length(servers[0], workload.prompts, index, workload.prompt_tokens)
-        for index in range(len(workload.prompts))[: workload.num_prompts]
+        for index in range(len(workload.sent))
     ]
+    prompts = [Prompt(prompt.task, shared + prompt.text) for prompt in prompts]
+    fields = workload.fields | {"cache_prompt": bool(shared)}
+    for server in servers:
+        await warm_up(server, shared)
     size = workload.num_clients
     groups = [prompts[start : start + size] for start in range(0, len(prompts), size)]
     samples = []
-    for index, group in enumerate(groups):
-        print(f"Step {index + 1} of {len(groups)}", file=sys.stderr, flush=True)
-        # The order rotates, so that a machine's drift falls on every server alike.
-        for place in range(len(servers)):
-            server = servers[(index + place) % len(servers)]
-            fields = {"model": models[server.name], "temperature": workload.temperature}
+    for index, group in paced(groups, workload.limit_s):
+        for server in in_turn(servers, index):
             # A server may have been paged out while the others ran, so it is warmed up every time.
-            await measure(server, WARM_UP, fields | {"max_tokens": 1})
-            fields["max_tokens"] = workload.max_tokens
+            await warm_up(server, shared)
             each = await asyncio.gather(*(measure(server, prompt, fields) for prompt in group))
             samples.append(each[0] if size == 1 else _together(each, f"{size} clients"))
     return samples
+
+
+async def warm_up(server: Server, shared: str = "") -> None:
+    """Has a server touch all its weights, and put the shared context in its cache."""
+    prompt = Prompt(WARM_UP.task, shared + WARM_UP.text)
+    await measure(server, prompt, {"max_tokens": 1, "cache_prompt": True})
+
+
+async def _shared_context(server: Server, workload: Workload) -> str:
+    """Returns the text that goes before every prompt, made of those that are not sent if any."""
+    others = workload.prompts[len(workload.sent) :] or workload.prompts
+    whole = await prompt_of_length(server, [WARM_UP, *others], 0, workload.shared_tokens)
+    return whole.text.removesuffix(WARM_UP.text)
 
 
 def _together(samples: Sequence[Sample], task: str) -> Sample:
@@ -143,11 +180,13 @@ async def _count_tokens(server: Server, text: str) -> int:
         return len(text) // 4  # an estimate, for a server that lacks this route
 
 
-async def _model_of(server: Server) -> str:
+async def with_its_model(server: Server) -> Server:
+    """Returns the server with requests that name its first model, unless they name another."""
     try:
-        return str((await server.api.ask("GET", "/v1/models"))["data"][0]["id"])
+        model = str((await server.api.ask("GET", "/v1/models"))["data"][0]["id"])
     except (UserError, LookupError, TypeError) as error:
         raise UserError(f"{server.name} lists no model at {server.api.url}: {error}") from None
+    return replace(server, extra={"model": model} | server.extra)
 
 
 class _Recording:

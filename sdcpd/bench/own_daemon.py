@@ -18,6 +18,8 @@ from sdcpd.tasks import first_of
 from sdcpd.transport.heartbeat import REPORT_PERIOD_S
 
 START_LIMIT_S = 3600  # a first start pulls its models
+POLL_PERIOD_S = 0.3
+OWN_NAME = "sdcpd"
 
 
 @dataclass(frozen=True)
@@ -27,31 +29,61 @@ class OwnDaemon:
     async def ask(self, prompt: Prompt, **fields: Any) -> Sample:
         return await measure(self.server, prompt, fields)
 
-    async def status(self) -> Any:
-        """Waits until every worker is ready and has reported afresh, then returns /status."""
+    async def ready(self) -> Any:
+        """Waits until every worker is ready, then returns /status."""
         while True:
-            await asyncio.sleep(1.2 * REPORT_PERIOD_S)
             with contextlib.suppress(Unreachable):
                 status = await self.server.api.ask("GET", "/status")
                 if status["status"] == "ok" and all(
                     instance["state"] == "ready" for instance in status["instances"]
                 ):
                     return status
+            await asyncio.sleep(POLL_PERIOD_S)
+
+    async def status(self) -> Any:
+        """Waits until every worker is ready and has reported afresh, then returns /status."""
+        await asyncio.sleep(1.2 * REPORT_PERIOD_S)
+        return await self.ready()
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a suite was told on the command line, and a folder that lasts as long as it runs."""
+
+    folder: Path
+    model: str | None = None
+    drafts: tuple[str, ...] = ()
+    threads: int | None = None
+    # Running servers, for the suites that measure others beside their own daemon.
+    peers: Sequence[Server] = ()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 @contextlib.asynccontextmanager
-async def own_daemon(flags: Sequence[str], state: Path) -> AsyncIterator[OwnDaemon]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+async def own_daemon(
+    setup: Setup, name: str = OWN_NAME, **settings: object
+) -> AsyncIterator[OwnDaemon]:
+    """Runs a daemon with further settings. One of the same name gets the same state folder."""
+    port, state = free_port(), setup.folder / name
+    flags = [f"--draft={spec}" for spec in setup.drafts]
+    if setup.model:
+        flags.append(f"--model={setup.model}")
+    if setup.threads:
+        flags.append(f"--threads={setup.threads}")
+    settings = {"log_level": "error", "api_keys": ""} | settings
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "sdcpd", "serve", *flags),
         *("--host", "127.0.0.1", "--port", str(port), "--state-dir", str(state)),
-        env=os.environ | {"SDCPD_LOG_LEVEL": "error", "SDCPD_API_KEYS": ""},
+        env=os.environ | {f"SDCPD_{key.upper()}": str(value) for key, value in settings.items()},
     )
     try:
-        daemon = OwnDaemon(Server("sdcpd", ApiClient(f"http://127.0.0.1:{port}")))
+        daemon = OwnDaemon(Server(name, ApiClient(f"http://127.0.0.1:{port}")))
         async with asyncio.timeout(START_LIMIT_S):
-            await first_of(daemon.status(), process.wait())
+            await first_of(daemon.ready(), process.wait())
         if process.returncode is not None:
             raise UserError("The daemon for the benchmark did not start.")
         yield daemon

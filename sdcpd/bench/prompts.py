@@ -41,13 +41,16 @@ class _Line(msgspec.Struct):
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """Takes the first turn of each line as a prompt, and its category as the task."""
+    """Takes the first turn of each line as a prompt, and its category as the task.
+
+    A prompt that comes again is left out, since a server may remember its answer.
+    """
     try:
         # Not splitlines(), which also splits at characters that JSON strings may hold.
         lines = read_text_file(path, MAX_FILE_BYTES).split("\n")
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
-    prompts = []
+    prompts: dict[str, Prompt] = {}
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
@@ -59,7 +62,7 @@ def read_prompts(path: Path) -> list[Prompt]:
                 ) from None
             # Names that look alike are one row of the report. A prompt is sent just as it is.
             task = unicodedata.normalize("NFKC", entry.category or "").strip()
-            prompts.append(Prompt(task or "other", entry.turns[0]))
+            prompts.setdefault(entry.turns[0], Prompt(task or "other", entry.turns[0]))
     if not prompts:
         raise UserError(f"{path} holds no prompts.")
-    return prompts
+    return list(prompts.values())

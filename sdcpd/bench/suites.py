@@ -1,59 +1,65 @@
-"""Measurements of sdcpd alone. Each takes the flags of `sdcpd serve`, and returns named figures."""
+"""Measurements of a daemon that the benchmark starts itself. Each returns named figures."""
 
 import asyncio
 import signal
-from collections.abc import Sequence
-from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import psutil
 
+from sdcpd.bench.busy_core import core
 from sdcpd.bench.busy_disk import disk
-from sdcpd.bench.measure import WARM_UP, Workload, prompt_of_length
-from sdcpd.bench.own_daemon import own_daemon
+from sdcpd.bench.estimate import ratio_of_sums
+from sdcpd.bench.figures import MEGABYTE, Figures
+from sdcpd.bench.measure import WARM_UP, Sample, Workload, prompt_of_length
+from sdcpd.bench.own_daemon import Setup, own_daemon
+from sdcpd.bench.passes import passes
 from sdcpd.bench.prompts import Prompt
+from sdcpd.bench.report import decode_ratio, times_sooner
+from sdcpd.bench.turns import in_turn, paced
 from sdcpd.errors import UserError
 
-Figures = dict[str, float]
 LONG_ANSWER = Prompt("story", "Write a long story about a lighthouse.")
-MEGABYTE = 1e6
 CACHED_PROMPT_TOKENS = 1400
 
 
-async def overhead(flags: Sequence[str], folder: Path, workload: Workload) -> Figures:
+async def overhead(setup: Setup, workload: Workload) -> Figures:
     """Measures what a round costs outside the models, and the memory of all processes.
 
     All of a request's time outside the models is charged to its rounds, which overstates it.
     """
-    async with own_daemon(flags, folder) as daemon:
+
+    def total(status: Any, name: str) -> float:
+        return float(sum(instance.get(name, 0) for instance in status["instances"]))
+
+    steps: list[tuple[float, Sample]] = []
+    async with own_daemon(setup) as daemon:
         await daemon.ask(WARM_UP, max_tokens=8)
-        before = (await daemon.status())["instances"]
-        samples = [
-            await daemon.ask(p, max_tokens=workload.max_tokens, temperature=workload.temperature)
-            for p in workload.prompts[: workload.num_prompts]
-        ]
-        after = (await daemon.status())["instances"]
-        memory = [psutil.Process(each["pid"]).memory_full_info() for each in after]
-
-    def total(instances: list[dict[str, float]], name: str) -> float:
-        return sum(instance.get(name, 0) for instance in instances)
-
-    model_s = total(after, "model_seconds") - total(before, "model_seconds")
-    outside_s = sum(sample.first_token_s + sample.decode_s for sample in samples) - model_s
-    num_rounds = sum(sample.num_rounds or 0 for sample in samples)
+        status = await daemon.status()
+        for _, prompt in paced(workload.sent, workload.limit_s):
+            sample = await daemon.ask(prompt, **workload.fields)
+            before, status = status, await daemon.status()
+            model_s = total(status, "model_seconds") - total(before, "model_seconds")
+            steps.append((sample.first_token_s + sample.decode_s - model_s, sample))
+        memory = [psutil.Process(each["pid"]).memory_full_info() for each in status["instances"]]
     return {
-        "outside the models, % of decoding": 100 * outside_s / sum(s.decode_s for s in samples),
-        "outside the models, ms a round": 1000 * outside_s / num_rounds,
+        "outside the models, % of decoding": ratio_of_sums(
+            [(100 * outside_s, sample.decode_s) for outside_s, sample in steps]
+        ),
+        "outside the models, ms a round": ratio_of_sums(
+            [(1000 * outside_s, sample.num_rounds or 0) for outside_s, sample in steps]
+        ),
         # Proportional set size counts a page that several processes share once.
         "memory of all processes, MB": sum(getattr(m, "pss", m.rss) for m in memory) / MEGABYTE,
-        "model files, MB": total(after, "file_bytes") / MEGABYTE,
-        "configured KV, MB": total(after, "kv_bytes") / MEGABYTE,
+        "model files, MB": total(status, "file_bytes") / MEGABYTE,
+        "configured KV, MB": total(status, "kv_bytes") / MEGABYTE,
     }
 
 
-async def recovery(flags: Sequence[str], folder: Path, workload: Workload) -> Figures:
+async def recovery(setup: Setup, workload: Workload) -> Figures:
     """Kills and freezes each kind of worker in mid-answer, and measures the stream's pause."""
     figures: Figures = {}
-    async with own_daemon(flags, folder) as daemon:
+    async with own_daemon(setup) as daemon:
         expected = await daemon.ask(LONG_ANSWER, max_tokens=workload.max_tokens)
         texts = []
         for role in ("verifier", "drafter"):
@@ -72,39 +78,43 @@ async def recovery(flags: Sequence[str], folder: Path, workload: Workload) -> Fi
     return figures | {"answers that changed": len(texts) - texts.count(expected.text)}
 
 
-async def cache(flags: Sequence[str], folder: Path, workload: Workload) -> Figures:
-    """Measures what the prefix cache saves on a first token, and what it costs in decoding."""
-    fields = {"cache_prompt": True, "max_tokens": workload.max_tokens}
+async def cache(setup: Setup, workload: Workload) -> Figures:
+    """Measures what the prefix cache saves on a first token, and what it costs in decoding.
+
+    A prompt's first token is paired with its own later ones, which cannot be taken in turns.
+    """
     length = workload.prompt_tokens or CACHED_PROMPT_TOKENS
-    # This context is so short that the other prompts push the first out of the workers' own memory.
-    flags = [*flags, f"--context={length + workload.max_tokens + 200}"]
-    decode_s = {True: 0.0, False: 0.0}
-    async with own_daemon(flags, folder) as daemon:
-        first, other = [
-            await prompt_of_length(daemon.server, workload.prompts, index, length)
-            for index in (0, len(workload.prompts) // 2)
-        ]
-        cold = await daemon.ask(first, **fields)
-        for index, prompt in enumerate([other, *workload.prompts[: workload.num_prompts]]):
-            for caches in (True, False) if index % 2 else (False, True):
+    # This context is so short that each prompt pushes the last out of the workers' own memory.
+    context = length + workload.max_tokens + 200
+    # Drafts are off, since their luck would hide a difference of a few percent.
+    fields = {"cache_prompt": True, "max_tokens": workload.max_tokens, "speculative": False}
+    prompts, cold = [], []
+    decoded: dict[bool, list[Sample]] = {True: [], False: []}
+    async with own_daemon(setup, context=context) as daemon:
+        await daemon.ask(WARM_UP, max_tokens=8)
+        for index, short in paced(workload.sent, workload.limit_s):
+            prompts.append(await prompt_of_length(daemon.server, workload.prompts, index, length))
+            cold.append(await daemon.ask(prompts[-1], **fields))
+            for caches in in_turn((False, True), index):
                 await daemon.status()  # lets the last request's KV be saved, as a reader would
-                # Drafts are off, since their luck would hide a difference of a few percent.
-                own = fields | {"cache_prompt": caches, "speculative": False}
-                decode_s[caches] += (await daemon.ask(prompt, **own)).decode_s
-        warm = await daemon.ask(first, **fields)
+                decoded[caches].append(await daemon.ask(short, **fields | {"cache_prompt": caches}))
+        warm = [await daemon.ask(prompt, **fields) for prompt in prompts]
         tiers = (await daemon.status())["cache"]
-        if not tiers["memory"]["hits"] + tiers["disk"]["hits"]:
-            raise UserError("The prompt never left the verifier's memory; give more prompts.")
-    async with own_daemon(flags, folder) as restarted:
-        after_restart = await restarted.ask(first, **fields)
+        if tiers["memory"]["hits"] + tiers["disk"]["hits"] < len(prompts):
+            raise UserError("A prompt never left the verifier's memory; give more or longer ones.")
+    async with own_daemon(setup, context=context) as daemon:
+        restarted = [await daemon.ask(prompt, **fields) for prompt in prompts]
+    changed = [a for a, b in zip(warm + restarted, 2 * cold, strict=True) if a.text != b.text]
     return {
-        "prompt tokens": cold.prompt_tokens,
-        "first token with nothing cached, s": cold.first_token_s,
-        "times sooner after other conversations": cold.first_token_s / warm.first_token_s,
-        "times sooner after a restart": cold.first_token_s / after_restart.first_token_s,
-        "decoding rate with the cache, over that without": decode_s[False] / decode_s[True],
-        "answers that changed": len([s for s in (warm, after_restart) if s.text != cold.text]),
+        "prompt tokens": fmean(sample.prompt_tokens for sample in cold),
+        "first token with nothing cached, s": fmean(sample.first_token_s for sample in cold),
+        "times sooner after other conversations": times_sooner(warm, cold),
+        "times sooner after a restart": times_sooner(restarted, cold),
+        "decoding rate with the cache, over that without": decode_ratio(
+            decoded[True], decoded[False]
+        ),
+        "answers that changed": len(changed),
     }
 
 
-SUITES = {"cache": cache, "disk": disk, "overhead": overhead, "recovery": recovery}
+SUITES = {suite.__name__: suite for suite in (cache, core, disk, overhead, passes, recovery)}

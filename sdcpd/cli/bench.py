@@ -20,6 +20,9 @@ from sdcpd.cli.options import (
 )
 
 Positive = click.IntRange(min=1)
+# These measure named servers too, beside their own daemon.
+SUITES_WITH_PEERS = ("core", "disk")
+LEGEND = "In brackets are 95% intervals. This machine:"
 
 
 def _named_values(
@@ -53,6 +56,20 @@ def _named_values(
     help="Lengthen each prompt to N tokens with the text of the others.",
 )
 @click.option(
+    "--shared-tokens",
+    type=click.IntRange(0, 1 << 20),
+    default=0,
+    metavar="N",
+    help="Put the same N tokens before every prompt, and let servers cache them.",
+)
+@click.option(
+    "--seconds",
+    "limit_s",
+    type=click.FloatRange(min=0),
+    metavar="S",
+    help="Send fewer prompts if all would take longer than this.",
+)
+@click.option(
     "--clients",
     "num_clients",
     type=click.IntRange(1, 64),
@@ -80,7 +97,7 @@ def _named_values(
 )
 @click.option(
     "--suite",
-    type=click.Choice(["cache", "disk", "overhead", "recovery"]),
+    type=click.Choice(["cache", "core", "disk", "overhead", "passes", "recovery"]),
     help="Measure a daemon that the benchmark starts itself, with --model and --draft.",
 )
 @model_option
@@ -106,6 +123,7 @@ def bench(
 ) -> None:
     """Compare running OpenAI-compatible servers, prompt by prompt. Ratios are against the first.
 
+    The last is also set against each of the others. Every ratio comes with its 95% interval.
     With no server and no --suite, it compares the running daemon with and without speculation.
 
     \b
@@ -114,14 +132,21 @@ def bench(
     """
     from rich.console import Console
 
+    from sdcpd.bench.figures import figures_as_json, figures_as_text
+    from sdcpd.bench.machine import MachineWatch
     from sdcpd.bench.measure import Server, Workload, describe_servers, run_benchmark
+    from sdcpd.bench.own_daemon import Setup
     from sdcpd.bench.prompts import OWN_PROMPTS, REWRITE_PROMPTS, read_prompts
-    from sdcpd.bench.report import as_table, summarise
+    from sdcpd.bench.report import compare, comparisons_as_table, rows_as_table, summarise
     from sdcpd.bench.suites import SUITES
     from sdcpd.cli.client import daemon_named_by
 
-    if servers and suite:
-        raise click.UsageError("Give servers as NAME=URL, or --suite, but not both.")
+    if servers and suite and suite not in SUITES_WITH_PEERS:
+        raise click.UsageError(
+            f"Of the suites, only {' and '.join(SUITES_WITH_PEERS)} take servers as NAME=URL."
+        )
+    if shape["shared_tokens"] and (suite or not servers):
+        raise click.UsageError("--shared-tokens is for servers given as NAME=URL, with no --suite.")
     if (model or drafts or threads) and not suite:
         raise click.UsageError(
             "--threads, --model and --draft are for the daemon that --suite starts."
@@ -133,28 +158,36 @@ def bench(
     workload = Workload(
         read_prompts(prompt_file or (REWRITE_PROMPTS if rewrite else OWN_PROMPTS)), **shape
     )
-    if suite:
-        flags = [f"--draft={spec}" for spec in drafts]
-        if model:
-            flags.append(f"--model={model}")
-        if threads:
-            flags.append(f"--threads={threads}")
-        with tempfile.TemporaryDirectory() as folder:
-            figures = asyncio.run(SUITES[suite](flags, Path(folder), workload))
-        lines = "\n".join(f"{value:10.2f}  {name}" for name, value in figures.items())
-        click.echo(json.dumps(figures, indent=1) if as_json else lines)
-        return
     compared = describe_servers(servers, extras, keys)
+    watch = MachineWatch()
+    if suite:
+        with tempfile.TemporaryDirectory() as folder:
+            setup = Setup(Path(folder), model, drafts, threads, compared)
+            figures = asyncio.run(SUITES[suite](setup, workload))
+        if as_json:
+            _print_json(figures_as_json(figures) | {"machine": watch.so_far()})
+        else:
+            click.echo(f"{figures_as_text(figures)}\n\n{LEGEND} {watch.so_far()}.")
+        return
     if not compared:
         daemon = daemon_named_by(file, state_dir)
         daemon.ask("GET", "/v1/models")  # for its advice, if the daemon is absent or wants a key
         plain = Server("plain", daemon.api, {"speculative": False})
         compared = [plain, Server("sdcpd", daemon.api)]
     samples = asyncio.run(run_benchmark(compared, workload))
-    rows = summarise(samples, [server.name for server in compared])
+    machine, names = watch.so_far(), [server.name for server in compared]
+    rows, comparisons = summarise(samples, names), compare(samples, names)
     if as_json:
-        click.echo(
-            json.dumps({"summary": rows, "samples": samples}, default=dataclasses.asdict, indent=1)
+        _print_json(
+            {"machine": machine, "comparisons": comparisons, "summary": rows, "samples": samples}
         )
-    else:
-        Console(width=200).print(as_table(rows))
+        return
+    console = Console(width=200)
+    console.print(rows_as_table(rows))
+    if comparisons:
+        console.print(comparisons_as_table(comparisons))
+    click.echo(f"{LEGEND} {machine}.")
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    click.echo(json.dumps(result, default=dataclasses.asdict, indent=1))

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from sdcpd.bench.measure import Sample
+from sdcpd.bench import measure
+from sdcpd.bench.measure import Sample, Workload, describe_servers, run_benchmark
 from sdcpd.bench.prompts import OWN_PROMPTS, read_prompts
-from sdcpd.bench.report import summarise
+from sdcpd.bench.report import compare, summarise
 from sdcpd.errors import UserError
 from tests.support.daemon import BY_LOOKUP, free_port, sdcpd
 from tests.support.texts import STORY
@@ -35,6 +36,11 @@ def test_two_servers_are_compared_task_by_task(tiny_daemon, prompts):
     order = [sample["server"] for sample in result["samples"]]
     assert order == ["plain", "drafted", "drafted", "plain"]
     assert len({sample["text"] for sample in result["samples"]}) == 2
+    drafted, (comparison,) = rows["all", "drafted"], result["comparisons"]
+    low, high = drafted["decode_interval"]
+    assert low < drafted["decode_ratio"] == comparison["decode"]["value"] < high
+    assert rows["copy", "drafted"]["decode_interval"] is None
+    assert result["machine"]["processor"]
 
 
 def test_with_no_server_named_the_running_daemon_is_compared_with_itself(tiny_daemon, tmp_path):
@@ -43,6 +49,7 @@ def test_with_no_server_named_the_running_daemon_is_compared_with_itself(tiny_da
     table = sdcpd(*flags, tiny_daemon.state, PYTHONIOENCODING="latin-1").stdout
     assert "\\u732b" in table
     assert "tokens a round" in table and table.index("plain") < table.index("sdcpd")
+    assert "sdcpd against" in table and "(no interval)" in table and "stolen" in table
     assert "No sdcpd is running" in sdcpd(*flags, tmp_path, status=1).stderr
 
 
@@ -54,11 +61,32 @@ def test_prompts_can_be_lengthened_and_sent_at_once(tiny_daemon, prompts):
     assert 380 < sample["prompt_tokens"] < 480
 
 
+async def test_a_shared_context_stands_before_every_prompt_and_is_cached(tiny_daemon, monkeypatch):
+    cached, add = [], measure._Recording.add
+
+    def note_cached(recording, chunk):
+        add(recording, chunk)
+        if usage := chunk.get("usage"):
+            cached.append(usage["prompt_tokens_details"]["cached_tokens"])
+
+    monkeypatch.setattr(measure._Recording, "add", note_cached)
+    workload = Workload(read_prompts(OWN_PROMPTS), 4, num_prompts=3, shared_tokens=400, limit_s=0)
+    servers = describe_servers({"a": tiny_daemon.url, "b": f"{tiny_daemon.url}/v1"}, {}, {})
+    samples = await run_benchmark(servers[:1], workload)
+    assert len(samples) == 2  # The limit leaves the fewest that give an interval.
+    assert all(400 < sample.prompt_tokens < 600 for sample in samples)
+    assert min(cached[1:]) > 350
+    with pytest.raises(UserError, match="would remember"):
+        await run_benchmark(servers, workload)
+
+
 def test_a_suite_measures_a_daemon_of_its_own(tiny_model):
     flags = ("--suite", "overhead", "--model", tiny_model, "--first", 1, "--json")
     figures = json.loads(sdcpd("bench", *flags).stdout)
     assert figures["model files, MB"] == tiny_model.stat().st_size / 1e6
     assert figures["outside the models, ms a round"] > 0
+    assert figures["pairs"]["outside the models, ms a round"] == 1
+    assert figures["machine"]["processor"]
 
 
 def test_rates_are_totals_over_totals():
@@ -72,6 +100,24 @@ def test_rates_are_totals_over_totals():
         2.5,
         2.5,
     )
+
+
+def test_the_last_server_is_set_against_the_fastest_first_and_its_worst_task_is_named():
+    seconds = {"slow": (4, 4), "fast": (1, 4), "ours": (2, 1)}
+    samples = [
+        Sample(server, task, "", 11, 10, None, 1, each[index])
+        for index, task in enumerate(("qa", "code"))
+        for server, each in seconds.items()
+    ]
+    fastest, slowest = compare(samples, list(seconds))
+    assert (fastest.against, slowest.against) == ("fast", "slow")
+    assert fastest.decode.value == pytest.approx(5 / 3)
+    assert (fastest.worst_task, fastest.worst_task_decode.value) == ("qa", 0.5)
+
+
+def test_a_prompt_that_comes_again_is_left_out(prompts):
+    prompts.write_bytes(prompts.read_bytes() + b'{"turns": ["Why is the sky blue?"]}')
+    assert [prompt.task for prompt in read_prompts(prompts)] == ["copy", "qa"]
 
 
 def test_a_server_that_is_not_there_is_named():
