@@ -1,11 +1,11 @@
-# `make run` and `make test` do all their own set-up. ARGS goes to `sdcpd serve` or to pytest.
+# `make run` and `make test` do all their own set-up. ARGS goes to `sdcpd serve`, pytest or scripts/figures.
 # GPU=cuda, metal or vulkan builds llama.cpp for one, and GPU=none goes back.
 export GPU DESTDIR
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 PACKAGE := pyproject.toml setup.py $(wildcard sdcpd/engine/kernels/*.[ch])
 
-.PHONY: run test check lint dist install uninstall install-user uninstall-user clean
+.PHONY: run test check lint figures dist install uninstall install-user uninstall-user clean
 
 run: .venv/.for-running
 	exec env $(if $(filter-out none,$(GPU)),SDCPD_REQUIRE_GPU=true) $(BIN)/sdcpd serve $(ARGS)
@@ -22,6 +22,9 @@ lint: .venv/.for-developing
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+figures: .venv/.for-developing
+	$(BIN)/python -m scripts.figures $(ARGS)
 
 dist:
 	@sh scripts/dist.sh "$(or $(PYTHON),python3)" dist

@@ -1,27 +1,33 @@
-"""Compares servers' embedding throughput: python time_embeddings.py NAME=URL [NAME=URL ...]
+"""Compares servers' embedding throughput: python -m scripts.time_embeddings NAME=URL ...
 
 Each URL is a server's root, such as http://127.0.0.1:8642. The servers take turns in every round
-and get the same texts, which are new in each round, so that no cache helps.
+and get the same texts, which are new in each round, so that no cache helps. Ratios are against
+the first server, with their 95% intervals.
 """
 
 import argparse
 import asyncio
+import dataclasses
+import json
 import random
 import time
-from statistics import median
 
 import aiohttp
+
+from sdcpd.bench.estimate import ratio_of_sums
+from sdcpd.bench.machine import MachineWatch
+from sdcpd.bench.turns import in_turn
 
 WORDS = """the of and to in a is that for it as was with be by on not river city winter market
 engine garden letter question history water mountain children evening machine library quickly
 northern government measurement unexpectedly photosynthesis harbour tokenisation"""
 # By name: requests, texts in each, words in each text, and clients at once.
 CASES = {
-    "single short texts": (64, 1, 10, 1),
-    "single paragraphs": (16, 1, 120, 1),
-    "single short texts, 8 clients": (128, 1, 10, 8),
-    "a batch of short texts": (1, 256, 10, 1),
-    "a batch of paragraphs": (1, 32, 120, 1),
+    "single short texts": (32, 1, 10, 1),
+    "single paragraphs": (8, 1, 120, 1),
+    "single short texts, 8 clients": (48, 1, 10, 8),
+    "a batch of short texts": (1, 128, 10, 1),
+    "a batch of paragraphs": (1, 16, 120, 1),
 }
 
 
@@ -50,6 +56,7 @@ async def timed(session, url, model, requests, num_clients):
 
 
 async def compare(session, servers, model, case, num_rounds):
+    """Returns each server's rates and its ratio, by its name."""
     num_requests, num_texts, num_words, num_clients = CASES[case]
     generator, words = random.Random(case), WORDS.split()
     results = {name: [] for name in servers}
@@ -58,18 +65,19 @@ async def compare(session, servers, model, case, num_rounds):
             [" ".join(generator.choices(words, k=num_words)) for _ in range(num_texts)]
             for _ in range(num_requests)
         ]
-        for name in reversed(servers) if number % 2 else servers:
+        for name in in_turn(list(servers), number):
             results[name].append(await timed(session, servers[name], model, requests, num_clients))
-    print(case)
     first = next(iter(results.values()))
+    figures = {}
     for name, rounds in results.items():
-        ratios = [base / seconds for (base, _), (seconds, _) in zip(first, rounds, strict=True)]
-        print(
-            f"  {name:<16}"
-            f"{median(num_requests * num_texts / seconds for seconds, _ in rounds):9.1f} texts/s"
-            f"{median(tokens / seconds for seconds, tokens in rounds):9.0f} tokens/s"
-            f"{median(ratios):7.2f}x the first ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+        total_s = sum(seconds for seconds, _ in rounds)
+        pairs = [(base, seconds) for (base, _), (seconds, _) in zip(first, rounds, strict=True)]
+        figures[name] = {
+            "texts_per_second": num_rounds * num_requests * num_texts / total_s,
+            "tokens_per_second": sum(tokens for _, tokens in rounds) / total_s,
+            "ratio": ratio_of_sums(pairs),
+        }
+    return figures
 
 
 async def main():
@@ -77,6 +85,7 @@ async def main():
     parser.add_argument("servers", nargs="+", metavar="NAME=URL")
     parser.add_argument("--model", default="local")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     if not all("=" in each for each in arguments.servers):
         parser.error("give each server as NAME=URL")
@@ -84,8 +93,20 @@ async def main():
     async with aiohttp.ClientSession() as session:
         for url in servers.values():  # loads the model
             await embed(session, url, arguments.model, [WORDS] * 8)
-        for case in CASES:
-            await compare(session, servers, arguments.model, case, arguments.rounds)
+        watch = MachineWatch()
+        cases = {
+            case: await compare(session, servers, arguments.model, case, arguments.rounds)
+            for case in CASES
+        }
+    if arguments.json:
+        print(json.dumps({"machine": watch.so_far(), "cases": cases}, default=dataclasses.asdict))
+        return
+    for case, figures in cases.items():
+        print(case)
+        for name, each in figures.items():
+            rates = "{texts_per_second:9.1f} texts/s{tokens_per_second:9.0f} tokens/s"
+            print(f"  {name:<16}{rates.format(**each)}  {each['ratio'].shown('x')}")
+    print(watch.so_far())
 
 
 if __name__ == "__main__":
