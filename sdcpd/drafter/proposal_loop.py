@@ -50,7 +50,7 @@ class ProposalLoop:
     ) -> None:
         self.is_drafting = False
         self._assignment = assignment
-        # Whether the verifier can decode alone, and takes rows within a proposal.
+        # Whether the verifier can decode alone, answer early, and take rows within a proposal.
         self._has_extensions = assignment.x_boot is not None
         self._builder = builder
         self._controller = controller
@@ -132,6 +132,7 @@ class ProposalLoop:
             status=self._status(),
             x_looked_up=draft.looked_up or None,
             x_rows=inline_rows,
+            x_early=self._has_extensions,
         )
         try:
             verdict = await self._verifier.ask(
@@ -145,7 +146,9 @@ class ProposalLoop:
     async def _skip_draft(self) -> bool:
         """Has the verifier decode one token alone, since no draft is worth its cost this round."""
         started = now()
-        request = SelfDecode(epoch=self._assignment.epoch, round=self._round + 1, count=1)
+        request = SelfDecode(
+            epoch=self._assignment.epoch, round=self._round + 1, count=1, early=True
+        )
         path = f"{self._path}/self-decode"
         state = await self._verifier.ask(SessionState, "POST", path, request, attempts=ATTEMPTS)
         if state.x_state != Phase.DRAFTING and not state.x_tokens:

@@ -31,8 +31,9 @@ class VerifierContext:
     def stop_with(self, error: InvariantBroken) -> None:
         self.broken = error
 
-    def spawn(self, work: Coroutine[None, None, None]) -> None:
+    def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Runs work that no request waits for. It is cancelled when the verifier stops."""
         task = asyncio.create_task(work)
         self.background.add(task)
         task.add_done_callback(self.background.discard)
+        return task

@@ -72,7 +72,8 @@ class Session:
         self.assignment_seq: int | None = None
         # The number of output tokens after each round.
         self._committed_after = [0]
-        self._verdicts: dict[int, Verdict] = {}
+        # The record of each of this epoch's rounds that had a proposal.
+        self._judged: dict[int, Record] = {}
         self._policies: list[Policy] = []
 
     @property
@@ -103,6 +104,32 @@ class Session:
             digest=self.digest,
             state=self.phase,
             x_state=self.phase,
+        )
+
+    def state_after(self, record: Record) -> SessionState:
+        """Returns the state that a round's record will leave, if it does not change the phase."""
+        position = {"round": record.round, "committed": record.committed, "digest": record.digest}
+        return replace(self.state(), **position)
+
+    def verdict_in(self, record: Record) -> Verdict:
+        """Returns what the record of a proposal's round says to the drafter."""
+        verdict, after = record.x_verdict, record.x_ladder
+        if not (verdict and after and record.round and record.committed and record.digest):
+            raise InvariantBroken("a proposal's record holds no verdict")
+        return Verdict(
+            session=self.id,
+            epoch=record.epoch,
+            round=record.round,
+            accepted=verdict.accepted,
+            emitted=record.emitted,
+            committed=record.committed,
+            digest=record.digest,
+            action=verdict.action,
+            m_cap=after.m_cap,
+            low=after.low_streak,
+            load=verdict.load,
+            x_proposal=verdict.proposal,
+            x_sampling=verdict.sampling,
         )
 
     def output(self, start: int) -> Output:
@@ -158,7 +185,7 @@ class Session:
             raise Problem(Code.NOT_ASSIGNED, "this drafter was dismissed from the session")
 
     def stored_verdict(self, round: int) -> Verdict | None:
-        return self._verdicts.get(round)
+        return self.verdict_in(record) if (record := self._judged.get(round)) else None
 
     def check_proposal(self, proposal: Proposal, vocabulary_size: int) -> None:
         self.check_drafting()
@@ -341,20 +368,6 @@ class Session:
 
     def _note_verdict(self, record: Record, verdict: VerdictRecord) -> None:
         self.counts = verdict.added_to(self.counts)
-        if record.epoch != self.epoch:
-            return  # its drafter will get a new assignment, not a replay
-        self._verdicts[self.round] = Verdict(
-            session=self.id,
-            epoch=self.epoch,
-            round=self.round,
-            accepted=verdict.accepted,
-            emitted=record.emitted,
-            committed=self.committed,
-            digest=self.digest,
-            action=verdict.action,
-            m_cap=self.ladder.m_cap,
-            low=self.ladder.low_streak,
-            load=verdict.load,
-            x_proposal=verdict.proposal,
-            x_sampling=verdict.sampling,
-        )
+        # The drafter of an earlier epoch will get a new assignment, not a replay.
+        if record.epoch == self.epoch:
+            self._judged[self.round] = record

@@ -55,7 +55,9 @@ class SessionRunner:
     """Does a Session's I/O: its forward passes, its log, and its events for the router.
 
     Requests about the session take turns, so a round is never interleaved with anything else.
-    Nothing of a round is revealed, to the drafter or to a poller, until its record is in the log.
+    Nothing of a round is revealed until its record is in the log, except to a drafter that asks for
+    an early answer. That one drafts during the append, and the next turn waits for its end.
+
     If we cannot tell whether an append landed, the session is abandoned: every later request is
     refused, and the router finds out the truth from the log.
     """
@@ -67,6 +69,8 @@ class SessionRunner:
         self._context = context
         self._claim = context.scheduler.pool.open_claim(session.contract.scope)
         self._lock = asyncio.Lock()
+        # The commit of a round that was answered early, while it lasts.
+        self._committing: asyncio.Task[None] | None = None
         # Set at the next round. It exists only while a poll waits for that.
         self._advanced: asyncio.Event | None = None
         self._is_over = asyncio.Event()
@@ -100,7 +104,7 @@ class SessionRunner:
 
     def state(self) -> SessionState:
         self._check_served()
-        return replace(self.session.state(), x_busy=self._lock.locked())
+        return replace(self.session.state(), x_busy=self._lock.locked() or bool(self._committing))
 
     def abandon(self, reason: Problem) -> None:
         self._abandoned = self._abandoned or reason
@@ -115,13 +119,18 @@ class SessionRunner:
     async def _turn(self) -> AsyncIterator[Session]:
         """Waits for the session, to which one thing happens at a time, in the order asked."""
         async with self._lock:
+            if self._committing:
+                await asyncio.shield(self._committing)
             self._check_served()
             try:
                 yield self.session
             except InvariantBroken as error:
-                self.abandon(Problem(Code.NOT_FOUND, "the verifier dropped the session"))
-                self._context.stop_with(error)
+                self._stop_verifier(error)
                 raise
+
+    def _stop_verifier(self, error: InvariantBroken) -> None:
+        self.abandon(Problem(Code.NOT_FOUND, "the verifier dropped the session"))
+        self._context.stop_with(error)
 
     async def open(self, request: SessionOpen) -> SessionState:
         """Reads the log and the prompt. A repeat waits for the first, and gets the same answer."""
@@ -245,14 +254,16 @@ class SessionRunner:
                 raise
             self._refusals_in_a_row = 0
             self._idle_s = 0
-            await self._run_round(proposal, q)
+            record = await self._judge(proposal, q)
+            verdict = session.verdict_in(record)
+            if proposal.x_early and verdict.action == Action.CONTINUE:
+                await self._begin_commit(record)
+                return verdict
+            await self._commit(record)
             if session.phase == Phase.WAITING:
                 self._tell_router(Action.SWITCH)
             elif session.phase == Phase.SELF_DECODING:
                 self._context.spawn(self._self_decode_period())
-            verdict = session.stored_verdict(proposal.round)
-            if verdict is None:
-                raise InvariantBroken("a committed proposal has no verdict")
             return verdict
 
     def _count_refusal(self, problem: Problem) -> None:
@@ -294,7 +305,13 @@ class SessionRunner:
                     session.check_drafting()
                 else:
                     session.move(PhaseTrigger.ROUTER_DECODES)
-                num_left -= await self._decode_alone(num_left, request.round_ms / 1000)
+                record = await self._decode_alone(num_left, request.round_ms / 1000)
+                if request.early and not record.x_end:
+                    await self._begin_commit(record)
+                    state, load = session.state_after(record), self._context.other_load()
+                    return replace(state, x_tokens=record.emitted, x_load=load)
+                await self._commit(record)
+                num_left -= len(record.emitted)
                 round += 1
         tokens = self.session.output_since_round(request.round)
         return replace(self.state(), x_tokens=tokens, x_load=self._context.other_load())
@@ -309,7 +326,7 @@ class SessionRunner:
                 async with self._turn() as session:
                     if session.phase != Phase.SELF_DECODING or session.round != round:
                         return  # an assignment ended the period
-                    await self._decode_alone()
+                    await self._commit(await self._decode_alone())
                     round += 1
                     may_go_on = ladder.may_self_decode(contract, self._context.other_load())
                     if self.is_active and (round >= last_round or not may_go_on):
@@ -317,8 +334,8 @@ class SessionRunner:
                         self._tell_router(Action.SELF_DECODE)
                         return
 
-    async def _run_round(self, proposal: Proposal, q: list[SparseRow]) -> None:
-        """Scores a draft, decides and commits: steps 6 to 8 of section 6.3."""
+    async def _judge(self, proposal: Proposal, q: list[SparseRow]) -> Record:
+        """Scores a draft and decides the round: steps 6 and 7 of section 6.3."""
         session = self.session
         # Tokens beyond either limit could never be committed.
         draft = proposal.tokens[: min(session.room, await self._context_left())]
@@ -333,11 +350,10 @@ class SessionRunner:
             await self._fail(f"{GRAMMAR_FAILED}: {error}")
         # The last of them has not been through the model.
         await self._context.scheduler.take_back(self._claim, len(session.tokens) + len(decided) - 1)
-        load = self._context.other_load()
-        await self._commit(session.round_record(decided, logits, proposal, load))
+        return session.round_record(decided, logits, proposal, self._context.other_load())
 
-    async def _decode_alone(self, most: int = 1, round_s: float = 0) -> int:
-        """Commits one token without a draft, and more until `round_s` is over. Says how many."""
+    async def _decode_alone(self, most: int = 1, round_s: float = 0) -> Record:
+        """Decides a round of one token without a draft, and more until `round_s` is over."""
         session = self.session
         most = min(most, ladder.M_MAX, session.room, await self._context_left() + 1)
         deadline = now() + round_s
@@ -356,8 +372,7 @@ class SessionRunner:
             rows.append(logits[0])
             if len(decided) >= most or decided[-1] in session.contract.stop or now() >= deadline:
                 break
-        await self._commit(session.round_record(decided, rows, None, self._context.other_load()))
-        return len(decided)
+        return session.round_record(decided, rows, None, self._context.other_load())
 
     async def _context_left(self) -> int:
         """Returns the context's room, or fails the session: its `max_new` may lie beyond that."""
@@ -386,6 +401,24 @@ class SessionRunner:
             raise Problem(Code.SESSION_CLOSED, "the session was cancelled") from None
         except ModelFailed as error:
             await self._fail(f"the model failed again and again: {error}")
+
+    async def _begin_commit(self, record: Record) -> None:
+        """Commits a round that does not change the phase, without waiting for the log."""
+
+        async def commit() -> None:
+            try:
+                await self._commit(record)
+            except Problem:
+                pass  # the session is abandoned, as the drafter's next request will learn
+            except InvariantBroken as error:
+                self._stop_verifier(error)
+            finally:
+                self._committing = None
+
+        self._committing = self._context.spawn(commit())
+        # The record leaves before the answer, so that `serve` is done with it by the time that the
+        # drafter's pass needs every core.
+        await asyncio.sleep(0)
 
     async def _commit(self, record: Record) -> None:
         try:

@@ -244,12 +244,14 @@ class Scenario:
 
     def _check_logs(self):
         logged = []
+        committed = set()
         for stored in self.world.logs.records.values():
             records = [cbor2.loads(record) for record in stored]
             epochs = [record["epoch"] for record in records]
             assert epochs == sorted(epochs), "a fenced epoch committed"
             commits = [record for record in records if "round" in record]
             assert [c["round"] for c in commits] == list(range(1, len(commits) + 1))
+            committed |= {(c["epoch"], c["digest"]) for c in commits}
             prompts = [record["x_open"]["prompt"] for record in records if "x_open" in record]
             logged.append((prompts, [token for commit in commits for token in commit["emitted"]]))
             self.seen["tokens decoded alone in one round"] += any(
@@ -269,6 +271,11 @@ class Scenario:
             path = exchange.request.path
             if path == "proposals":
                 self.seen.update({"q_rows", "x_rows"} & exchange.sent.keys())
+                if exchange.response and exchange.response.status == 200:
+                    verdict = exchange.answer
+                    is_lost = (verdict["epoch"], verdict["digest"]) not in committed
+                    assert not is_lost or exchange.sent.get("x_early"), "a verdict was not logged"
+                    self.seen["early verdict never logged"] += is_lost
             elif "/output" in path:
                 self.seen["quiet poll" if "quiet" in path else "poll"] += 1
             if exchange.response and exchange.response.status >= 400:

@@ -26,6 +26,7 @@ def test_answers_survive_any_mix_of_faults():
         "quiet poll",
         "q_rows",
         "x_rows",
+        "early verdict never logged",
         "tokens decoded alone in one round",
         "KV loaded",
         "checkpoint loaded",
