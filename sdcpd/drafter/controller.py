@@ -17,13 +17,16 @@ time would otherwise have given. A token that is worth nothing by itself may ope
 that are, so the best total of the next LOOK_AHEAD tokens is added. The draft grows from the source
 with the greatest worth, for as long as that is above zero.
 
+Where lookup expects a run of tokens, one pass of the model can read them all, and so confirm each
+or find the place where the text departs from its source. The model's later tokens are priced so.
+
 Every figure in the formula is a moving average of what the drafter has measured.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
 
 from sdcpd.drafter.lookup import Match
 from sdcpd.drafter.round_trips import RoundTrips
@@ -31,7 +34,14 @@ from sdcpd.drafter.stats import DrafterStats, MovingAverage
 from sdcpd.protocol.sampling import SparseRow
 from sdcpd.protocol.speed import LONGEST_DRAFT_WEIGHED, PassCosts, best_rate
 
-LOOK_AHEAD = 4
+LOOK_AHEAD = 16
+# Looking ahead ends at a token that would add less than this to the output.
+LEAST_GAIN = 0.05
+# A draft wants about this share of the tokens that the model has read ahead for and got right.
+WANTED_SHARE = 0.6
+# A round's exchange and record take a few milliseconds. So that they cannot slow a quick model
+# down, a round without a draft goes on for this long, though lookup may then see a match late.
+UNDRAFTED_ROUND_MS = 30
 # The windows of a session's moving averages. Acceptance is noisy, and changes only as the kind of
 # text does.
 RATE_WINDOW_ROUNDS = 32
@@ -58,6 +68,17 @@ class Source(Enum):
     LOOKUP = "lookup"
 
 
+class Step(Enum):
+    """What the draft model has to do for the next token."""
+
+    # A pass, which gives that token alone.
+    PLAIN = auto()
+    # A pass that can also read the tokens that lookup expects, and so give those that follow them.
+    READS_AHEAD = auto()
+    # Nothing, since an earlier pass has read this far.
+    TAKEN = auto()
+
+
 @dataclass(frozen=True)
 class DraftToken:
     token: int
@@ -66,10 +87,14 @@ class DraftToken:
     chance: MovingAverage
     # Under rule 2, the distribution that it was drawn from. None if it was not drawn.
     drawn_from: SparseRow | None = None
+    # For a token from the model, what lookup expected in its place.
+    rival: Match | None = None
 
 
 class Controller:
     """One session's estimates, and the decisions that follow from them. It does no I/O."""
+
+    undrafted_round_ms = UNDRAFTED_ROUND_MS
 
     def __init__(self, stats: DrafterStats, rule: int, costs: PassCosts) -> None:
         self.stats = stats
@@ -89,8 +114,8 @@ class Controller:
         # them all out.
         first_cost = FIRST_ROUND_TOKENS / (self._expected_rate() * self._verifying_s(0))
         self._round_cost = MovingAverage(max(1.0, first_cost), RATE_WINDOW_ROUNDS)
-        # The model's steps in this round.
-        self._num_steps = 0
+        # What the model's steps should have taken in this round.
+        self._drafting_s = 0.0
         # The part of what drafts have saved that may go into reading, less what has.
         self._balance_s = 0.0
 
@@ -125,18 +150,22 @@ class Controller:
     def note_reading(self, num_tokens: int) -> None:
         self._balance_s -= self._reading_s(num_tokens)
 
-    def note_step(self, seconds: float | None) -> None:
-        """Counts a step of the model. `seconds` is None for one that also had to catch up."""
-        self._num_steps += 1
+    def note_step(self, seconds: float | None, num_ahead: int) -> None:
+        """Counts a pass of the model. `seconds` is None for one that did more than a step."""
+        self._drafting_s += self.stats.step_s.value + self._reading_s(num_ahead)
         if seconds is not None:
             self.stats.learn_step(seconds)
 
+    def is_worth_reading_ahead(self, survival: float) -> bool:
+        """Says whether to read a token that has this chance of sparing the next step its pass."""
+        return WANTED_SHARE * survival * self.stats.step_s.value > self._reading_s(1)
+
     def next_source(
-        self, drafted: Sequence[DraftToken], limit: int, match: Match | None, has_model: bool
+        self, drafted: Sequence[DraftToken], limit: int, match: Match | None, step: Step | None
     ) -> Source | None:
         """Chooses the source of the draft's next token, or None if the draft should end here."""
         length = len(drafted) + 1
-        if length > limit or not (match or has_model):
+        if length > limit or not (match or step):
             return None
         survival = math.prod([earlier.chance.value for earlier in drafted])
         rate = self._rate
@@ -146,21 +175,29 @@ class Controller:
 
         # Each source's chance, and the output that its step's time would have given.
         options = {}
-        lookup_chance = 0.0
         if match:
-            lookup_chance = self.chances.of_match(match).value
-            options[Source.LOOKUP] = (lookup_chance, 0.0)
-        if has_model:
-            # Text that lookup predicts well is easy for the model too.
-            chance = max(self._model_chance.value, lookup_chance)
-            options[Source.MODEL] = (chance, rate * self.stats.step_s.value)
+            options[Source.LOOKUP] = (self.chances.of_match(match).value, 0.0)
+        if step:
+            options[Source.MODEL] = (self._chance_of_step(match), rate * self.stats.step_s.value)
         best_source, best_worth = None, 0.0
-        for source, (chance, step) in options.items():
+        for source, (chance, cost) in options.items():
+            sequels = list(options.values())
+            if source is Source.MODEL and match and step is not Step.PLAIN:
+                # A later token takes a row in this pass, and a pass only where lookup is wrong.
+                miss = 1 - options[Source.LOOKUP][0]
+                sequels.append((chance, miss * cost + rate * self._reading_s(1)))
             gain = survival * chance
-            sequel = max([_sequel_worth(gain, *then, later_rows) for then in options.values()])
-            if (worth := gain - step - row + sequel) > best_worth:
+            sequel = max([_sequel_worth(gain, *then, later_rows) for then in sequels])
+            worth = gain - row + sequel - (0 if step is Step.TAKEN else cost)
+            if worth > best_worth:
                 best_source, best_worth = source, worth
         return best_source
+
+    def _chance_of_step(self, match: Match | None) -> float:
+        # A match of a single token says nothing about how hard the text is for the model.
+        if match and match.strength > 0:
+            return self.chances.of_model_beside(match).value
+        return self._model_chance.value
 
     def length_worth_verifying(self, drafted: Sequence[DraftToken]) -> int:
         """Says how much of a finished draft to propose.
@@ -184,8 +221,8 @@ class Controller:
         """Updates the times and the chances from a verdict. `drafted` may be empty."""
         stats = self.stats
         self._round_trips.learn(len(drafted), self.num_sharing, round_trip_s)
-        num_steps, self._num_steps = self._num_steps, 0
-        round_s = self._verifying_s(len(drafted)) + num_steps * stats.step_s.value
+        drafting_s, self._drafting_s = self._drafting_s, 0.0
+        round_s = self._verifying_s(len(drafted)) + drafting_s
         self._round_cost.add(round_s / self._verifying_s(0))
         self._round_tokens.add(accepted + 1)
         saved_s = (accepted + 1) * self._verifying_s(0) - round_s
@@ -193,7 +230,7 @@ class Controller:
         # Tokens after the first rejected one were never judged.
         for position, token in enumerate(drafted[: accepted + 1]):
             self.learn_token(token, position < accepted)
-        if num_steps == 0:
+        if not drafting_s:
             stats.forget_a_little()
             self._model_chance.drift(stats.model_chance.value, FORGETTING_ROUNDS)
 
@@ -201,6 +238,8 @@ class Controller:
         if token.source is Source.MODEL:
             for average in (token.chance, self._model_chance, self.stats.model_chance):
                 average.add(is_right)
+            if token.rival:
+                self.chances.of_model_beside(token.rival).add(is_right)
 
     def learn_lookup(self, match: Match | None, committed_token: int) -> None:
         """Learns from a committed token whether lookup would have been right, used or not."""
@@ -215,6 +254,8 @@ def _sequel_worth(survival: float, chance: float, step: float, rows: Sequence[fl
     best = total = 0.0
     for row in rows:
         survival *= chance
+        if survival - step < LEAST_GAIN:
+            break
         total += survival - step - row
         if total > best:
             best = total

@@ -1,11 +1,12 @@
 """Makes one session's drafts."""
 
+import contextlib
 import random
 from collections.abc import Sequence
 
 from sdcpd.clock import now
 from sdcpd.drafter.cohort import Cohort
-from sdcpd.drafter.controller import Controller, DraftToken, Source
+from sdcpd.drafter.controller import Controller, DraftToken, Source, Step
 from sdcpd.drafter.draft import Draft
 from sdcpd.drafter.draft_model import DraftModel
 from sdcpd.drafter.lookup import FORCED, Lookup, Match, as_passage
@@ -89,9 +90,9 @@ class DraftBuilder:
             self._reader.extend(tokens)
         # The verifier's own token judges the first that was withheld, if it got that far.
         proposed = self._num_proposed
-        if len(self._drafted) > proposed == len(tokens) - 1:
+        if proposed < min(len(self._drafted), len(tokens)):
             withheld = self._drafted[proposed]
-            self._controller.learn_token(withheld, withheld.token == tokens[-1])
+            self._controller.learn_token(withheld, withheld.token == tokens[proposed])
         self._drafted = []
 
     def _extend(self, tokens: Sequence[int]) -> None:
@@ -131,11 +132,12 @@ class DraftBuilder:
         steps_left = MAX_STEPS_PER_TOKEN * limit
         while not (draft.steps and draft.steps[-1].token in self._contract.stop):
             match = self._free_guess(draft)
-            source = self._controller.next_source(draft.steps, limit, match, model is not None)
+            step = _next_step(model, draft) if model else None
+            source = self._controller.next_source(draft.steps, limit, match, step)
             if source is Source.LOOKUP and match:
                 self._add_looked_up(draft, match)
-            elif source is Source.MODEL and model:
-                guess = await self._step(model, draft)
+            elif source is Source.MODEL and model and step:
+                guess = await self._take_step(model, step, draft, limit)
                 if guess:
                     draft = self._with_guess(draft, guess, match, limit)
                 steps_left -= 1
@@ -156,19 +158,34 @@ class DraftBuilder:
     def _add_looked_up(self, draft: Draft, match: Match) -> None:
         draft.add(DraftToken(match.token, Source.LOOKUP, self._controller.chances.of_match(match)))
 
-    async def _step(self, model: DraftModel, draft: Draft) -> Guess | None:
-        started = now()
-        backlog = model.backlog()
-        is_up_to_date = backlog <= SMALL_BACKLOG
-        if not is_up_to_date:
-            self._controller.note_reading(backlog)
-        try:
-            guess = await model.guess(draft, self.sampler)
-        except (NoRoom, ModelFailed, GrammarFailed):
-            return None
-        # Catching up is paid once, and giving up may take no time, so neither is a step's cost.
-        self._controller.note_step(now() - started if guess and is_up_to_date else None)
-        return guess
+    async def _take_step(
+        self, model: DraftModel, step: Step, draft: Draft, limit: int
+    ) -> Guess | None:
+        with contextlib.suppress(NoRoom, ModelFailed, GrammarFailed):
+            if step is Step.TAKEN:
+                return await model.guess(draft, self.sampler, ())
+            started = now()
+            backlog = model.backlog()
+            is_up_to_date = backlog <= SMALL_BACKLOG
+            if not is_up_to_date:
+                self._controller.note_reading(backlog)
+            expected = self._expected_after(draft, limit) if step is Step.READS_AHEAD else ()
+            guess = await model.guess(draft, self.sampler, expected)
+            # Reading is paid for apart, and giving up may take no time, so neither times a step.
+            is_plain = guess and is_up_to_date and not expected
+            self._controller.note_step(now() - started if is_plain else None, len(expected))
+            return guess
+        return None
+
+    def _expected_after(self, draft: Draft, limit: int) -> tuple[int, ...]:
+        """Returns as much of what lookup expects next as the model had better read ahead."""
+        tokens, survival = draft.tokens, 1.0
+        while len(tokens) + 1 < limit and (match := self._lookup.after(tokens)):
+            survival *= self._controller.chances.of_match(match).value
+            if not self._controller.is_worth_reading_ahead(survival):
+                break
+            tokens += (match.token,)
+        return tokens[len(draft.tokens) :]
 
     def _with_guess(self, draft: Draft, guess: Guess, match: Match | None, limit: int) -> Draft:
         chances = self._controller.chances
@@ -177,9 +194,16 @@ class DraftBuilder:
             draft = draft.cut_to(len(draft.steps) - 1)
             match = self._free_guess(draft)
         chance = chances.of_model(guess.confidence, match is not None and match.token == first)
-        draft.add(DraftToken(first, Source.MODEL, chance, guess.drawn_from))
+        draft.add(DraftToken(first, Source.MODEL, chance, guess.drawn_from, match))
         for token in rest[: limit - len(draft.steps)]:
             if not draft.allows(token):
                 break
             draft.add(DraftToken(token, Source.MODEL, chances.of_rest))
         return draft
+
+
+def _next_step(model: DraftModel, draft: Draft) -> Step:
+    """Says what kind of step the model would have to take for the draft's next token."""
+    if not model.can_read_ahead:
+        return Step.PLAIN
+    return Step.TAKEN if model.has_read(draft) else Step.READS_AHEAD

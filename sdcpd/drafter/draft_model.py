@@ -9,8 +9,11 @@ from sdcpd.drafter.draft import Draft
 from sdcpd.drafter.sampler import Guess, Sampler
 from sdcpd.engine.scheduler import NoRoom, Scheduler
 from sdcpd.prefix_cache.client.client import PrefixCacheClient
+from sdcpd.protocol.ladder import M_MAX
 from sdcpd.protocol.messages import BAN
 from sdcpd.protocol.sampling import Logits
+
+NO_LOGITS: Logits = np.empty((0, 0), np.float32)
 
 
 class DraftModel(ABC):
@@ -18,7 +21,12 @@ class DraftModel(ABC):
 
     A subclass keeps the text in the model's own tokens, in `_settled`, which may only grow. Counts
     of tokens are in those too. `width` is the target's number of logits.
+
+    A step can read ahead through the tokens that are expected to come next. A row costs far less
+    than a pass, and for as long as the draft does go on that way, its next steps need no pass.
     """
+
+    can_read_ahead = True
 
     def __init__(
         self,
@@ -36,13 +44,24 @@ class DraftModel(ABC):
         self._width = width
         self._settled: list[int] = []
         self._num_announced = 0
+        # What this draft's last pass read after the settled text, and the logits of its last rows.
+        self._last_tail: tuple[int, ...] = ()
+        self._last_logits = NO_LOGITS
 
     @abstractmethod
     def extend(self, committed: Sequence[int]) -> None: ...
 
     @abstractmethod
-    async def guess(self, draft: Draft, sampler: Sampler) -> Guess | None:
-        """Takes one step. Raises NoRoom, ModelFailed or GrammarFailed."""
+    async def guess(self, draft: Draft, sampler: Sampler, expected: Sequence[int]) -> Guess | None:
+        """Takes one step, and reads ahead. Raises NoRoom, ModelFailed or GrammarFailed."""
+
+    @abstractmethod
+    def _tail_of(self, draft: Draft) -> tuple[int, ...]:
+        """Returns what the model reads after the settled text, to go on from the draft."""
+
+    def has_read(self, draft: Draft) -> bool:
+        """Says whether it has read ahead through the draft, so that a step needs no pass."""
+        return len(self._last_logits) > 1 and len(self._known_logits(self._tail_of(draft))) > 0
 
     def start_over(self, text: Sequence[int], skipped: range) -> None:
         """Follows `text` from now on, without the positions in `skipped`."""
@@ -79,14 +98,33 @@ class DraftModel(ABC):
         end = min(self.capacity, self.length - self.backlog() + num_tokens)
         await self._scheduler.evaluate(self._claim, self._settled[:end], 0)
 
-    async def _logits_after(self, tail: Sequence[int], num_rows: int) -> Logits:
-        """Computes the logits after each of the last tokens of the settled text and `tail`."""
-        if self.length + len(tail) > self.capacity:
+    async def _logits_after(
+        self, tail: tuple[int, ...], num_rows: int, expected: tuple[int, ...]
+    ) -> Logits:
+        """Gets the logits after each of the last tokens of the settled text and `tail`."""
+        if len(known := self._known_logits(tail)) >= num_rows:
+            return known[-num_rows:]
+        room = self.capacity - self.length - len(tail)
+        if room < 0:
             raise NoRoom
-        return await self._scheduler.evaluate_draft(self._claim, self._settled, tail, num_rows)
+        # Another vocabulary may need many more tokens for the same text.
+        expected = expected[: min(room, M_MAX)]
+        self._last_logits = await self._scheduler.evaluate_draft(
+            self._claim, self._settled, tail + expected, num_rows + len(expected)
+        )
+        self._last_tail = tail + expected
+        return self._last_logits[:num_rows]
+
+    def _known_logits(self, tail: tuple[int, ...]) -> Logits:
+        """Returns the last pass's rows up to the end of `tail`, or none if it did not read that."""
+        if self._last_tail[: len(tail)] != tail:
+            return NO_LOGITS
+        num_beyond = len(self._last_tail) - len(tail)
+        return self._last_logits[: max(0, len(self._last_logits) - num_beyond)]
 
     def pause(self) -> None:
-        """Tells the scheduler that the draft is done, so that other sessions do not wait."""
+        """Ends a draft, and tells the scheduler so that other sessions do not wait."""
+        self._last_logits = NO_LOGITS
         self._scheduler.stop_expecting(self._claim)
 
     def newly_saved_kv(self) -> str | None:
@@ -107,13 +145,16 @@ class SiblingModel(DraftModel):
     def extend(self, committed: Sequence[int]) -> None:
         self._settled += self._readable(committed)
 
-    def _readable(self, tokens: Sequence[int]) -> list[int]:
+    def _readable(self, tokens: Sequence[int]) -> tuple[int, ...]:
         """Replaces the ids that our model lacks, which a target with more padding may commit."""
         known = self._scheduler.model.vocabulary_size
-        return [token if token < known else 0 for token in tokens]
+        return tuple([token if token < known else 0 for token in tokens])
 
-    async def guess(self, draft: Draft, sampler: Sampler) -> Guess | None:
-        (logits,) = await self._logits_after(self._readable(draft.tokens), 1)
+    def _tail_of(self, draft: Draft) -> tuple[int, ...]:
+        return self._readable(draft.tokens)
+
+    async def guess(self, draft: Draft, sampler: Sampler, expected: Sequence[int]) -> Guess | None:
+        (logits,) = await self._logits_after(self._tail_of(draft), 1, self._readable(expected))
         if len(logits) < self._width:
             logits = np.pad(logits, (0, self._width - len(logits)), constant_values=BAN)
         logits = logits[: self._width]

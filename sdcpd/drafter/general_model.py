@@ -69,15 +69,19 @@ class GeneralModel(DraftModel):
         # A draft that takes even more of the model's own tokens is ended by NoRoom.
         return super().has_room_for(OPEN_TOKENS + draft_length)
 
-    async def guess(self, draft: Draft, sampler: Sampler) -> Guess | None:
+    def _tail_of(self, draft: Draft) -> tuple[int, ...]:
+        return self._own.encode(self._transcript.open_text + self._target.decode(draft.tokens))
+
+    async def guess(self, draft: Draft, sampler: Sampler, expected: Sequence[int]) -> Guess | None:
         if not all(map(self._target.piece, draft.tokens)):
             return None  # lookup or a grammar has drafted a control token
-        tail = self._own.encode(self._transcript.open_text + self._target.decode(draft.tokens))
+        tail = self._tail_of(draft)
         if not tail and not self._settled:
             return None
         # Where the model itself ended the text, it had the choice of a longer token.
         needs_healing = not draft.steps or draft.steps[-1].source is not Source.MODEL
-        continuations = await self._continuations(tail, needs_healing)
+        ahead = self._own.encode(self._target.decode(expected))
+        continuations = await self._continuations(tail, needs_healing, ahead)
 
         last = draft.tokens[-1] if draft.steps else self._last_committed
         following, replacing = Candidates(), Candidates()
@@ -100,14 +104,16 @@ class GeneralModel(DraftModel):
         self._last_confidence = guess.confidence if guess else 1.0
         return guess
 
-    async def _continuations(self, tail: Sequence[int], needs_healing: bool) -> list[_Continuation]:
+    async def _continuations(
+        self, tail: tuple[int, ...], needs_healing: bool, ahead: tuple[int, ...]
+    ) -> list[_Continuation]:
         """Computes the likeliest texts to follow `tail`, in order."""
         start = self._own.piece(tail[-1]) if needs_healing and len(tail) > 1 else b""
         extensions = self._own.extensions_of(start) if start else None
         if extensions is None or len(extensions) == 0:
-            (row,) = await self._logits_after(tail, 1)
+            (row,) = await self._logits_after(tail, 1, ahead)
             return self._likeliest_texts(row - _log_sum_exp(row))
-        before, row = await self._logits_after(tail, 2)
+        before, row = await self._logits_after(tail, 2, ahead)
         # Either the last token stands and any other follows, or a longer one takes its place.
         rivals = before[np.append(extensions, tail[-1])]
         rivals -= _log_sum_exp(rivals)

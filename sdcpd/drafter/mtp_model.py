@@ -22,6 +22,9 @@ class MtpModel(SiblingModel):
     a verifier on another host computes. The head can draft whenever it has the last token's.
     """
 
+    # Each drafted token needs the head's own row for the one before it, and so a pass.
+    can_read_ahead = False
+
     def __init__(
         self, scheduler: Scheduler, scope: bytes | None, width: int, target_rows: HiddenRows
     ) -> None:
@@ -54,9 +57,9 @@ class MtpModel(SiblingModel):
         self._latest_tokens = [*self._latest_tokens, *committed][-KEY_TOKENS:]
         self.can_draft = is_readable[-1]
 
-    async def guess(self, draft: Draft, sampler: Sampler) -> Guess | None:
+    async def guess(self, draft: Draft, sampler: Sampler, expected: Sequence[int]) -> Guess | None:
         looked_up = takewhile(lambda step: step.source is Source.LOOKUP, reversed(draft.steps))
         if len(list(looked_up)) > MAX_LOOKED_UP_TOKENS:
             return None
         # An entry without a key is just its token.
-        return await super().guess(draft, sampler)
+        return await super().guess(draft, sampler, expected)

@@ -11,6 +11,7 @@ from sdcpd.drafter.stats import MovingAverage
 from sdcpd.objects.client import ObjectClient
 from sdcpd.protocol import draft_rows
 from sdcpd.protocol.digests import extend_digest, proposal_digest
+from sdcpd.protocol.ladder import M_MAX
 from sdcpd.protocol.messages import (
     Action,
     Assignment,
@@ -144,17 +145,22 @@ class ProposalLoop:
         return proposal, verdict
 
     async def _skip_draft(self) -> bool:
-        """Has the verifier decode one token alone, since no draft is worth its cost this round."""
+        """Has the verifier decode a round alone, since no draft is worth its cost this round."""
         started = now()
         request = SelfDecode(
-            epoch=self._assignment.epoch, round=self._round + 1, count=1, early=True
+            epoch=self._assignment.epoch,
+            round=self._round + 1,
+            count=M_MAX,
+            round_ms=self._controller.undrafted_round_ms,
+            early=True,
         )
         path = f"{self._path}/self-decode"
         state = await self._verifier.ask(SessionState, "POST", path, request, attempts=ATTEMPTS)
         if state.x_state != Phase.DRAFTING and not state.x_tokens:
             return False  # the session was stopped or taken from us before this round
-        self._controller.learn_round([], 0, now() - started)
-        self._advance(state.round, state.x_tokens or (), state.digest)
+        tokens = state.x_tokens or ()
+        self._controller.learn_round([], 0, (now() - started) / max(1, len(tokens)))
+        self._advance(state.round, tokens, state.digest)
         self._note_load(state.x_load or 0)
         return state.x_state == Phase.DRAFTING
 

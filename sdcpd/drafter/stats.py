@@ -10,6 +10,7 @@ BAND_WIDTH = 0.15
 CONFIDENCE_EDGES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 # These and the other first estimates count for a few samples, and soon give way.
 FIRST_MODEL_CHANCE = 0.7
+MISSED_BY_BOTH = 0.4  # of the tokens that lookup misses
 FIRST_OUTPUT_LENGTH = 200
 FIRST_WEIGHT = 8
 # The windows of the moving averages, in samples. Acceptance is averaged over several answers, so
@@ -60,6 +61,10 @@ class AcceptanceRates:
             for is_in_session in (False, True)
         }
         self._lookup[FORCED, True] = MovingAverage(1.0, LOOKUP_WINDOW)
+        self._model_beside = {
+            kind: MovingAverage(1 - MISSED_BY_BOTH * (1 - rate.value), LOOKUP_WINDOW)
+            for kind, rate in self._lookup.items()
+        }
         # The later ones, where the target needs several tokens for one of the model's.
         self.of_rest = MovingAverage(FIRST_MODEL_CHANCE, BAND_WINDOW)
         self._model = {}
@@ -70,6 +75,10 @@ class AcceptanceRates:
 
     def of_match(self, match: Match) -> MovingAverage:
         return self._lookup[match.strength, match.is_in_session]
+
+    def of_model_beside(self, match: Match) -> MovingAverage:
+        """Returns the rate for the model's token, whatever it is, where lookup has this match."""
+        return self._model_beside[match.strength, match.is_in_session]
 
     def of_model(self, confidence: float, lookup_agrees: bool) -> MovingAverage:
         """Returns the rate for a token to which the model gave probability `confidence`."""

@@ -3,12 +3,13 @@ import random
 
 import pytest
 
-from sdcpd.drafter.controller import READING_STAKE_ROUNDS, Controller, DraftToken, Source
+from sdcpd.drafter.controller import READING_STAKE_ROUNDS, Controller, DraftToken, Source, Step
 from sdcpd.drafter.round_trips import RoundTrips
 from sdcpd.drafter.stats import DrafterStats, MovingAverage
+from sdcpd.protocol.messages import Sampling
 from sdcpd.protocol.speed import PassCosts
-from tests.support.cluster import PROMPT, Cluster, job
-from tests.support.toy_model import ToyModel, decode_plainly
+from tests.support.cluster import GREEDY, PROMPT, Cluster, job
+from tests.support.toy_model import WIDTH, ToyModel, decode_plainly
 from tests.support.virtual_time import run_virtually, virtually
 
 # Like a CPU's: the first few rows are nearly free, and later ones are not.
@@ -24,10 +25,10 @@ def test_a_model_that_once_seemed_slow_is_tried_again():
     controller = Controller(stats, 1, COSTS)
     for _ in range(100):
         stats.learn_step(1.0)
-    assert controller.next_source([], 8, None, has_model=True) is None
+    assert controller.next_source([], 8, None, step=Step.PLAIN) is None
     for _ in range(200):
         controller.learn_round([], 0, 0.04)
-    assert controller.next_source([], 8, None, has_model=True) is Source.MODEL
+    assert controller.next_source([], 8, None, step=Step.PLAIN) is Source.MODEL
 
 
 def test_the_model_reads_only_what_the_answer_has_paid_for_and_can_still_win_back():
@@ -78,8 +79,8 @@ def test_on_a_simulated_clock_it_matches_the_best_fixed_length(monkeypatch, nois
     fixed = []
     for length in range(5):
 
-        def always(self, drafted, limit, match, has_model, length=length):
-            return Source.MODEL if has_model and len(drafted) < min(limit, length) else None
+        def always(self, drafted, limit, match, step, length=length):
+            return Source.MODEL if step and len(drafted) < min(limit, length) else None
 
         monkeypatch.setattr(Controller, "next_source", always)
         monkeypatch.setattr(Controller, "length_worth_verifying", lambda _, drafted: len(drafted))
@@ -195,8 +196,8 @@ async def test_lookup_uses_the_prediction_and_earlier_outputs_of_the_same_scope_
 
 @virtually
 async def test_sessions_that_share_the_verifiers_pass_share_the_drafters_steps(monkeypatch):
-    def one_step(self, drafted, limit, match, has_model):
-        return Source.MODEL if has_model and limit and not drafted else None
+    def one_step(self, drafted, limit, match, step):
+        return Source.MODEL if step and limit and not drafted else None
 
     monkeypatch.setattr(Controller, "next_source", one_step)
     async with Cluster() as cluster:
@@ -205,3 +206,34 @@ async def test_sessions_that_share_the_verifiers_pass_share_the_drafters_steps(m
         await cluster.joined(verifier, drafter)
         await asyncio.gather(*(cluster.generate(job(60, prompt=[n])) for n in range(4)))
         assert 20 < len(drafter.model.passes) < 1.2 * len(verifier.model.passes)
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(temperature_milli=900, seed=5)])
+@virtually
+async def test_one_pass_of_the_model_confirms_a_run_from_lookup_and_finds_its_edits(sampling):
+    expected = decode_plainly(PROMPT, 200, sampling)
+    source = [(token + 1) % WIDTH if n % 25 == 24 else token for n, token in enumerate(expected)]
+    async with Cluster() as cluster:
+        drafter = cluster.start_drafter(ToyModel(), 0.005)
+        await cluster.joined(cluster.start_verifier(pass_s=0.05), drafter)
+        assert await cluster.generate(job(200, sampling, prediction=tuple(source))) == expected
+        proposals = cluster.exchanges("proposals")
+    # The model is the target's twin, so a token that came from the wrong row would be rejected.
+    by_model = [e for e in proposals if "x_looked_up" not in e.sent]
+    assert all(e.answer["accepted"] == len(e.sent["tokens"]) for e in by_model)
+    assert sum(len(e.sent["tokens"]) for e in by_model) > 1.5 * len(drafter.model.passes)
+
+
+@virtually
+async def test_a_quick_model_is_hardly_slowed_by_rounds_without_a_draft():
+    async with Cluster() as cluster:
+        # No draft is worth a row that costs as much as a pass.
+        pass_us = tuple(5000 * rows for rows in range(1, 18))
+        verifier = cluster.start_verifier(pass_s=0.005, pass_us=pass_us)
+        await cluster.joined(verifier, cluster.start_drafter("lookup"))
+        seconds = []
+        for speculative in (True, False):
+            started = asyncio.get_running_loop().time()
+            await cluster.generate(job(300, scope=None, speculative=speculative))
+            seconds.append(asyncio.get_running_loop().time() - started)
+    assert seconds[0] < 1.08 * seconds[1]

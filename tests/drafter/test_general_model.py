@@ -138,6 +138,15 @@ def test_it_drafts_under_every_rule(options):
     assert share > 0.75
 
 
+@pytest.mark.parametrize(("target", "own"), PAIRS)
+def test_it_reads_ahead_through_what_lookup_expects(target, own):
+    edited = vocabulary(target).as_bytes.encode(SCRIPT.replace(b"crate", b"box"))
+    _, unaided = run_virtually(recite(target, own))
+    share, drafter = run_virtually(recite(target, own, prediction=edited))
+    assert share > 0.8 and len(drafter.model.passes) < 0.7 * len(unaided.model.passes)
+    assert max(chunk.num_logits for (chunk,) in drafter.model.passes) > 4
+
+
 def test_its_own_context_may_be_far_shorter_than_the_text():
     opening = STORY.encode() * 4 + b"\n" + OPENING
     share, drafter = run_virtually(recite(*PAIRS[0], opening=opening, capacity=80))

@@ -99,7 +99,7 @@ class Rig:
             assert model.can_draft
             draft = Draft(0, None, False)
             for token in tokens[:draft_length]:
-                results.append(await model.guess(draft, KeepsLogits()))
+                results.append(await model.guess(draft, KeepsLogits(), ()))
                 draft.add(DraftToken(token, Source.MODEL, None))
             model.pause()
             text = prompt + output[:length]
