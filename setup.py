@@ -45,6 +45,7 @@ def kernels(variant: str) -> Extension:
         # With contraction on, the compiler could round two copies of one formula differently.
         extra_compile_args=[
             *("-O3", "-std=gnu11", "-ffp-contract=off", "-fvisibility=hidden"),
+            "-D_GNU_SOURCE",  # for the processor that a thread is on
             "-g0",  # Python's own flags ask for debugging information, which slows the build
             *COMPILER_FLAGS,
             *VARIANTS[variant],

@@ -1,10 +1,11 @@
 // Put ahead of the kernels' sources, this builds their VNNI variant for a processor that lacks VNNI.
-// x86.h has one line of assembly for that instruction, and this takes its place.
+// x86.h has one line of assembly and one intrinsic for those instructions, and these take their place.
 #include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
 
 #define __AVXVNNI__ 1
+#define _mm256_dpwssd_avx_epi32(totals, a, b) _mm256_add_epi32(totals, _mm256_madd_epi16(a, b))
 #define __builtin_cpu_supports(feature) 1
 #define __asm__(...) add_byte_products(&sums, &weights, &four, sizeof sums)
 

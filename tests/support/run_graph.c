@@ -59,6 +59,9 @@ static __attribute__((noinline)) int serve(void) {
         if (tensor->op) nodes[graph.num_nodes++] = tensor;
     }
     ggml = (struct ggml){.graph_n_nodes = count_nodes, .graph_nodes = nodes_of, .backend_buffer_name = buffer_name};
+    // No tuning may change a result, so each count of threads tries another.
+    tuning.streams = 1 << header->num_threads % 4;
+    tuning.step_rows = 4 + header->num_threads / 2 % 2;
     if (!run_graph(&(struct context){0}, &graph, header->num_threads)) return EXIT_FAILURE;
     for (size_t t = 0; t < header->num_tensors; t++)
         if (!tensors[t].view_of) memcpy(homes[t], tensors[t].data, sizes[t]);

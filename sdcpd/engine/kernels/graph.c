@@ -1,10 +1,11 @@
 // Turns our part of ggml's graph into the steps of a pass.
-#define _DEFAULT_SOURCE
 #include "graph.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "panels.h"
 
 // The products of one input lie within this many nodes of one another.
 #define MAX_GATHER_DISTANCE 24
@@ -138,6 +139,35 @@ static struct matmul matmul_of(const struct abi_tensor *op) {
     return matmul;
 }
 
+// The part of the output matrix that a drafter needs, while `num_outputs` is not 0.
+static struct {
+    int64_t num_outputs, num_pairs;
+    struct buffer pairs;
+} shortlist;
+
+// native.py says what the arguments mean. Returns false when memory runs out.
+EXPORT bool sdcpd_weigh_only(int64_t num_outputs, int64_t num_common, const int32_t *rare, int64_t num_rare) {
+    shortlist.num_outputs = 0;
+    if (!reserve(&shortlist.pairs, pairs_for(num_outputs) * sizeof(int32_t))) return false;
+    int32_t *pairs = (int32_t *)shortlist.pairs.data, count = 0;
+    for (; count < pairs_for(min(num_common, num_outputs)); count++) pairs[count] = count;
+    for (int64_t i = 0; i < num_rare; i++) {
+        const int32_t pair = rare[i] / (PAIR * LANES);
+        if (rare[i] >= 0 && rare[i] < num_outputs && (count == 0 || pair > pairs[count - 1])) pairs[count++] = pair;
+    }
+    shortlist.num_outputs = num_outputs;
+    shortlist.num_pairs = count;
+    return true;
+}
+
+static struct product product_of(const struct abi_tensor *op, const struct matrix *matrix) {
+    // These are GGUF's names for the output matrix, and for the embeddings where it is tied to them.
+    const char *name = op->sources[0]->name;
+    if (matrix->num_outputs == shortlist.num_outputs && (!strcmp(name, "output.weight") || !strcmp(name, "token_embd.weight")))
+        return (struct product){matrix, op->data, (int32_t *)shortlist.pairs.data, shortlist.num_pairs};
+    return (struct product){matrix, op->data};
+}
+
 static void add_product(struct plan *plan, const struct abi_tensor *op, const struct matrix *matrix) {
     struct matmul *matmul = plan->last_matmul;
     const bool joins = matmul && plan->steps[plan->num_steps - 1].kind == MULTIPLY &&
@@ -147,7 +177,7 @@ static void add_product(struct plan *plan, const struct abi_tensor *op, const st
         plan->last_matmul = matmul;
         plan->last_product = op;
     }
-    matmul->products[matmul->num_products++] = (struct product){matrix, op->data};
+    matmul->products[matmul->num_products++] = product_of(op, matrix);
 }
 
 static void add_attention(struct plan *plan, const struct abi_tensor *op) {

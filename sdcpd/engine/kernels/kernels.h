@@ -5,9 +5,8 @@
 #include <stddef.h>
 
 #include "team.h"
+#include "tuning.h"
 #include "weight_types.h"
-
-#define EXPORT __attribute__((visibility("default")))
 
 // Marks memory that is only padding, so that the address sanitiser reports any use of it.
 #ifdef __SANITIZE_ADDRESS__
@@ -26,6 +25,7 @@ struct matrix {
     enum weight_type type;
     int64_t num_inputs, num_outputs, num_experts;
     uint8_t *panels;
+    int stream_bits; // the count of streams is two to this power
     size_t stream_bytes, mapped_bytes;
 };
 
@@ -49,6 +49,9 @@ struct matmul {
     struct product {
         const struct matrix *matrix;
         float *out;
+        // Unless it is NULL, only these pairs of panels are computed.
+        const int32_t *pairs;
+        int64_t num_pairs;
     } products[MAX_PRODUCTS];
 };
 

@@ -6,18 +6,22 @@
 // In ggml, a row with this in place of an expert gives zeros.
 #define NO_EXPERT -1
 
+static int64_t count_pairs(const struct product *product) {
+    return product->pairs ? product->num_pairs : pairs_for(product->matrix->num_outputs);
+}
+
 // The items of a tile are the pairs of all the matrices, in order.
 static int64_t count_items(const struct matmul *matmul) {
     int64_t count = 0;
-    for (int i = 0; i < matmul->num_products; i++) count += pairs_for(matmul->products[i].matrix->num_outputs);
+    for (int i = 0; i < matmul->num_products; i++) count += count_pairs(&matmul->products[i]);
     return count;
 }
 
 static void multiply_item(const struct matmul *matmul, const struct tile *tile, int64_t item) {
-    for (int product = 0;; product++) {
-        const int64_t num_pairs = pairs_for(matmul->products[product].matrix->num_outputs);
-        if (item < num_pairs) return multiply_tile(matmul, tile, product, item);
-        item -= num_pairs;
+    for (int i = 0;; i++) {
+        const struct product *product = &matmul->products[i];
+        if (item < count_pairs(product)) return multiply_tile(matmul, tile, i, product->pairs ? product->pairs[item] : item);
+        item -= count_pairs(product);
     }
 }
 

@@ -217,9 +217,11 @@ def plain_matmul(kind: Type, weights: NDArray[np.uint8], rows: Floats) -> NDArra
     exact = dequantize(weights, kind).astype(np.float64)
     if kind in FLOAT_TYPES:
         return np.asarray(np.einsum("ri,oi->ro", rows, exact))
-    blocks = rows.reshape(len(rows), -1, 32)
+    blocks = rows.reshape(len(rows), -1, 256 if kind == Type.Q4_K else 32)
     top = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-30))
-    rounded = np.rint(blocks * (127 / top)).astype(np.float64) * (top / 127)
+    # A scale keeps 12 significant bits.
+    scales = (((top / 127).view(np.uint32) + 0x800) >> 12 << 12).view(np.float32)
+    rounded = np.rint(blocks * (127 / top)).astype(np.float64) * scales
     return np.asarray(np.einsum("ri,oi->ro", rounded.reshape(rows.shape), exact))
 
 

@@ -13,8 +13,6 @@
 
 #include "vectors.h"
 
-#define STEP_ROWS 4
-
 // The compiler uses nothing newer than the first 64-bit Arm for one call and a comparison.
 #define PLAIN_CODE
 static inline bool processor_suffices(void) {
@@ -39,6 +37,7 @@ INLINE void store_halves(void *p, vfloat x) { vst1_u8(p, vreinterpret_u8_f16(vcv
 INLINE vfloat load_bfloats(const void *p) { return (vfloat)vshll_n_u16(vreinterpret_u16_u8(vld1_u8(p)), 16); }
 INLINE vint look_up(byte_table table, vint indices) { return (vint)vqtbl1q_u8(table, (uint8x16_t)indices); }
 INLINE vint load_bytes(const void *p) { return vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_u8(load_few(p, 4))))); }
+INLINE vint load_byte_pairs(const void *p) { return vreinterpretq_s32_u16(vmovl_u8(vld1_u8(p))); }
 INLINE vdouble load_floats_wide(const float *p) { return vcvt_f64_f32(vld1_f32(p)); }
 INLINE vdouble load_halves_wide(const void *p) {
     return vcvt_f64_f32(vget_low_f32(vcvt_f32_f16(vreinterpret_f16_u8(load_few(p, 4)))));
@@ -59,21 +58,20 @@ INLINE vfloat sum_each(vfloat sums[LANES][SLICES]) {
     return vpaddq_f32(vpaddq_f32(v[0], v[1]), vpaddq_f32(v[2], v[3]));
 }
 
-INLINE float round_to_bytes(const float *in, int8_t levels[32], int sums[2][2]) {
-    vfloat x[8], tops = {0};
-    EACH(i, 8) {
-        x[i] = load_floats(in + 4 * i);
-        tops = vmaxq_f32(tops, vabsq_f32(x[i]));
-    }
-    const float top = vmaxvq_f32(tops), to_levels = top > 1e-30f ? 127 / top : 0;
+INLINE float largest_magnitude(const float *in, int count) {
+    vfloat tops = {0};
+    for (int start = 0; start < count; start += 32) EACH(i, 8) tops = vmaxq_f32(tops, vabsq_f32(load_floats(in + start + 4 * i)));
+    return vmaxvq_f32(tops);
+}
+
+INLINE void round_to_bytes(const float *in, float factor, int8_t levels[32], int sums[2][2]) {
     EACH(half, 2) {
         vint four[4];
-        EACH(i, 4) four[i] = round_to_ints(x[4 * half + i] * to_levels);
+        EACH(i, 4) four[i] = round_to_ints(load_floats(in + 16 * half + 4 * i) * factor);
         EACH(i, 2) vst1_s8(levels + 16 * half + 8 * i, vmovn_s16(vmovn_high_s32(vmovn_s32(four[2 * i]), four[2 * i + 1])));
         const vint total = four[0] + four[1] + four[2] + four[3];
         EACH(pair, 2) sums[half][pair] = total[2 * pair] + total[2 * pair + 1];
     }
-    return top / 127;
 }
 
 #define DOT_ORIGIN 0.0f
@@ -83,6 +81,15 @@ INLINE float round_to_bytes(const float *in, int8_t levels[32], int sums[2][2]) 
 INLINE int32_t dot_start(int first, int second) { return first + second; }
 INLINE vint dot_ints(vint sums, int factor) { return sums * factor; }
 INLINE vfloat dot_total(vint sums) { return to_floats(sums); }
+INLINE vint add_pair_products(vint totals, vint a, vint b) {
+    const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
+    return totals + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+#define DOT_SCALES_SHORT_SUMS false
+INLINE vint load_dot_factors(const void *p) { return load_bytes(p); }
+INLINE vint add_scaled_dot(vint totals, vint sums, vint factors) { return totals + sums * factors; }
+
 INLINE vint dot_add(vint sums, vint weights, const int8_t *levels, int group) {
     // One load serves four groups. The instruction needs its lane as a literal.
     const int8x16_t four_groups = vld1q_s8(levels + group / 4 * 16);

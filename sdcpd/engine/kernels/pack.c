@@ -1,5 +1,4 @@
 // Rewrites a weight matrix from its GGUF form into panels. No value changes.
-#define _DEFAULT_SOURCE
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -121,21 +120,37 @@ INLINE void read_block(enum weight_type type, const uint8_t *stored, int part, s
     }
 }
 
-// Writes `width` bits of each level, from bit `from`, to a lane of that many vectors.
-INLINE void write_bits(const struct plain_block *block, int from, int width, uint8_t *lane) {
+// Writes a block's levels to one lane of its vectors.
+INLINE void write_levels(enum weight_type type, const struct plain_block *block, uint8_t *lane) {
     uint32_t groups[GROUPS], words[8] = {0};
     memcpy(groups, block->levels, BLOCK);
-    EACH(g, GROUPS) words[g * width / 8] |= (groups[g] >> from & ((1u << width) - 1) * 0x01010101) << g * width % 8;
-    EACH(i, width) memcpy(lane + i * VECTOR_BYTES, &words[i], 4);
+    EACH(i, MAX_PIECES) {
+        const struct piece piece = piece_of(type, i);
+        if (!piece.mask) continue;
+        uint32_t wrong_bits = groups[piece.group];
+        EACH(j, MAX_PIECES) {
+            const struct piece other = piece_of(type, j);
+            if (other.mask && other.group == piece.group) wrong_bits ^= words[other.vector] >> other.shift;
+        }
+        words[piece.vector] ^= (wrong_bits & in_each_byte(piece.mask)) << piece.shift;
+    }
+    EACH(i, bits_of(type)) memcpy(lane + i * VECTOR_BYTES, &words[i], 4);
 }
 
-INLINE void write_lane(enum weight_type type, const struct plain_block *block, uint8_t *unit, int panel, int lane) {
-    uint8_t *scales = unit + scales_at(type, panel), *levels = unit + levels_at(type, panel) + 4 * lane;
+INLINE void write_scales(enum weight_type type, const struct plain_block *block, uint8_t *scales, int lane) {
     EACH(i, 2) scales[has_super_scale(type) ? i * LANES + lane : 2 * lane + i] = block->scales[i];
     if (has_minimum(type) && !has_super_scale(type)) memcpy(scales + SCALE_BYTES + 2 * lane, block->minimum, 2);
-    const int low_bits = low_bits_of(type);
-    write_bits(block, 0, low_bits, levels);
-    write_bits(block, low_bits, bits_of(type) - low_bits, levels + low_bits * VECTOR_BYTES);
+}
+
+// `part` is the block's place in its super-block.
+INLINE void write_super_scales(enum weight_type type, const struct plain_block *block, int part, uint8_t *stored, int lane) {
+    if (part == 0) {
+        memcpy(stored + 2 * lane, block->super_scale, 2);
+        memcpy(stored + SCALE_BYTES + 2 * lane, block->super_minimum, 2);
+    }
+    if (!has_integer_sums(type)) return;
+    stored[BLOCK_SCALES_AT + part * LANES + lane] = block->scales[0];
+    stored[BLOCK_MINIMUMS_AT + (part / 2 * LANES + lane) * 2 + part % 2] = block->scales[1];
 }
 
 INLINE void pack_row(enum weight_type type, const uint8_t *row, const struct matrix *matrix, int64_t expert, int64_t output) {
@@ -151,12 +166,10 @@ INLINE void pack_row(enum weight_type type, const uint8_t *row, const struct mat
         }
         struct plain_block block = {0};
         read_block(type, stored, b % SUPER_BLOCKS, &block);
-        if (has_super_scale(type) && b % SUPER_BLOCKS == 0) {
-            uint8_t *super_scales = super_scales_at(matrix, first_unit + b, panel);
-            memcpy(super_scales + 2 * lane, block.super_scale, 2);
-            memcpy(super_scales + SCALE_BYTES + 2 * lane, block.super_minimum, 2);
-        }
-        write_lane(type, &block, unit, panel, lane);
+        if (has_super_scale(type))
+            write_super_scales(type, &block, b % SUPER_BLOCKS, super_scales_at(type, matrix, first_unit + b, panel), lane);
+        if (!has_integer_sums(type)) write_scales(type, &block, unit + scales_at(type, panel), lane);
+        write_levels(type, &block, unit + levels_at(type, panel) + 4 * lane);
     }
 }
 
@@ -175,24 +188,34 @@ static uint8_t *map_weights(size_t bytes) {
     return mapped + lead;
 }
 
+static size_t super_region_bytes(enum weight_type type, int64_t num_units) {
+    return num_units / SUPER_BLOCKS * PAIR * super_scale_bytes(type);
+}
+
+struct matrix lay_out_matrix(enum weight_type type, int64_t num_inputs, int64_t num_outputs, int64_t num_experts) {
+    struct matrix matrix = {type, num_inputs, num_outputs, num_experts, .stream_bits = __builtin_ctz(tuning.streams)};
+    const int64_t num_units = first_unit_of(&matrix, num_experts, 0), num_streams = 1 << matrix.stream_bits;
+    // The lines beyond whole pages keep the streams from competing for the same sets of a cache.
+    matrix.stream_bytes = round_up(round_up(num_units, num_streams) / num_streams * unit_bytes(type), SMALL_PAGE) + 9 * CACHE_LINE;
+    matrix.mapped_bytes = round_up(num_streams * matrix.stream_bytes + super_region_bytes(type, num_units), sysconf(_SC_PAGESIZE));
+    return matrix;
+}
+
 struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs,
                           int64_t num_experts, int num_threads) {
-    const int64_t num_blocks = num_inputs / BLOCK, num_units = num_experts * pairs_for(num_outputs) * num_blocks;
-    const size_t row_bytes = num_blocks / (has_super_scale(type) ? SUPER_BLOCKS : 1) * format_of(type).stored_bytes;
-    // The lines beyond whole pages keep the streams from competing for the same sets of a cache.
-    const size_t stream_bytes = round_up(round_up(num_units, STREAMS) / STREAMS * unit_bytes(type), SMALL_PAGE) + 9 * CACHE_LINE;
-    const size_t super_bytes = has_super_scale(type) ? num_units / SUPER_BLOCKS * PAIR * SUPER_SCALE_BYTES : 0;
-    const size_t bytes = round_up(STREAMS * stream_bytes + super_bytes, sysconf(_SC_PAGESIZE));
+    const size_t row_bytes = num_inputs / BLOCK / (has_super_scale(type) ? SUPER_BLOCKS : 1) * format_of(type).stored_bytes;
     struct matrix *matrix = malloc(sizeof *matrix);
-    uint8_t *panels = matrix ? map_weights(bytes) : NULL;
-    if (!panels) {
+    if (!matrix) return NULL;
+    *matrix = lay_out_matrix(type, num_inputs, num_outputs, num_experts);
+    matrix->panels = map_weights(matrix->mapped_bytes);
+    if (!matrix->panels) {
         free(matrix);
         return NULL;
     }
-    *matrix = (struct matrix){type, num_inputs, num_outputs, num_experts, panels, stream_bytes, bytes};
-    FORBID(panels, bytes);
+    const int64_t num_units = first_unit_of(matrix, num_experts, 0);
+    FORBID(matrix->panels, matrix->mapped_bytes);
     for (int64_t unit = 0; unit < num_units; unit++) ALLOW(unit_at(type, matrix, unit), unit_bytes(type));
-    ALLOW(super_scales_at(matrix, 0, 0), super_bytes);
+    ALLOW(super_scales_at(type, matrix, 0, 0), super_region_bytes(type, num_units));
 
 #pragma omp parallel for num_threads(num_threads) schedule(static)
     for (int64_t index = 0; index < num_experts * num_outputs; index++) {

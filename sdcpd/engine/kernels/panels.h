@@ -6,16 +6,17 @@
 //
 //   scales        for each panel: float16[LANES], and as many minimums if the type has them. MXFP4
 //                 has bfloat16. A type with super-scales has two runs of LANES bytes
-//   then, for each panel:
-//   low bits      4, 2 or 8 vectors, each byte holding that many bits of successive groups
-//   high bits     the same for the rest of a level, if there is a rest
+//   levels        for each panel: as many vectors as a level has bits. See `struct piece`
 //
 // A unit of floats has no scales, and for each panel LANES weights of one input after another.
 //
-// Units are used in order, pair after pair and expert after expert, but are dealt in turn to STREAMS
-// regions of memory. The processor prefetches only a little way along one run of addresses, so
-// several runs at once get a third more from memory. Super-scales have one more region, with those
-// of every eight units: for each panel, float16 scale[LANES] and float16 minimum[LANES].
+// Units are used in order, pair after pair and expert after expert, but are dealt in turn to one or
+// more regions of memory, the streams. Some processors prefetch only a little way along one run of
+// addresses, and get a third more from several at once. Others lose as much, so the count is tuned.
+//
+// Super-scales have one more region, with those of every eight units: for each panel, float16
+// scale[LANES] and float16 minimum[LANES]. A type with integer sums has its blocks' bytes there too,
+// and none in its units: scale[8][LANES], and then minimum[4][LANES][2].
 #pragma once
 
 #include "kernels.h"
@@ -23,16 +24,47 @@
 #define GROUPS 8
 #define SUPER_BLOCKS 8
 #define PAIR 2
-#define STREAMS 8
 #define SCALE_BYTES (2 * LANES)
-#define SUPER_SCALE_BYTES (2 * SCALE_BYTES)
+#define BLOCK_SCALES_AT (2 * SCALE_BYTES)
+#define BLOCK_MINIMUMS_AT (BLOCK_SCALES_AT + SUPER_BLOCKS * LANES)
 
-INLINE int low_bits_of(enum weight_type type) { return bits_of(type) == 8 ? 8 : bits_of(type) >= 4 ? 4 : 2; }
+// Bits of a group that lie in one vector: in each byte, those of `mask` after a shift to the right.
+//
+// A group is the exclusive or of its pieces' shifted vectors, masked once at the end. The bits that
+// a shift brings along from elsewhere are made up for when the piece is written, so pieces are
+// written in their order here, and unpacking takes about half the operations of masking each.
+struct piece {
+    int group, vector, shift, mask;
+};
+
+#define MAX_PIECES 16
+
+// Returns a piece with no mask after the last.
+INLINE struct piece piece_of(enum weight_type type, int index) {
+    static const struct piece of_three_bits[MAX_PIECES] = {
+        {0, 0, 0, 7}, {1, 0, 3, 7}, {2, 1, 0, 7}, {3, 1, 3, 7}, {4, 2, 0, 7}, {5, 2, 3, 7},
+        {6, 2, 4, 4}, {7, 2, 5, 4}, {6, 0, 6, 3}, {7, 1, 6, 3},
+    };
+    static const struct piece of_five_bits[MAX_PIECES] = {
+        {0, 0, 0, 31}, {1, 1, 0, 31}, {2, 2, 0, 31}, {3, 3, 0, 31}, {4, 4, 0, 31},
+        {5, 3, 6, 3}, {5, 0, 3, 28}, {6, 4, 6, 3}, {6, 1, 3, 28}, {7, 4, 5, 1}, {7, 3, 4, 2}, {7, 2, 3, 28},
+    };
+    static const struct piece of_six_bits[MAX_PIECES] = {
+        {0, 0, 0, 63}, {1, 1, 0, 63}, {2, 2, 0, 63}, {3, 0, 2, 48}, {3, 1, 4, 12}, {3, 2, 6, 3},
+        {4, 3, 0, 63}, {5, 4, 0, 63}, {6, 5, 0, 63}, {7, 3, 2, 48}, {7, 4, 4, 12}, {7, 5, 6, 3},
+    };
+    const int bits = bits_of(type);
+    if (8 % bits) return (bits == 3 ? of_three_bits : bits == 5 ? of_five_bits : of_six_bits)[index];
+    return (struct piece){index, index * bits / 8, index * bits % 8, index < GROUPS ? (1 << bits) - 1 : 0};
+}
+
+INLINE uint32_t in_each_byte(int mask) { return mask * 0x01010101u; }
+
 INLINE int64_t pairs_for(int64_t num_outputs) { return round_up(num_outputs, PAIR * LANES) / (PAIR * LANES); }
 
 // Offsets within a unit.
 INLINE size_t scales_at(enum weight_type type, int panel) {
-    return panel * SCALE_BYTES * (is_float(type) ? 0 : has_minimum(type) && !has_super_scale(type) ? 2 : 1);
+    return panel * SCALE_BYTES * (is_float(type) || has_integer_sums(type) ? 0 : has_minimum(type) && !has_super_scale(type) ? 2 : 1);
 }
 INLINE size_t levels_at(enum weight_type type, int panel) {
     return scales_at(type, PAIR) + panel * bits_of(type) * VECTOR_BYTES;
@@ -45,9 +77,19 @@ INLINE uint64_t first_unit_of(const struct matrix *matrix, int64_t expert, int64
 }
 
 INLINE uint8_t *unit_at(enum weight_type type, const struct matrix *matrix, uint64_t unit) {
-    return matrix->panels + unit % STREAMS * matrix->stream_bytes + unit / STREAMS * unit_bytes(type);
+    const uint64_t stream = unit & ((1 << matrix->stream_bits) - 1);
+    return matrix->panels + stream * matrix->stream_bytes + (unit >> matrix->stream_bits) * unit_bytes(type);
 }
 
-INLINE uint8_t *super_scales_at(const struct matrix *matrix, uint64_t unit, int panel) {
-    return matrix->panels + STREAMS * matrix->stream_bytes + (unit / SUPER_BLOCKS * PAIR + panel) * SUPER_SCALE_BYTES;
+// The size of one panel's super-scales.
+INLINE size_t super_scale_bytes(enum weight_type type) {
+    return has_integer_sums(type) ? BLOCK_MINIMUMS_AT + SUPER_BLOCKS * LANES : has_super_scale(type) ? 2 * SCALE_BYTES : 0;
 }
+
+INLINE uint8_t *super_scales_at(enum weight_type type, const struct matrix *matrix, uint64_t unit, int panel) {
+    const size_t offset = (unit / SUPER_BLOCKS * PAIR + panel) * super_scale_bytes(type);
+    return matrix->panels + (matrix->stream_bytes << matrix->stream_bits) + offset;
+}
+
+// Describes a matrix in the streams that `tuning` has now. It has no memory yet, and needs `mapped_bytes`.
+struct matrix lay_out_matrix(enum weight_type type, int64_t num_inputs, int64_t num_outputs, int64_t num_experts);

@@ -1,11 +1,9 @@
 #include "pass.h"
 
-#include <omp.h>
 #include <stdlib.h>
 
-// About a tenth of a millisecond: longer than waking a thread takes, or two threads would go on
-// sleeping in turn once one of them had.
-#define BARRIER_SPINS 4000
+struct tuning tuning = {2, 2048, 4, 200};
+EXPORT void sdcpd_tune(const struct tuning *chosen) { tuning = *chosen; }
 
 bool reserve(struct buffer *buffer, size_t size) {
     if (size <= buffer->size) {
@@ -55,28 +53,33 @@ static bool is_for_one_thread(const struct step *step) {
     return step->kind == FIND_TILES || (step->kind == ROWWISE && is_small(step->op));
 }
 
-bool run_steps(const struct step *steps, size_t num_steps, int num_threads, struct workspace *workspace) {
-    struct queue queues[num_threads];
-    memset(queues, 0, sizeof queues);
-    // With more threads than processors, spinning only keeps the awaited thread from running.
-    struct team team = {.num_spins = num_threads <= omp_get_num_procs() ? BARRIER_SPINS : 0, .queues = queues};
-    bool has_memory = true;
+struct pass {
+    const struct step *steps;
+    size_t num_steps;
+    struct workspace *workspace;
+    bool has_memory;
+};
 
-#pragma omp parallel num_threads(num_threads)
-    {
-        struct thread thread = {&team, omp_get_thread_num(), omp_get_num_threads()}, alone = {.count = 1};
-        // Only here is it known how many threads OpenMP has given.
-        if (thread.index == 0)
-            for (size_t i = 0; i < num_steps; i++) has_memory &= reserve_for(&steps[i], thread.count, workspace);
-        wait_for_team(&thread);
+static void run_pass(struct thread *thread, void *argument) {
+    struct pass *pass = argument;
+    const struct step *steps = pass->steps;
+    struct thread alone = {.count = 1};
+    // Only here is it known how many threads OpenMP has given.
+    if (thread->index == 0)
+        for (size_t i = 0; i < pass->num_steps; i++) pass->has_memory &= reserve_for(&steps[i], thread->count, pass->workspace);
+    wait_for_team(thread);
 
-        for (size_t i = 0; has_memory && i < num_steps; i++) {
-            const bool is_alone = is_for_one_thread(&steps[i]);
-            if (i > 0 && !(is_alone && is_for_one_thread(&steps[i - 1]))) wait_for_team(&thread);
-            if (!is_alone || thread.index == 0) run_step(is_alone ? &alone : &thread, &steps[i], workspace);
-        }
+    for (size_t i = 0; pass->has_memory && i < pass->num_steps; i++) {
+        const bool is_alone = is_for_one_thread(&steps[i]);
+        if (i > 0 && !(is_alone && is_for_one_thread(&steps[i - 1]))) wait_for_team(thread);
+        if (!is_alone || thread->index == 0) run_step(is_alone ? &alone : thread, &steps[i], pass->workspace);
     }
-    return has_memory;
+}
+
+bool run_steps(const struct step *steps, size_t num_steps, int num_threads, struct workspace *workspace) {
+    struct pass pass = {steps, num_steps, workspace, true};
+    run_team(num_threads, run_pass, &pass);
+    return pass.has_memory;
 }
 
 // The self-check and the tests call the two heavy kernels through these, without ggml.

@@ -7,14 +7,17 @@
 //   load_bfloats                 LANES bfloat16 values, as floats
 //   look_up                      replaces each byte, which is below 16, by that entry of a table
 //   load_bytes                   LANES signed bytes, as integers
+//   load_byte_pairs              2 * LANES unsigned bytes, as 16-bit integers
 //   load_floats_wide, load_halves_wide    LANES / 2 values, as doubles
 //   multiply_add, multiply_add_wide       a * b + c, rounded once
 //   larger, round_to_ints        lane by lane: a > b ? a : b, and to the nearest, with ties to even
 //   swap_neighbours              exchanges lanes 0 and 1, 2 and 3, and so on
 //   sum_each                     lane i is the total of the ith set of SUM_LANES sums. Sum j is first
 //                                added to sum j + 8, and then neighbours are added until one is left
-//   round_to_bytes               32 floats as signed bytes. Returns their scale, and gives the sums
+//   largest_magnitude            of a multiple of 32 floats
+//   round_to_bytes               32 floats, times a factor, as signed bytes. It also gives the sums
 //                                of the bytes by [half of the 32][pair within each four]
+//   add_pair_products(totals, a, b)       adds both products of the two 16-bit integers in each lane
 //   pause_briefly                a hint that the thread is spinning
 //
 // And for dot products of four bytes of weights with four signed ones, in each lane. Weights are
@@ -26,7 +29,9 @@
 //   dot_add(sums, weights, levels, group)    adds the products with that group of four levels
 //   dot_ints(sums, factor)       the sums times the factor, as integers. Only for levels that are split
 //   dot_total(sums)              the sums plus DOT_ORIGIN, as floats
-//   STEP_ROWS                    how many rows keep the multipliers busy and still fit in registers
+//   load_dot_factors             LANES bytes below 128, in the form that add_scaled_dot takes
+//   add_scaled_dot(totals, sums, factors)    adds the sums times the factors, as integers. With
+//                                DOT_SCALES_SHORT_SUMS, a sum must fit in 16 bits
 #pragma once
 
 #ifdef __aarch64__

@@ -7,18 +7,23 @@
 
 #include "simd.h"
 
-// How many items of a thread's share have been taken: by itself from the front (the low half), and
-// by others from the back. Jobs use the two in turn, so that one can be cleared while the other counts.
-struct queue {
+// What the team knows of one of its threads.
+struct member {
+    // How many items of its share have been taken: by itself from the front (the low half), and by
+    // others from the back. Jobs use the two in turn, so that one can be cleared while the other counts.
     alignas(CACHE_LINE) _Atomic uint64_t taken[2];
+    // The time for which it spun before it gave up and slept, and for which it then had to sleep.
+    int64_t futile_ns, asleep_ns;
+    int cpu; // where it began
 };
 
 struct team {
     alignas(CACHE_LINE) atomic_int num_arrived;
     alignas(CACHE_LINE) atomic_int num_barriers;
     atomic_int num_asleep;
-    alignas(CACHE_LINE) int num_spins;
-    struct queue *queues;
+    _Atomic int64_t woken_at_ns;
+    alignas(CACHE_LINE) int64_t spin_ns;
+    struct member *members;
 };
 
 // One member's own view.
@@ -26,7 +31,7 @@ struct thread {
     struct team *team;
     int index, count;
     unsigned num_jobs;
-    int num_emptied; // queues, in the current job
+    int num_emptied; // shares, in the current job
 };
 
 struct range {
@@ -42,6 +47,10 @@ INLINE struct range own_share(const struct thread *thread, int64_t num_items) {
     return share_of(num_items, thread->index, thread->count);
 }
 
+int64_t now_ns(void);
+
+// Has each of up to `num_threads` threads call `work`, and returns when all have finished.
+void run_team(int num_threads, void (*work)(struct thread *, void *), void *argument);
 void wait_for_team(const struct thread *thread);
 
 // Work stealing. A thread works through its own share in order, as the prefetchers expect, and

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define EXPORT __attribute__((visibility("default")))
 #define EACH(index, count) _Pragma("GCC unroll 16") for (int index = 0; index < (count); index++)
 
 #define VECTOR_BYTES (4 * LANES)
@@ -26,6 +27,7 @@
     _Pragma("GCC unroll 16") for (int n_ = 0, row = (group) * ((count) / ROW_GROUPS); n_ < (count) / ROW_GROUPS; n_++, row++)
 
 typedef int32_t vint __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vbits __attribute__((vector_size(VECTOR_BYTES)));
 typedef float vfloat __attribute__((vector_size(VECTOR_BYTES)));
 typedef double vdouble __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t byte_table __attribute__((vector_size(16)));

@@ -12,6 +12,9 @@ enum {
     HAS_HALVES = 4,      // each 16 weights of a block have a scale of their own
     HAS_CODEBOOK = 8,    // what is stored is an index into a table of levels
     IS_FLOAT = 16,
+    // 256 activations share a scale, so that the blocks of a super-block are added up as integers.
+    // That saves work on every processor only where a block's sum fits in 16 bits.
+    HAS_INTEGER_SUMS = 32,
 };
 
 // The name, the number in GGUF files, bits for a level, the centre, the traits, and the bytes in
@@ -28,7 +31,7 @@ enum {
     X(Q8_0, 8, 8, 128, 0, 34)                                                                      \
     X(Q2_K, 10, 2, 0, HAS_SUPER_SCALE | HAS_HALVES | HAS_MINIMUM, 84)                              \
     X(Q3_K, 11, 3, 4, HAS_SUPER_SCALE | HAS_HALVES, 110)                                           \
-    X(Q4_K, 12, 4, 0, HAS_SUPER_SCALE | HAS_MINIMUM, 144)                                          \
+    X(Q4_K, 12, 4, 0, HAS_SUPER_SCALE | HAS_MINIMUM | HAS_INTEGER_SUMS, 144)                       \
     X(Q5_K, 13, 5, 16, HAS_SUPER_SCALE | HAS_MINIMUM, 176)                                         \
     X(Q6_K, 14, 6, 32, HAS_SUPER_SCALE | HAS_HALVES, 210)                                          \
     X(IQ4_NL, 20, 4, 128, HAS_CODEBOOK, 18)                                                        \
@@ -53,6 +56,7 @@ INLINE bool has_minimum(enum weight_type type) { return format_of(type).traits &
 INLINE bool has_super_scale(enum weight_type type) { return format_of(type).traits & HAS_SUPER_SCALE; }
 INLINE bool has_halves(enum weight_type type) { return format_of(type).traits & HAS_HALVES; }
 INLINE bool has_codebook(enum weight_type type) { return format_of(type).traits & HAS_CODEBOOK; }
+INLINE bool has_integer_sums(enum weight_type type) { return format_of(type).traits & HAS_INTEGER_SUMS; }
 INLINE bool is_float(enum weight_type type) { return format_of(type).traits & IS_FLOAT; }
 
 // Levels that fill a byte need no offset where the processor multiplies signed bytes.

@@ -18,8 +18,6 @@ typedef __m256i raw_ints;
 
 #include "vectors.h"
 
-#define STEP_ROWS 4
-
 // Compiled for any x86-64 processor, since it runs before we know which this is.
 #define PLAIN_CODE __attribute__((target("arch=x86-64")))
 #define HAS(feature) __builtin_cpu_supports(feature)
@@ -45,6 +43,7 @@ INLINE vint look_up(byte_table table, vint indices) {
     return (vint)_mm512_shuffle_epi8(_mm512_broadcast_i32x4((__m128i)table), (raw_ints)indices);
 }
 INLINE vint load_bytes(const void *p) { return (vint)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
+INLINE vint load_byte_pairs(const void *p) { return (vint)_mm512_cvtepu8_epi16(_mm256_loadu_si256(p)); }
 INLINE vdouble load_floats_wide(const float *p) { return _mm512_cvtps_pd(_mm256_loadu_ps(p)); }
 INLINE vdouble load_halves_wide(const void *p) {
     return _mm512_cvtps_pd(_mm256_cvtph_ps(_mm_loadu_si128(p)));
@@ -57,6 +56,7 @@ INLINE vint look_up(byte_table table, vint indices) {
     return (vint)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)table), (raw_ints)indices);
 }
 INLINE vint load_bytes(const void *p) { return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
+INLINE vint load_byte_pairs(const void *p) { return (vint)_mm256_cvtepu8_epi16(_mm_loadu_si128(p)); }
 INLINE vdouble load_floats_wide(const float *p) { return _mm256_cvtps_pd(_mm_loadu_ps(p)); }
 INLINE vdouble load_halves_wide(const void *p) {
     return _mm256_cvtps_pd(_mm_cvtph_ps(_mm_loadl_epi64(p)));
@@ -92,19 +92,21 @@ INLINE vfloat sum_each(vfloat sums[LANES][SLICES]) {
 #endif
 }
 
-INLINE float round_to_bytes(const float *in, int8_t levels[32], int sums[2][2]) {
-    __m256 x[4], top = _mm256_setzero_ps();
-    EACH(i, 4) {
-        x[i] = _mm256_loadu_ps(in + 8 * i);
-        top = _mm256_max_ps(top, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x[i]));
+INLINE float largest_magnitude(const float *in, int count) {
+    __m256 top = _mm256_setzero_ps();
+    for (int start = 0; start < count; start += 32) {
+        __m256 x[4];
+        EACH(i, 4) x[i] = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_loadu_ps(in + start + 8 * i));
+        top = _mm256_max_ps(top, _mm256_max_ps(_mm256_max_ps(x[0], x[1]), _mm256_max_ps(x[2], x[3])));
     }
     top = _mm256_max_ps(top, _mm256_permute2f128_ps(top, top, 1));
     top = _mm256_max_ps(top, _mm256_permute_ps(top, 0x4E));
-    top = _mm256_max_ps(top, _mm256_permute_ps(top, 0xB1));
-    const float to_levels = top[0] > 1e-30f ? 127 / top[0] : 0;
+    return _mm256_max_ps(top, _mm256_permute_ps(top, 0xB1))[0];
+}
 
+INLINE void round_to_bytes(const float *in, float factor, int8_t levels[32], int sums[2][2]) {
     __m256i level[4];
-    EACH(i, 4) level[i] = _mm256_cvtps_epi32(x[i] * to_levels);
+    EACH(i, 4) level[i] = _mm256_cvtps_epi32(_mm256_loadu_ps(in + 8 * i) * factor);
     const __m256i shuffled = _mm256_packs_epi16(_mm256_packs_epi32(level[0], level[1]),
                                                 _mm256_packs_epi32(level[2], level[3]));
     const __m256i bytes =
@@ -115,7 +117,6 @@ INLINE float round_to_bytes(const float *in, int8_t levels[32], int sums[2][2]) 
     pairs += (__v16hi)_mm256_shuffle_epi32((__m256i)pairs, 0x4E);
     pairs += (__v16hi)_mm256_shuffle_epi32((__m256i)pairs, 0xB1);
     EACH(half, 2) EACH(pair, 2) sums[half][pair] = pairs[8 * half + pair];
-    return top[0] / 127;
 }
 
 #define DOT_IS_SIGNED false
@@ -145,6 +146,18 @@ INLINE vint dot_add(vint sums, vint weights, const int8_t *levels, int group) {
 #endif
     return sums;
 }
+
+INLINE vint add_pair_products(vint totals, vint a, vint b) {
+#ifdef __AVX512VNNI__
+    return (vint)V(dpwssd_epi32)((raw_ints)totals, (raw_ints)a, (raw_ints)b);
+#else
+    return (vint)V(dpwssd_avx_epi32)((raw_ints)totals, (raw_ints)a, (raw_ints)b);
+#endif
+}
+
+// A factor's upper 16 bits are zeros, which leaves those of the sum, and so DOT_ORIGIN, out.
+#define DOT_SCALES_SHORT_SUMS true
+INLINE vint load_dot_factors(const void *p) { return load_bytes(p); }
 #else
 // Each lane holds two 16-bit sums, one for each pair of its four bytes. They may wrap on the way.
 #define DOT_ORIGIN 0.0f
@@ -159,4 +172,21 @@ INLINE vint dot_add(vint sums, vint weights, const int8_t *levels, int group) {
     __asm__ volatile("" : "+v"(sums)); // or the compiler puts off the additions, and spills
     return sums;
 }
+
+INLINE vint add_pair_products(vint totals, vint a, vint b) { return totals + (vint)V(madd_epi16)((raw_ints)a, (raw_ints)b); }
+
+// A lane has its factor twice, once for each of its sums.
+#define DOT_SCALES_SHORT_SUMS false
+INLINE vint load_dot_factors(const void *p) {
+    vint indices;
+    EACH(lane, LANES) indices[lane] = 0x80008000 + lane * 0x00010001; // an index of 0x80 gives a zero
+#if LANES == 16
+    const raw_ints bytes = _mm512_broadcast_i32x4(_mm_loadu_si128(p));
+#else
+    const raw_ints bytes = _mm256_broadcastq_epi64(_mm_loadl_epi64(p));
 #endif
+    return (vint)V(shuffle_epi8)(bytes, (raw_ints)indices);
+}
+#endif
+
+INLINE vint add_scaled_dot(vint totals, vint sums, vint factors) { return add_pair_products(totals, sums, factors); }

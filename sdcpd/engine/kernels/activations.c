@@ -1,0 +1,53 @@
+// Rounds a tile's activations to 8 bits, in the form that each type of weights is multiplied with.
+#include "tile.h"
+
+// With 12 significant bits, a scale times the sum of a block's levels is exact, and so is a scale
+// times DOT_ORIGIN. The processors that need either then round as the others do.
+INLINE float shortened(float scale) {
+    union { float value; uint32_t bits; } parts = {scale};
+    parts.bits = (parts.bits + 0x800) & ~0xFFFu;
+    return parts.value;
+}
+
+// `top` is the magnitude that becomes 127. Returns the sum of the levels.
+INLINE int quantise_block(enum weight_type type, const float *in, float top, struct activations *out) {
+    int sums[2][2];
+    round_to_bytes(in, top > 1e-30f ? 127 / top : 0, out->levels, sums);
+    const float scale = shortened(top / 127);
+    const int whole[2] = {sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]};
+    EACH(part, parts_of(type)) {
+        const int *pairs = has_halves(type) ? sums[part] : whole, centre = centre_of(type, part);
+        out->starts[part] = dot_start(-centre * pairs[0], -centre * pairs[1]);
+        if (has_minimum(type) && !has_integer_sums(type)) out->sums[part] = scale * (pairs[0] + pairs[1]);
+    }
+    out->scale = scale;
+    out->bias = scale * (bias_undoes_centre(type) ? -centre_of(type, 0) * (whole[0] + whole[1]) : -DOT_ORIGIN);
+    return whole[0] + whole[1];
+}
+
+// Quantises block `b` of a row, whose blocks go to every `step`th place of `out`. Blocks that share
+// a scale are all done with their first.
+INLINE void quantise(enum weight_type type, const float *in, int64_t b, struct activations *out, int64_t step) {
+    const int num_blocks = has_integer_sums(type) ? SUPER_BLOCKS : 1;
+    if (b % num_blocks) return;
+    const float top = largest_magnitude(in + b * BLOCK, num_blocks * BLOCK);
+    for (int64_t i = b; i < b + num_blocks; i++) {
+        const int sum = quantise_block(type, in + i * BLOCK, top, out + i * step);
+        if (has_integer_sums(type)) out[b * step].block_sums[i - b] = sum;
+    }
+}
+
+void quantise_tile(const struct matmul *matmul, const struct tile *tile, struct range blocks) {
+    for (int i = 0; i < matmul->num_products; i++) {
+        const enum weight_type type = matmul->products[i].matrix->type;
+        if (is_float(type) || first_of_its_type(matmul, i) < i) continue;
+        struct activations *out = activations_of(matmul, tile, i);
+        for (int64_t r = 0; r < tile->num_rows; r++) {
+            const float *in = input_of(matmul, tile->rows[r]);
+            for (int64_t b = blocks.start; b < blocks.end; b++) switch (type) {
+#define QUANTISE(T, ...) case T: if (!is_float(T)) quantise(T, in, b, out + r, tile->num_rows); break;
+                FOR_EACH_TYPE(QUANTISE)
+            }
+        }
+    }
+}
