@@ -30,6 +30,7 @@ def pytest_configure():
     # Tests run side by side, and a team of threads that shares its cores stalls at every barrier.
     # Those stalls would also spoil the pass costs by which a drafter decides whether to draft.
     os.environ["SDCPD_THREADS"] = "1"
+    os.environ["SDCPD_TUNING"] = "{}"  # timings taken beside other tests are not worth keeping
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     os.environ["GOMP_SPINCOUNT"] = "1000"
     # Container images often set this, and then each of hundreds of processes compiles sdcpd anew.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
 from tests.support.daemon import Daemon
 
 ROOT = Path(__file__).parents[1]

@@ -11,12 +11,14 @@ from sdcpd.bench.measure import Workload
 from sdcpd.bench.own_daemon import Setup
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.settings import Config, load_config
+from sdcpd.config.tuning import UNTUNED
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import auto_drafters
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
 from sdcpd.planning.hardware import default_threads
+from sdcpd.planning.kernel_choice import KernelChoice
 from sdcpd.planning.probing import ask_probe
 
 ROWS = (1, 2, 4, 8, 16)
@@ -37,12 +39,14 @@ async def passes(setup: Setup, workload: Workload) -> Figures:
     flags = {"model": setup.model, "drafts": setup.drafts, "threads": setup.threads}
     config = load_config(None, flags)
     threads = config.threads or default_threads()
+    tuning = await asyncio.to_thread(lambda: KernelChoice(config).tuning()) or UNTUNED
     context = workload.prompt_tokens or DEFAULT_CONTEXT
     num_steps = workload.num_prompts or DEFAULT_STEPS
 
     async def timed(file: ModelFile, rows: Sequence[int], is_drafter: bool) -> Times:
         size = DRAFTER_ROUNDS_A_STEP if is_drafter else ROUNDS_A_STEP
-        arguments = (Path(file.path), threads, context, rows, size * num_steps, is_drafter)
+        model = (Path(file.path), threads, tuning, file.kv_bytes_per_token)
+        arguments = (*model, context, rows, size * num_steps, is_drafter)
         rounds: Times = await asyncio.to_thread(
             ask_probe, "probe.pass_timing:time_passes", *arguments, limit_s=TIMING_LIMIT_S
         )

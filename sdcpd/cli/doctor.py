@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Literal
 
 from cryptography import x509
+from msgspec.structs import replace
 
 from sdcpd.config.catalogue import Catalogue
-from sdcpd.config.settings import Config
+from sdcpd.config.settings import SLOWER, Config
+from sdcpd.config.tuning import UNTUNED, Tuning
 from sdcpd.drafter.speed_estimate import make_speed_estimator
 from sdcpd.engine.architectures import caveats_of
+from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
-from sdcpd.engine.kernels.native import supported_variants
 from sdcpd.engine.library import degradations, has_gpu
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.text.tokenizer import Tokenizer
@@ -29,7 +31,7 @@ from sdcpd.objects.shared_memory import create_arena
 from sdcpd.planning.cache_budgets import memory_budget
 from sdcpd.planning.encoder_plan import plan_encoder
 from sdcpd.planning.hardware import available_bytes, default_threads
-from sdcpd.planning.kernel_choice import KernelChoice
+from sdcpd.planning.kernel_choice import KernelChoice, favour_ours, is_clear
 from sdcpd.planning.kernel_trial import PASS_ROWS, PassTimes
 from sdcpd.planning.layout import Layout, lay_out
 from sdcpd.planning.worker_plan import CANNOT_GO_BACK
@@ -58,9 +60,10 @@ def examine(
     With `measures` it loads the models, which takes a while.
     """
     choice = choice or KernelChoice(config)
-    features = supported_variants() or ["none of our kernels"]
+    features = supported_variants()
     threads = config.threads or default_threads()
-    yield Finding("cpu", "ok", f"{platform.machine()}, {threads} threads; {', '.join(features)}")
+    shown = ", ".join(features) or "none of our kernels"
+    yield Finding("cpu", "ok", f"{platform.machine()}, {threads} threads; {shown}")
     yield Finding(
         "gpu",
         "ok" if has_gpu() else "note",
@@ -68,38 +71,57 @@ def examine(
     )
     yield _shared_memory(config)
     yield _certificates(config.state_path)
+    if features and config.kernels != "off":
+        tuning = choice.tuning(measures)
+        yield _tuning(choice, config, tuning)
+        config = replace(config, tuning=tuning or UNTUNED)
     if choice.variant:
-        yield from _both_kernels(choice, measures)
-        if choice.remembered():
-            config = choice.settled()
+        yield from _both_kernels(choice, config.kernel_tuning, measures)
+        if config.kernels == "auto" and not favour_ours(choice.rounds.read()):
+            config = replace(config, kernels=SLOWER)
     try:
         yield from _models(config, measures, threads)
     except UserError as error:
         yield Finding("model", "problem", str(error))
 
 
-def _both_kernels(choice: KernelChoice, measures: bool) -> Iterator[Finding]:
+def _tuning(choice: KernelChoice, config: Config, tuning: Tuning | None) -> Finding:
+    if tuning is None:
+        return Finding("tuning", "note", f"not timed yet, so {UNTUNED}; a start times it")
+    if config.tuning != "auto":
+        return Finding("tuning", "ok", f"{tuning}, as configured")
+    num_trials = len(choice.tuning_trials.read())
+    return Finding("tuning", "ok", f"{tuning}; trials kept for this machine: {num_trials}")
+
+
+def _both_kernels(choice: KernelChoice, tuning: Tuning, measures: bool) -> Iterator[Finding]:
     try:
-        timings = choice.timings() if measures else choice.remembered()
+        rounds = choice.timings(tuning) if measures else choice.rounds.read()
     except UserError as error:
         yield Finding("kernels", "note", f"could not be timed, so auto takes ours: {error}")
         return
-    if timings is None:
+    if not rounds:
         yield Finding(
             "kernels", "note", "not timed yet; the first start times ours and llama.cpp's"
         )
         return
     ours, theirs = f"sdcpd {choice.variant}", "llama.cpp"
-    yield _pass_times(ours, timings.ours)
-    yield _pass_times(theirs, timings.theirs)
-    winner = ours if timings.favour_ours else theirs
-    yield Finding("kernels", "ok", f"auto takes {winner}; to time both again, delete {choice.path}")
+    yield _pass_times(ours, [each.ours for each in rounds if each.ours])
+    yield _pass_times(theirs, [each.theirs for each in rounds if each.theirs])
+    winner = ours if favour_ours(rounds) else theirs
+    again = (
+        f"to time both again, delete {choice.rounds.path}"
+        if is_clear(rounds)
+        else "the rounds disagree, so the next start times both again"
+    )
+    yield Finding("kernels", "ok", f"auto takes {winner}; {again}")
 
 
-def _pass_times(name: str, times: PassTimes | None) -> Finding:
-    if times is None:
+def _pass_times(name: str, rounds: list[PassTimes]) -> Finding:
+    if not rounds:
         return Finding("kernels", "note", f"{name} did not finish its timing")
-    shown, rows = " / ".join(f"{ms:.1f}" for ms in times), " / ".join(map(str, PASS_ROWS))
+    shown = " / ".join(f"{min(times):.1f}" for times in zip(*rounds, strict=True))
+    rows = " / ".join(map(str, PASS_ROWS))
     return Finding("kernels", "ok", f"{name}: {shown} ms for {rows} rows of a test model")
 
 
@@ -164,7 +186,12 @@ def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
         f"{target.name} needs {show_size(layout.needed_bytes)} of {show_size(free_bytes)} free, "
         f"for a context of {layout.context} and {layout.sessions} sessions",
     )
-    kernels = attach_kernels(layout.target.kernels(config.kernels), layout.target.gpu_layers != 0)
+    kernels = attach_kernels(
+        layout.target.kernels(config.kernels),
+        layout.target.gpu_layers != 0,
+        config.kernel_tuning,
+        config.fixed_threads,
+    )
     yield Finding("kernels", "ok" if kernels.ours else "note", str(kernels))
 
     configured = [drafter.file for drafter in layout.drafters if not drafter.file.is_head]

@@ -16,6 +16,7 @@ import platformdirs
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
+from sdcpd.config.tuning import UNTUNED, Tuning
 from sdcpd.errors import ConfigurationError
 from sdcpd.sizes import parse_size
 from sdcpd.text_files import read_text_file
@@ -46,6 +47,7 @@ Budget = Annotated[int, Meta(ge=0, le=1 << 42)] | Literal["auto"]
 Drafts = Annotated[tuple[Text, ...], Meta(max_length=16)] | Literal["auto"]
 Context = Annotated[int, Meta(ge=0, le=1 << 20)]
 Layers = Annotated[int, Meta(ge=0, le=10_000)] | Literal["auto", "all"]
+TuningSetting = Tuning | Literal["auto"]
 KvType = Literal["f16", "q8_0", "q4_0"]
 Thinking = bool | Annotated[int, Meta(ge=0, le=1 << 20)] | Literal["auto", "low", "medium", "high"]
 SamplingSource = Literal["api", "recommended"]
@@ -114,7 +116,9 @@ class Config(ModelSettings, frozen=True, kw_only=True):
     require_gpu: bool = False
     sessions: Annotated[int, Meta(ge=0, le=64)] = 0
     threads: Annotated[int, Meta(ge=0, le=1024)] = 0
+    fixed_threads: bool = False
     kernels: Literal["auto", "avx512_vnni", "avx512", "avx_vnni", "avx2", "neon", "off"] = "auto"
+    tuning: TuningSetting = "auto"
     rule: Literal["auto", "2", "192"] = "auto"
     idle_minutes: Annotated[float, Meta(ge=0, le=1e6)] = 0
     host: Text = "127.0.0.1"
@@ -142,6 +146,11 @@ class Config(ModelSettings, frozen=True, kw_only=True):
         return ModelSettings(**{key: getattr(self, key) for key in ModelSettings.__struct_fields__})
 
     @property
+    def kernel_tuning(self) -> Tuning:
+        """The tuning for a worker. KernelChoice has replaced "auto" by what it timed, if it ran."""
+        return UNTUNED if self.tuning == "auto" else self.tuning
+
+    @property
     def state_path(self) -> Path:
         return _folder(self.state_dir or platformdirs.user_state_path("sdcpd") / "state")
 
@@ -159,6 +168,7 @@ _TABLE_TYPES = {key: _TYPES[key] for key in ModelSettings.__struct_fields__}
 _HINTS = {
     Budget: ' Give "auto" or a size.',
     Drafts: ' Give "auto" or a list of models.',
+    TuningSetting: ' Give "auto" or a table, as in config/sdcpd.toml.',
     Layers: ' Give "auto", "all" or a number.',
     Thinking: ' Give "auto", true, false, "low", "medium", "high" or a number of tokens.',
 }
@@ -212,7 +222,7 @@ def _checked(key: str, value: object, source: str, types: Mapping[str, Any] = _T
             value = "auto"
         if kind == Drafts and value in (["none"], ("none",)):
             value = ()
-        if kind in _WORDS_OR_NUMBERS and isinstance(value, str):
+        if kind in (*_WORDS_OR_NUMBERS, TuningSetting) and isinstance(value, str):
             with contextlib.suppress(ValueError):
                 value = int(value) if value.isdigit() else json.loads(value)
         checked = msgspec.convert(str(value) if key == "rule" else value, kind, strict=False)

@@ -1,10 +1,4 @@
-"""Turns an MTP head's rows into logits, reading only a part of the output matrix.
-
-The whole matrix is several times the size of the head, and would be most of a step. But a
-vocabulary lists its tokens in about the order of their frequency, and a rare token that comes next
-has usually come before. So a step weighs the first tokens and those of the recent text. The others
-cannot be drafted, which never changes the output.
-"""
+"""Turns an MTP head's rows into logits, reading only a shortlist's part of the output matrix."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from sdcpd.engine.ggml_matmul import matmul
+from sdcpd.engine.shortlist import shortlist_after
 from sdcpd.errors import UserError
 from sdcpd.models.gguf_header import TensorInfo, read_header
 from sdcpd.models.gguf_names import part_paths
@@ -19,12 +14,6 @@ from sdcpd.models.mtp import COMMON_TOKENS
 from sdcpd.objects.hidden_rows import Rows
 from sdcpd.protocol.messages import BAN
 from sdcpd.protocol.sampling import Logits
-
-RECENT_TOKENS = 2048
-# A language whose tokens come late in the vocabulary needs all of it. It shows in a share of rare
-# tokens above this, among the last so many.
-MAX_RARE_SHARE = 0.4
-JUDGED_TOKENS = 128
 
 
 class OutputMatrix:
@@ -51,21 +40,14 @@ class OutputMatrix:
     def logits(self, rows: Rows, texts: Sequence[Sequence[int]]) -> Logits:
         """Computes the logits for each row, which comes with the text that it goes on from."""
         logits = np.full((len(rows), len(self._weights)), BAN, np.float32)
-        recent = [np.array(text[-RECENT_TOKENS:]) for text in texts]
-        needs_all = np.array([self._is_mostly_rare(tokens) for tokens in recent])
-        for group, end in ((needs_all, None), (~needs_all, self._num_common)):
-            if group.any():
-                logits[group, :end] = self._product(slice(end), rows[group])
-        for index in np.flatnonzero(~needs_all):
-            rare = np.unique(recent[index][recent[index] >= self._num_common])
-            if len(rare):
+        shortlists = [shortlist_after(text, len(self._weights), self._num_common) for text in texts]
+        for end in {each.num_common for each in shortlists}:
+            group = [each.num_common == end for each in shortlists]
+            logits[group, :end] = self._product(slice(end), rows[group])
+        for index, (_, rare) in enumerate(shortlists):
+            if rare:
                 logits[index, rare] = self._product(rare, rows[index : index + 1])[0]
         return logits
 
-    def _is_mostly_rare(self, tokens: np.ndarray) -> bool:
-        # Each counts once, or a template's few control tokens would decide for a short chat.
-        distinct = np.unique(tokens[-JUDGED_TOKENS:])
-        return bool(np.mean(distinct >= self._num_common) > MAX_RARE_SHARE)
-
-    def _product(self, tokens: slice | np.ndarray, rows: Rows) -> Logits:
+    def _product(self, tokens: slice | list[int], rows: Rows) -> Logits:
         return matmul(self._kind, self._weights[tokens], rows, self._threads())

@@ -40,7 +40,9 @@ class EncoderService:
         self._plan = plan
         self._ranks = plan.file.kind == "reranker"
         self._max_characters = max_read_characters(plan.context)
-        ours = attach_kernels(plan.kernels, uses_gpu=plan.gpu_layers != 0).ours
+        ours = attach_kernels(
+            plan.kernels, plan.gpu_layers != 0, plan.tuning, plan.fixed_threads
+        ).ours
         self._encoder = LlamaEncoder(
             path, self._ranks, plan.context, plan.threads, plan.gpu_layers, ours
         )

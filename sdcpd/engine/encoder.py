@@ -92,9 +92,9 @@ class LlamaEncoder:
         setattr(self._batch, field, ctypes.cast(address, type(getattr(self._batch, field))))
 
     def use_threads(self, count: int) -> None:
-        llama.llama_set_n_threads(self._context, count, count)
         if self._ours:
-            self._ours.use_threads(count)
+            count = self._ours.use_threads(count)
+        llama.llama_set_n_threads(self._context, count, count)
 
     def run(self, inputs: Sequence[ModelInput]) -> NDArray[np.float32]:
         """Returns a row for each input: its pooled vector, not normalised, or its score."""

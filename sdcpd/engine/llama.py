@@ -19,6 +19,7 @@ from sdcpd.engine.devices import ExpertsOnCpu
 from sdcpd.engine.kernels.choice import KernelPath
 from sdcpd.engine.library import architecture_of, last_errors, llama, open_model
 from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
+from sdcpd.engine.shortlist import Shortlist, shortlist_after
 from sdcpd.errors import UserError
 from sdcpd.models.kv_sizes import (
     MAX_PASS_ROWS,
@@ -26,6 +27,7 @@ from sdcpd.models.kv_sizes import (
     num_sequence_ids,
     num_window_cells,
 )
+from sdcpd.models.mtp import COMMON_TOKENS
 from sdcpd.protocol.sampling import Logits
 
 # What our kernels leave to ggml in such a pass takes less time than starting its threads would.
@@ -159,6 +161,7 @@ class LlamaModel:
             is_exact=kernels.does_all_sums,
         )
         self._leaves_ggml_little = kernels.does_all_work
+        self._is_shortlisted = False
         self._threads = threads
         self._share_of = share_of
 
@@ -182,13 +185,14 @@ class LlamaModel:
                 row += 1
         threads = self._share_of(self._threads)
         if self._ours:
-            self._ours.use_threads(threads)
+            threads = self._ours.use_threads(threads)
         if self._leaves_ggml_little and batch.n_tokens <= LIGHT_PASS_ROWS:
             threads = 1
         llama.llama_set_n_threads(self._context, threads, threads)
         started = time.perf_counter()
-        status = llama.llama_decode(self._context, batch)
-        llama.llama_synchronize(self._context)
+        with self._shortlisting(chunks) as shortlists:
+            status = llama.llama_decode(self._context, batch)
+            llama.llama_synchronize(self._context)
         self.busy_s += time.perf_counter() - started
         if status:
             raise ModelFailed(f"llama_decode returned {status}: {last_errors()}")
@@ -201,6 +205,8 @@ class LlamaModel:
         for logits in results:
             ctypes.memmove(logits.ctypes.data, address, logits.nbytes)
             address += logits.nbytes
+        for logits, shortlist in zip(results, shortlists, strict=False):
+            shortlist.ban_others(logits)
         if self._on_hidden_rows:
             shape = (batch.n_tokens, self.hidden_size)
             rows = np.ctypeslib.as_array(llama.llama_get_embeddings_nextn(self._context), shape)
@@ -208,6 +214,25 @@ class LlamaModel:
                 self._on_hidden_rows(chunk, rows[: len(chunk.tokens)])
                 rows = rows[max(width, len(chunk.tokens)) :]
         return results
+
+    def weigh_only_likely_tokens(self) -> None:
+        """Makes this a drafter, whose logits are BAN but for a shortlist, where that saves time."""
+        self._is_shortlisted = self.vocabulary_size > COMMON_TOKENS
+
+    @contextlib.contextmanager
+    def _shortlisting(self, chunks: Sequence[Chunk]) -> Iterator[list[Shortlist]]:
+        """Limits the block's pass to the chunks' shortlists, which it gives, in a drafter."""
+        if not (self._ours and self._is_shortlisted):
+            yield []
+            return
+        shortlists = [shortlist_after(chunk.text, self.vocabulary_size) for chunk in chunks]
+        num_common = max(each.num_common for each in shortlists)
+        rare = sorted({token for each in shortlists for token in each.rare})
+        self._ours.weigh_only(self.vocabulary_size, num_common, rare)
+        try:
+            yield shortlists
+        finally:
+            self._ours.weigh_only(0, 0, ())
 
     def hand_out_hidden_rows(self, listener: HiddenRowListener) -> None:
         """Makes every later pass show `listener` its rows as they are after the final norm."""

@@ -1,7 +1,7 @@
 """What the roles need from a model. llama.py has the real one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from sdcpd.protocol.sampling import Logits
@@ -19,6 +19,8 @@ class Chunk:
     # from which tokens may soon be taken back, and the second asks for a lasting one at `start`.
     first_guess: int | None = None
     takes_checkpoint: bool = False
+    # The text that the chunk is a part of, from which a drafter tells which tokens are likely.
+    text: Sequence[int] = field(default=(), compare=False, repr=False)
 
 
 class ModelFailed(Exception):

@@ -370,4 +370,6 @@ def _next_chunk(
     else:
         count = max(0, min(backlog, prefill_rows, free_rows, next_checkpoint - start))
         tokens, num_logits = work.tokens[start : start + count], 0
-    return Chunk(slot.index, start, tokens, num_logits, work.first_guess, takes_checkpoint)
+    return Chunk(
+        slot.index, start, tokens, num_logits, work.first_guess, takes_checkpoint, work.tokens
+    )

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from sdcpd.models.identity import ModelFile
 from sdcpd.objects.hidden_rows import table_bytes
 
-# An MTP head weighs this many first tokens of the vocabulary, besides those of the text.
+# A drafter weighs this many first tokens of the vocabulary, besides those of the text.
 COMMON_TOKENS = 32_768
 
 

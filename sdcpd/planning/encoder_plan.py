@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from sdcpd.config.settings import Config, ModelSettings
+from sdcpd.config.tuning import Tuning
 from sdcpd.errors import UserError
 from sdcpd.models.identity import ModelFile, Outline
 from sdcpd.planning.hardware import default_threads
@@ -31,6 +32,8 @@ class EncoderPlan:
     needed_bytes: int
     threads: int
     kernels: str
+    tuning: Tuning
+    fixed_threads: bool
     log_level: str
     # The descriptor of the CoreShare, which the worker inherits.
     core_share: int | None = None
@@ -65,7 +68,16 @@ def plan_encoder(
     gpu_layers = layers_on_gpu(entry.gpu_layers, "gpu_layers")
     threads = config.threads or default_threads()
     return EncoderPlan(
-        entry, file, context, gpu_layers, needed, threads, config.kernels, config.log_level
+        entry,
+        file,
+        context,
+        gpu_layers,
+        needed,
+        threads,
+        config.kernels,
+        config.kernel_tuning,
+        config.fixed_threads,
+        config.log_level,
     )
 
 

@@ -12,6 +12,8 @@ CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 DEVICES = Path("/sys/devices")
 CPU_INFO = Path("/proc/cpuinfo")
+# The lines there that name a design, on Arm and then on x86-64.
+DESIGN_FIELDS = ("CPU implementer", "CPU part", "vendor_id", "cpu family", "model")
 # Linux rates an efficiency core of an Arm processor at less than this share of the best core, and
 # the middle kind, where there are three, at more.
 MIN_CAPACITY_SHARE = 0.6
@@ -100,9 +102,9 @@ def _count_cores(cpus: set[int]) -> int:
 
 
 def kinds_of_core() -> str:
-    """Tells one design of Arm processor from another. It is empty except on Linux."""
+    """Tells one design of processor from another. It is empty except on Linux."""
     lines = set(_read(CPU_INFO).splitlines())
-    return "\n".join(sorted(n for n in lines if n.startswith(("CPU implementer", "CPU part"))))
+    return "\n".join(sorted(n for n in lines if n.startswith(DESIGN_FIELDS)))
 
 
 def default_threads() -> int:

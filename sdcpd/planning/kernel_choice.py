@@ -1,103 +1,127 @@
-"""Settles what `kernels = "auto"` means where ours are not known to be quicker than llama.cpp's.
+"""Settles what `kernels = "auto"` and `tuning = "auto"` mean here, before any worker starts.
 
-The two round differently, so a change of mind would change the text. The choice is therefore made
-before any worker starts, handed to each as its setting, and kept in a file for later starts.
+Our kernels and llama.cpp's round differently, so a change of mind between them would change the
+text. That choice is therefore kept once it is clear. Tuning changes no bit, so it is timed again
+now and then.
 """
 
+import functools
 import logging
 import platform
+import time
 from collections.abc import Callable, Collection
-from functools import cached_property
-from hashlib import sha256
-from pathlib import Path
 
-import msgspec
-from filelock import FileLock
 from msgspec.structs import replace
 
 from sdcpd.config.settings import SLOWER, Config
+from sdcpd.config.tuning import UNTUNED, Tuning
 from sdcpd.errors import UserError
 from sdcpd.planning.hardware import default_threads, kinds_of_core
+from sdcpd.planning.kept_timings import MAX_KEPT, CannotKeep, KeptTimings
 from sdcpd.planning.kernel_trial import Timings, Trial
 from sdcpd.planning.probing import ask_probe
-from sdcpd.private_files import write_private
+from sdcpd.planning.tuning_trial import TuningTrial, best_tuning
 
 log = logging.getLogger(__name__)
 
 # Nobody has timed these on a real processor.
 UNPROVEN_VARIANTS = ("neon",) if platform.machine() in ("aarch64", "arm64") else ()
-# Longer than another process's whole trial.
-LOCK_LIMIT_S = 85
+# Each of the first starts takes a trial of the tunings, and then one start a day.
+MIN_TUNING_TRIALS = 3
+TUNING_LASTS_S = 24 * 3600
+TUNING_LIMIT_S = 5
+
+
+def ask_tuning_trial(setting: str, threads: int) -> TuningTrial | None:
+    question = "probe.tuning:time_tunings"
+    trial: TuningTrial | None = ask_probe(question, setting, threads, limit_s=TUNING_LIMIT_S)
+    return trial
+
+
+def is_clear(rounds: list[Timings]) -> bool:
+    """Says whether the rounds agree on the quicker kernels, or are so many that most decide."""
+    return len({each.favour_ours for each in rounds}) == 1 or len(rounds) >= MAX_KEPT
+
+
+def favour_ours(rounds: list[Timings]) -> bool:
+    """Says whether to use ours. They give identical output, so they win while it is in doubt."""
+    return not is_clear(rounds) or 2 * sum(each.favour_ours for each in rounds) >= len(rounds)
+
+
+def _are_fresh(trials: list[TuningTrial]) -> bool:
+    has_enough = len(trials) >= MIN_TUNING_TRIALS
+    return has_enough and abs(time.time() - trials[-1].taken_at) < TUNING_LASTS_S
 
 
 class KernelChoice:
-    """Chooses between our kernels and llama.cpp's, by timings that it takes once and keeps."""
+    """Chooses between our kernels and llama.cpp's, and how to tune ours, by kept timings."""
 
     def __init__(
         self,
         config: Config,
         unproven: Collection[str] = UNPROVEN_VARIANTS,
-        time_both: Callable[[str, int], Timings] | None = None,
+        time_both: Callable[[str, int, Tuning], list[Timings]] | None = None,
+        time_tunings: Callable[[str, int], TuningTrial | None] = ask_tuning_trial,
     ) -> None:
         self._config = config
+        self._threads = config.threads or default_threads()
         self._time_both = time_both or Trial().time_both
-        self._digest: bytes
+        self._time_tunings = time_tunings
         # A start waits for no probe where there can be no question.
-        best, self._digest = (
-            ask_probe("probe.kernel_timing:best_kernels") if unproven else ("", b"")
-        )
+        best, digest = ask_probe("probe.kernel_timing:best_kernels") if unproven else ("", b"")
         # The variant of ours that must prove itself here, if any must.
         self.variant: str | None = best if best in unproven else None
+        cores = kinds_of_core().encode()
+        # This leaves out the thread count, on which the text must not depend.
+        self.rounds = KeptTimings(config.models_path, Timings, digest + cores)
+        tuned_for = f"{config.kernels} {self._threads}".encode()
+        self.tuning_trials = KeptTimings(config.models_path, TuningTrial, tuned_for + cores)
 
-    @cached_property
-    def path(self) -> Path:
-        """The file that keeps this machine's timings.
+    def tuning(self, measures: bool = True) -> Tuning | None:
+        """Returns the tuning that is set or was timed, or None. With `measures` it may time it."""
+        if self._config.tuning != "auto":
+            return self._config.tuning
 
-        It lies with the models, since a daemon that serves one command has no lasting state folder.
-        Its name leaves out the thread count, on which the text must not depend.
-        """
-        machine = sha256(self._digest + kinds_of_core().encode()).hexdigest()
-        return self._config.models_path / "kernel-timings.v1" / f"{machine[:16]}.json"
+        @functools.cache
+        def take() -> list[TuningTrial]:
+            trial = self._time_tunings(self._config.kernels, self._threads)
+            return [trial] if trial else []
 
-    def remembered(self) -> Timings | None:
+        kept = self.tuning_trials
         try:
-            return msgspec.json.decode(self.path.read_bytes(), type=Timings)
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError) as error:
-            log.warning("%s is unusable, so the choice of kernels may change: %s", self.path, error)
-            return None
+            try:
+                trials = kept.updated(_are_fresh, take) if measures else kept.read()
+            except CannotKeep:
+                # No text depends on the tuning, so one that cannot be kept is still of use.
+                trials = kept.read() or take()
+        except UserError as error:
+            log.warning("The kernels' tuning could not be timed: %s", error)
+            trials = kept.read()
+        return best_tuning(trials) if trials else None
 
-    def timings(self) -> Timings:
-        """Returns the timings that were kept, or else takes new ones. Raises UserError."""
-        if self.variant is None:
+    def timings(self, tuning: Tuning) -> list[Timings]:
+        """Returns the rounds of ours against llama.cpp's, timed if need be. Raises UserError."""
+        if (variant := self.variant) is None:
             raise UserError("there is no choice to make on this machine")
-        if timings := self.remembered():
-            return timings
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            # Two trials at once would spoil each other, and might disagree.
-            with FileLock(self.path.with_suffix(".lock"), timeout=LOCK_LIMIT_S):
-                return self.remembered() or self._measure(self.variant)
-        except OSError as error:
-            raise UserError(str(error)) from None
 
-    def _measure(self, variant: str) -> Timings:
-        log.info("Timing our kernels and llama.cpp's, once for this machine and this build")
-        timings = self._time_both(variant, self._config.threads or default_threads())
-        if not (timings.ours or timings.theirs):
-            raise UserError("neither finished its run")
-        write_private(self.path, msgspec.json.encode(timings))
-        return timings
+        def take() -> list[Timings]:
+            log.info("Timing our kernels and llama.cpp's, for this machine and this build")
+            return self._time_both(variant, self._threads, tuning)
+
+        return self.rounds.updated(is_clear, take)
 
     def settled(self) -> Config:
-        """Returns the configuration with the choice made, for workers to be started from."""
-        if self._config.kernels != "auto" or self.variant is None:
+        """Returns the configuration with the choices made, for workers to be started from."""
+        if self._config.kernels == "off":
             return self._config
+        tuning = self.tuning() or UNTUNED
+        config = replace(self._config, tuning=tuning)
+        if config.kernels != "auto" or self.variant is None:
+            return config
         try:
-            favour_ours = self.timings().favour_ours
+            rounds = self.timings(tuning)
         except UserError as error:
             # A result that was not kept is not used, since the next start might get another.
             log.warning("Using our kernels without having timed them: %s", error)
-            return self._config
-        return replace(self._config, kernels=self.variant if favour_ours else SLOWER)
+            return config
+        return replace(config, kernels=self.variant if favour_ours(rounds) else SLOWER)

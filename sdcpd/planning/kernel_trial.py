@@ -8,13 +8,15 @@ import logging
 import math
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
+from sdcpd.config.tuning import Tuning
 from sdcpd.errors import UserError
-from sdcpd.planning.probing import ask_probe
+from sdcpd.planning.probing import ProbeTimedOut, ask_probe
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ PassTimes = tuple[Milliseconds, Milliseconds, Milliseconds]
 
 
 class Timings(msgspec.Struct, frozen=True):
-    """A trial's result. None stands for kernels that crashed, failed their check or timed out."""
+    """A round's result. None stands for kernels that crashed or failed their check."""
 
     ours: PassTimes | None
     theirs: PassTimes | None
@@ -50,19 +52,27 @@ class Trial:
     # All the runs together must fit in the 90 s that systemd gives a start.
     run_limit_s: float = 18
 
-    def time_both(self, variant: str, threads: int) -> Timings:
-        """Times our variant and llama.cpp's in turns, so that a passing load does not decide."""
-        quickest: dict[str, PassTimes] = {}
+    def time_both(self, variant: str, threads: int, tuning: Tuning) -> list[Timings]:
+        """Times our variant and llama.cpp's in turns, and returns each round's result.
+
+        Raises UserError if a run times out, which says more of the load than of the kernels.
+        """
         with tempfile.TemporaryDirectory(prefix="sdcpd-timing-") as folder:
             model = Path(folder, "model.gguf")
             ask_probe("probe.kernel_timing:write_model", model, self.hidden, self.layers)
-            for setting in self.rounds * (variant, "off"):
-                run = ("probe.kernel_timing:time_passes", model, setting, threads)
-                try:
-                    times = ask_probe(*run, limit_s=self.run_limit_s)
-                except UserError as error:
-                    log.warning("Timing kernels = %s failed. %s", setting, error)
-                    continue
-                decoding, verifying, reading = map(min, times, quickest.get(setting, times))
-                quickest[setting] = decoding, verifying, reading
-        return Timings(quickest.get(variant), quickest.get("off"))
+            run = partial(self._run, model, threads, tuning)
+            rounds = [Timings(run(variant), run("off")) for _ in range(self.rounds)]
+        if not all(each.ours or each.theirs for each in rounds):
+            raise UserError("neither finished its run")
+        return rounds
+
+    def _run(self, model: Path, threads: int, tuning: Tuning, setting: str) -> PassTimes | None:
+        question = ("probe.kernel_timing:time_passes", model, setting, threads, tuning)
+        try:
+            times: PassTimes = ask_probe(*question, limit_s=self.run_limit_s)
+        except ProbeTimedOut:
+            raise
+        except UserError as error:
+            log.warning("Timing kernels = %s failed. %s", setting, error)
+            return None
+        return times

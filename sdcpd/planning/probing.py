@@ -18,8 +18,13 @@ from sdcpd.processes.environment import worker_environment
 
 # A driver that has gone to sleep takes seconds to wake.
 ANSWER_LIMIT_S = 60
+FAILURE = "The process that tries llama.cpp on this machine failed"
 
 log = logging.getLogger(__name__)
+
+
+class ProbeTimedOut(UserError):
+    """A probe was ended because it gave no answer in time."""
 
 
 @dataclass(frozen=True)
@@ -49,15 +54,18 @@ def ask_probe(question: str, *arguments: object, limit_s: float = ANSWER_LIMIT_S
     async def ask() -> Any:
         launch = Launch("sdcpd.probe.main", (question, arguments), (), worker_environment())
         async with started(launch) as probe:
-            with probe.watched(limit_s, limit_s):
-                return await probe.receive()
+            try:
+                with probe.watched(limit_s, limit_s):
+                    return await probe.receive()
+            except ChildEnded as error:
+                if probe.hang:
+                    raise ProbeTimedOut(f"{FAILURE}: {error}") from None
+                raise
 
     try:
         return asyncio.run(ask())
     except (ChildEnded, OSError) as error:
-        raise UserError(
-            f"The process that tries llama.cpp on this machine failed: {error}"
-        ) from None
+        raise UserError(f"{FAILURE}: {error}") from None
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from sdcpd.config.settings import Config
+from sdcpd.config.tuning import Tuning
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.hardware import default_threads
 from sdcpd.planning.layout import MAX_DEFAULT_SESSIONS, Layout
@@ -57,6 +58,8 @@ class WorkerPlan(Struct, frozen=True, kw_only=True):
     sessions: int
     threads: int
     kernels: str
+    tuning: Tuning
+    fixed_threads: bool
     log_level: str
     inherited: Inherited
     # The costs of passes that the verifier measured at its first start, which a restart reuses.
@@ -100,6 +103,8 @@ def plan_worker(
         sessions=layout.sessions if layout else config.sessions or MAX_DEFAULT_SESSIONS,
         threads=config.threads or default_threads(),
         kernels=model.kernels(config.kernels) if model else config.kernels,
+        tuning=config.kernel_tuning,
+        fixed_threads=config.fixed_threads,
         log_level=config.log_level,
         inherited=inherited,
     )

@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 from gguf import GGUFWriter
 
+from sdcpd.config.tuning import Tuning
+from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.kernels.choice import attach_kernels
-from sdcpd.engine.kernels.native import Kernels, Type, random_weights, supported_variants
+from sdcpd.engine.kernels.native import Kernels, Type, random_weights
 from sdcpd.engine.library import build_description
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk
@@ -25,9 +27,9 @@ def best_kernels() -> tuple[str | None, bytes]:
     return best, (Kernels(best).digest if best else b"") + build_description()
 
 
-def time_passes(path: Path, setting: str, threads: int) -> PassTimes:
+def time_passes(path: Path, setting: str, threads: int, tuning: Tuning) -> PassTimes:
     keep_to_performance_cores(threads)
-    kernels = attach_kernels(setting)
+    kernels = attach_kernels(setting, tuning=tuning)
     if setting != "off" and not kernels.ours:
         raise UserError(kernels.reason)
     *short, long = PASS_ROWS

@@ -145,6 +145,7 @@ class WorkerBuilder:
             raise UserError(
                 f"{placement.file.name} cannot draft: its state cannot be cut back. Leave it out."
             )
+        loaded.llama.weigh_only_likely_tokens()
         scheduler, stats = self._timed_scheduler(loaded.model, loaded.llama, loaded.kernels)
         prefix_cache = self._prefix_cache(placement, loaded, status, scheduler)
         return self._drafter(status, scheduler, stats, prefix_cache)
@@ -153,7 +154,7 @@ class WorkerBuilder:
         plan = self._plan
         if plan.inherited.hidden_rows is None:
             raise UserError("The MTP head has no shared memory to read the target's rows from.")
-        kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
+        kernels = self._attach_kernels(placement)
         rows = HiddenRows(plan.inherited.hidden_rows, is_writer=False)
         head = load_head(
             placement, kernels, plan.context, plan.sessions, plan.threads, self._cores.of, rows
@@ -193,7 +194,7 @@ class WorkerBuilder:
     def _load(self, placement: ModelPlacement) -> tuple[LoadedModel, Status]:
         """Loads a model, and returns it with the part of the worker's status that never changes."""
         plan = self._plan
-        kernels = attach_kernels(plan.kernels, uses_gpu=placement.gpu_layers != 0)
+        kernels = self._attach_kernels(placement)
         share_of = self._cores.of
         loaded = load_model(placement, kernels, plan.context, plan.sessions, plan.threads, share_of)
         status = self._loaded_status(placement.file, kernels)
@@ -203,6 +204,10 @@ class WorkerBuilder:
         if loaded.model.capabilities.can_save:
             status = replace(status, x_binding=kv_fingerprint(placement, kernels, plan.context))
         return loaded, status
+
+    def _attach_kernels(self, placement: ModelPlacement) -> KernelPath:
+        plan, uses_gpu = self._plan, placement.gpu_layers != 0
+        return attach_kernels(plan.kernels, uses_gpu, plan.tuning, plan.fixed_threads)
 
     def _loaded_status(self, file: ModelFile, kernels: KernelPath) -> Status:
         log.info("Loaded %s; kernels: %s; threads: %d", file.name, kernels, self._plan.threads)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.models.identity import identify
 from sdcpd.models.memory_needs import WINDOW_PERIODS
 from tests.support.daemon import BY_LOOKUP, BY_MODEL, Daemon, sdcpd, user_says

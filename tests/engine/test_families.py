@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.library import llama
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk, ModelFailed

@@ -11,14 +11,13 @@ from ctypes import c_float, c_int64
 import numpy as np
 import pytest
 
+from sdcpd.engine.kernels.binary import VARIANTS, supported_variants
 from sdcpd.engine.kernels.native import (
     FLOAT_TYPES,
     GGML_QUANT_SIZES,
-    VARIANTS,
     WEIGHT_TYPES,
     Type,
     random_weights,
-    supported_variants,
 )
 from sdcpd.engine.llama import LlamaModel
 from tests.engine.test_rowwise import NEOX, ggml
@@ -44,7 +43,7 @@ def add_matmuls(graph, random):
     extreme_rows = np.array([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64], np.float32)
     for kind in WEIGHT_TYPES:
         weights = graph.tensor(Weights(kind, random_weights(kind, 37, 512, random), 512))
-        for count in (1, 6, 8, 71):
+        for count in (1, 2, 3, 4, 5, 6, 8, 71):
             graph.want(f"{kind.name} by {count} rows", graph.op("mul_mat", weights, rows[:count]))
         experts = Weights(kind, random_weights(kind, 5 * 9, 512, random).reshape(5, 9, -1), 512)
         chosen = np.array([random.permutation(5)[:2] for _ in range(7)], np.int32)

@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 from gguf import dequantize
 
+from sdcpd.config.tuning import UNTUNED, Tuning
 from sdcpd.engine import library
-from sdcpd.engine.kernels import choice, native
+from sdcpd.engine.kernels import binary, choice, native
 from sdcpd.engine.kernels.native import FLOAT_TYPES, WEIGHT_TYPES, Kernels, Type
 from tests.support.real_engine import in_new_process
 
 
-@pytest.fixture(params=native.VARIANTS)
+@pytest.fixture(params=binary.VARIANTS)
 def kernels(request):
-    if request.param not in native.supported_variants():
+    if request.param not in binary.supported_variants():
         pytest.skip(f"this processor has no {request.param}")
     return Kernels(request.param)
 
@@ -38,6 +39,18 @@ def test_matmul_matches_plain_arithmetic_whatever_the_shape(kernels, kind):
         for count in range(1, 35):
             part = kernels.matmul(kind, weights, rows[5 : 5 + count], 1 + count % 3)
             assert np.array_equal(part, whole[5 : 5 + count])
+
+
+@pytest.mark.parametrize("kind", WEIGHT_TYPES, ids=lambda kind: kind.name)
+def test_no_tuning_changes_a_bit(kernels, kind):
+    random = np.random.default_rng(0)
+    weights = native.random_weights(kind, 70, 768, random)
+    rows = random.standard_normal((23, 768), np.float32)
+    expected = kernels.matmul(kind, weights, rows, 1)
+    for tuning in (Tuning(1, 0, 5, 0), Tuning(4, 65_536, 4), Tuning(8, 640, 5), UNTUNED):
+        kernels.tune(tuning, fixed_threads=True)
+        for count in range(1, len(rows) + 1):
+            assert np.array_equal(kernels.matmul(kind, weights, rows[:count], 1), expected[:count])
 
 
 @pytest.mark.parametrize("kind", [Type.Q4_K, Type.MXFP4, Type.BF16], ids=lambda kind: kind.name)
@@ -146,8 +159,8 @@ def test_the_variants_offered_are_those_that_linux_says_the_processor_has():
         pytest.skip("only Linux has /proc/cpuinfo")
     flags = set(Path("/proc/cpuinfo").read_text().split())
     flag_of = {"avx512": "avx512bw", "neon": "asimddp"}
-    expected = [name for name in native.VARIANTS if flag_of.get(name, name) in flags]
-    assert native.supported_variants() == expected
+    expected = [name for name in binary.VARIANTS if flag_of.get(name, name) in flags]
+    assert binary.supported_variants() == expected
 
 
 @pytest.mark.parametrize("operation", ["matmul", "attend"])
@@ -167,9 +180,9 @@ def attach_with_a_faulty_variant(faulty):
     return [(str(path), path.digest) for path in paths]
 
 
-@pytest.mark.skipif(len(native.supported_variants()) < 2, reason="this processor runs one variant")
+@pytest.mark.skipif(len(binary.supported_variants()) < 2, reason="this processor runs one variant")
 def test_a_failed_self_check_goes_on_to_the_next_variant_unless_one_was_named():
-    best, second, *_ = native.supported_variants()
+    best, second, *_ = binary.supported_variants()
     named, automatic = in_new_process(attach_with_a_faulty_variant, best)
     assert named == ("llama.cpp (ours failed their self-check)", b"")
     digest = sha256(Path(Kernels(second).path).read_bytes()).digest()
@@ -180,7 +193,7 @@ def wrong_matmul(self, kind, weights, rows, threads):
     return 1.01 * native.plain_matmul(kind, weights, rows)
 
 
-@pytest.mark.skipif(not native.supported_variants(), reason="our kernels need AVX2")
+@pytest.mark.skipif(not binary.supported_variants(), reason="our kernels need AVX2")
 @pytest.mark.parametrize(
     ("owner", "name", "value", "reason"),
     [
@@ -209,9 +222,9 @@ def attach_after_a_rival(variants):
     return count_devices() == before and registry_named(b"sdcpd") not in (None, rival)
 
 
-@pytest.mark.skipif(len(native.supported_variants()) < 2, reason="this processor runs one variant")
+@pytest.mark.skipif(len(binary.supported_variants()) < 2, reason="this processor runs one variant")
 def test_blas_is_not_left_to_take_large_passes_from_our_kernels():
-    assert in_new_process(attach_after_a_rival, native.supported_variants())
+    assert in_new_process(attach_after_a_rival, binary.supported_variants())
 
 
 @pytest.mark.parametrize("soft_cap", [0, 50])

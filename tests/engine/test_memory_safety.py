@@ -11,13 +11,8 @@ from ctypes import c_float, c_int64
 import numpy as np
 import pytest
 
-from sdcpd.engine.kernels.native import (
-    GGML_QUANT_SIZES,
-    WEIGHT_TYPES,
-    Type,
-    random_weights,
-    supported_variants,
-)
+from sdcpd.engine.kernels.binary import supported_variants
+from sdcpd.engine.kernels.native import GGML_QUANT_SIZES, WEIGHT_TYPES, Type, random_weights
 from tests.engine.test_rowwise import cases as rowwise_cases
 from tests.engine.test_rowwise import ggml
 from tests.support.kernel_builds import build_runner, extensions_on

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from gguf import GGMLQuantizationType as Type
 
-from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.models.memory_needs import WINDOW_PERIODS
 from tests.support.families import FAMILIES

@@ -3,11 +3,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.text.tokenizer import Tokenizer
+from sdcpd.models.mtp import COMMON_TOKENS
+from sdcpd.protocol.messages import BAN
 from tests.support.daemon import sdcpd
 from tests.support.plain_llama import mean_divergence, plain_logits
-from tests.support.real_engine import all_logits, in_new_process, logits_under_every_schedule
+from tests.support.real_engine import (
+    all_logits,
+    in_new_process,
+    logits_under_every_schedule,
+    whole_and_shortlisted_logits,
+)
 from tests.support.texts import STORY
 
 pytestmark = pytest.mark.skipif(not supported_variants(), reason="our kernels need AVX2")
@@ -47,3 +54,15 @@ def test_our_kernels_are_as_accurate_as_llama_cpps(files, original_135m, tokens)
         print(kind, ours, theirs)
         # Rounding alone moves a figure from so few positions by about a thousandth of a nat.
         assert ours < 1.05 * theirs + 0.001, kind
+
+
+@pytest.mark.parametrize("third", [[5, 6], list(range(40_000, 40_010))], ids=["common", "rare"])
+def test_a_drafter_weighs_common_tokens_and_those_of_its_own_text(model_135m, third):
+    texts = [[*range(10, 20), 33_001, 49_151], [*range(30, 40), 33_002, 41_234], third]
+    whole, drafted = in_new_process(whole_and_shortlisted_logits, model_135m, texts)
+    expected = whole.copy()
+    for row, text in zip(expected, texts, strict=True):
+        # A text that is mostly of rare tokens gets them all.
+        if text[0] < COMMON_TOKENS:
+            row[np.setdiff1d(np.arange(COMMON_TOKENS, len(row)), text)] = BAN
+    assert np.array_equal(drafted, expected)

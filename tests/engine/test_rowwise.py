@@ -8,7 +8,8 @@ import pytest
 
 from sdcpd.engine import library
 from sdcpd.engine.kernels import choice
-from sdcpd.engine.kernels.native import Type, supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
+from sdcpd.engine.kernels.native import Type
 from tests.support.real_engine import in_new_process
 
 TYPES = {np.float32: Type.F32, np.float16: Type.F16, np.int32: Type.I32, np.int64: Type.I64}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sdcpd.engine.kernels.native import supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.library import _listeners
 from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Chunk, ModelFailed

@@ -8,11 +8,13 @@ from sdcpd.cli import serving
 from sdcpd.cli import standalone_role as standalone
 from sdcpd.cli.doctor import examine
 from sdcpd.config.settings import SLOWER, Config
+from sdcpd.config.tuning import UNTUNED
+from sdcpd.engine.kernels.binary import VARIANTS, supported_variants
 from sdcpd.engine.kernels.choice import attach_kernels
-from sdcpd.engine.kernels.native import VARIANTS, supported_variants
-from sdcpd.planning import hardware, kernel_choice
+from sdcpd.planning import hardware, kernel_choice, kernel_trial
 from sdcpd.planning.kernel_choice import KernelChoice
 from sdcpd.planning.kernel_trial import Timings, Trial
+from sdcpd.planning.probing import ask_probe
 from sdcpd.serve import daemon as serve
 from sdcpd.serve import startup
 from tests.support.tiny_gguf import write_gguf
@@ -26,15 +28,18 @@ OURS_WIN, THEIRS_WIN = Timings(QUICK, SLOW), Timings(SLOW, QUICK)
 
 @pytest.fixture
 def config(tmp_path):
-    return Config(models_dir=str(tmp_path / "models"), state_dir=str(tmp_path / "state"))
+    return Config(
+        models_dir=str(tmp_path / "models"), state_dir=str(tmp_path / "state"), tuning=UNTUNED
+    )
 
 
-def never(variant, threads):
+def never(variant, threads, tuning):
     pytest.fail("the kernels were timed")
 
 
-def choice_of(config, timings=None):
-    return KernelChoice(config, VARIANTS, (lambda *_: timings) if timings else never)
+def choice_of(config, first=None, second=None):
+    """A trial gives these two rounds, or the first twice."""
+    return KernelChoice(config, VARIANTS, (lambda *_: [first, second or first]) if first else never)
 
 
 @pytest.mark.parametrize(
@@ -98,18 +103,35 @@ def test_another_kind_of_processor_is_timed_for_itself(config, tmp_path, monkeyp
 def test_a_damaged_record_is_replaced_with_a_warning(config, caplog):
     first = choice_of(config, OURS_WIN)
     first.settled()
-    first.path.write_bytes(bytes(40))
+    first.rounds.path.write_bytes(bytes(40))
     assert choice_of(config, THEIRS_WIN).settled().kernels == SLOWER
-    assert "may change" in caplog.text and first.remembered() == THEIRS_WIN
+    assert "may change" in caplog.text and first.rounds.read() == 2 * [THEIRS_WIN]
 
 
 def test_without_a_result_that_can_be_kept_auto_means_ours(config, caplog):
     config.models_path.touch()
     assert choice_of(config).settled() == config
-    config.models_path.unlink()
-    failing = choice_of(config, Timings(None, None))
-    assert failing.settled() == config and failing.remembered() is None
-    assert caplog.text.count("without having timed") == 2
+    assert "without having timed" in caplog.text
+
+
+def test_rounds_that_disagree_leave_ours_in_use_until_most_of_six_have_decided(config):
+    assert choice_of(config, OURS_WIN, THEIRS_WIN).settled().kernels == BEST
+    assert choice_of(config, THEIRS_WIN).settled().kernels == BEST
+    assert choice_of(config, THEIRS_WIN).settled().kernels == SLOWER
+    assert choice_of(config).settled().kernels == SLOWER
+
+
+@pytest.mark.slow
+def test_a_time_out_is_no_verdict(config, caplog, monkeypatch):
+    def ask_with_ours_hanging(question, *arguments, limit_s=None):
+        if BEST in arguments:
+            ask_probe("probe.tuning:time.sleep", 60, limit_s=limit_s)
+        return QUICK
+
+    monkeypatch.setattr(kernel_trial, "ask_probe", ask_with_ours_hanging)
+    choice = KernelChoice(config, VARIANTS, Trial(run_limit_s=0.1).time_both)
+    assert choice.settled() == config and not choice.rounds.read()
+    assert "without having timed" in caplog.text
 
 
 def test_the_doctor_shows_both_and_examines_the_model_on_the_winner(config, tmp_path):
@@ -129,8 +151,8 @@ def test_the_doctor_shows_both_and_examines_the_model_on_the_winner(config, tmp_
 @pytest.mark.slow
 def test_a_real_trial_times_what_runs_and_reports_what_does_not(caplog):
     trial = Trial(hidden=256, layers=2, rounds=1, run_limit_s=600)
-    both = trial.time_both(BEST, 1)
+    (both,) = trial.time_both(BEST, 1, UNTUNED)
     assert len(both.ours) == len(both.theirs) == 3
     absent = next(name for name in VARIANTS if name not in supported_variants())
-    one = trial.time_both(absent, 1)
+    (one,) = trial.time_both(absent, 1, UNTUNED)
     assert one.ours is None and one.theirs and "ours need" in caplog.text

@@ -60,3 +60,15 @@ def logits_under_every_schedule(path, tokens):
     borrowed = feed(model, tokens[half:], 5, sequence=2, start=half)
     results["on a borrowed prefix"] = np.concatenate([np.concatenate(rows)[:half], borrowed])
     return results
+
+
+def whole_and_shortlisted_logits(path, texts):
+    """The logits after each text, all from one pass: as a target, and then as a drafter."""
+    model = LlamaModel(path, attach("auto"), 256, len(texts), 2)
+    chunks = [Chunk(index, 0, text, 1, text=text) for index, text in enumerate(texts)]
+    whole = model.forward(chunks)
+    model.forward([Chunk(0, len(texts[0]), [7] * len(texts), len(texts))])  # replaces those logits
+    for index in range(len(texts)):
+        model.truncate(index, 0)
+    model.weigh_only_likely_tokens()
+    return np.concatenate(whole), np.concatenate(model.forward(chunks))

@@ -7,8 +7,10 @@ from ctypes import c_char_p, c_void_p
 from dataclasses import dataclass
 
 from sdcpd.config.settings import PAGED, SLOWER
+from sdcpd.config.tuning import UNTUNED, Tuning
 from sdcpd.engine import library
-from sdcpd.engine.kernels.native import Kernels, supported_variants
+from sdcpd.engine.kernels.binary import supported_variants
+from sdcpd.engine.kernels.native import Kernels
 
 log = logging.getLogger(__name__)
 
@@ -68,13 +70,15 @@ class KernelPath:
         return f"sdcpd {self.ours.variant}" if self.ours else f"llama.cpp ({self.reason})"
 
 
-def attach_kernels(setting: str, uses_gpu: bool = False) -> KernelPath:
+def attach_kernels(
+    setting: str, uses_gpu: bool = False, tuning: Tuning = UNTUNED, fixed_threads: bool = False
+) -> KernelPath:
     """Chooses the kernels of this process. Call it once, before the model loads.
 
     `setting` is auto, off, SLOWER, PAGED or a variant's name. Here auto is the best variant that
     works. Whatever ours do not cover stays with ggml.
-    ggml keeps its backends for the whole process, and so do we our thread count and the note of
-    declined operations. A process that attaches ours must therefore load only this one model.
+    ggml keeps its backends for the whole process, and so do we our tuning, our thread count and the
+    note of declined operations. A process that attaches ours must therefore load only one model.
     """
     if setting == "off":
         return KernelPath(None, "ours are turned off")
@@ -96,6 +100,7 @@ def attach_kernels(setting: str, uses_gpu: bool = False) -> KernelPath:
         _register_with_ggml(kernels)
     except OSError as error:
         return KernelPath(None, str(error))
+    kernels.tune(tuning, fixed_threads)
     return KernelPath(kernels)
 
 

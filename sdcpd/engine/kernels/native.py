@@ -1,21 +1,22 @@
-"""Opens the compiled kernels, calls them directly, and checks them against plain arithmetic."""
+"""Calls the compiled kernels directly, and checks them against plain arithmetic."""
 
-import contextlib
 import ctypes
 import hashlib
-import importlib.util
 import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
 from numpy.typing import NDArray
 
+from sdcpd.config.tuning import Tuning
+from sdcpd.engine.kernels.binary import library_path, open_library, tune
+from sdcpd.engine.kernels.team_size import TeamSize, Usage
+
 Floats = NDArray[np.float32]
 Type = GGMLQuantizationType
 
-# Best first. setup.py builds a library for each.
-VARIANTS = ("avx512_vnni", "avx512", "avx_vnni", "avx2", "neon")
 # The types in weight_types.h, each with the offsets of the float16 scales in one of its blocks.
 WEIGHT_TYPES: dict[Type, list[int]] = {
     Type.F32: [],
@@ -36,25 +37,6 @@ WEIGHT_TYPES: dict[Type, list[int]] = {
     Type.MXFP4: [],
 }
 FLOAT_TYPES = (Type.F32, Type.F16, Type.BF16)
-
-
-def _library_path(variant: str) -> str:
-    spec = importlib.util.find_spec(f"sdcpd.engine.kernels.lib{variant}")
-    if spec is None or spec.origin is None:
-        raise OSError(f"this installation has no {variant} kernels")
-    return spec.origin
-
-
-def supported_variants() -> list[str]:
-    """Lists the variants that were built and that this processor can run, best first."""
-    supported = []
-    for variant in VARIANTS:
-        with contextlib.suppress(OSError):
-            runs_here = ctypes.CDLL(_library_path(variant)).sdcpd_runs_here
-            runs_here.restype = ctypes.c_bool
-            if runs_here():
-                supported.append(variant)
-    return supported
 
 
 class _Heads(ctypes.Structure):
@@ -90,31 +72,35 @@ class Kernels:
 
     def __init__(self, variant: str) -> None:
         self.variant = variant
-        self.path = _library_path(variant)
+        self.path = library_path(variant)
         self.digest = hashlib.sha256(Path(self.path).read_bytes()).digest()
-        self._library = ctypes.CDLL(self.path)
-        pointer = ctypes.c_void_p
-        size = ctypes.c_int64
-        integer = ctypes.c_int
-        for name, result, arguments in (
-            ("sdcpd_bind", ctypes.c_bool, [pointer]),
-            ("sdcpd_use_threads", None, [integer]),
-            ("sdcpd_declined", ctypes.c_char_p, [integer]),
-            ("sdcpd_pack", pointer, [integer, pointer, size, size, size, integer]),
-            ("sdcpd_free_matrix", None, [pointer]),
-            ("sdcpd_matmul", ctypes.c_bool, [pointer, pointer, pointer, pointer, size, integer]),
-            ("sdcpd_attend", ctypes.c_bool, [pointer, integer]),
-        ):
-            function = getattr(self._library, name)
-            function.restype = result
-            function.argtypes = arguments
+        self._library = open_library(variant)
+        self._team_size: TeamSize | None = None
+
+    def tune(self, tuning: Tuning, fixed_threads: bool) -> None:
+        """Call it before a model loads. Without `fixed_threads`, the team adapts to other loads."""
+        tune(self._library, tuning)
+        usage = Usage.in_dll(self._library, "sdcpd_usage")
+        self._team_size = None if fixed_threads else TeamSize(usage)
 
     def bind(self, libllama: int) -> bool:
         """Finds ggml's functions through libllama's handle; False if they are not as expected."""
         return bool(self._library.sdcpd_bind(libllama))
 
-    def use_threads(self, count: int) -> None:
+    def use_threads(self, most: int) -> int:
+        """Sets the count of threads for the next pass, and returns it."""
+        count = self._team_size.for_next_pass(most) if self._team_size else most
         self._library.sdcpd_use_threads(count)
+        return count
+
+    def weigh_only(self, num_outputs: int, num_common: int, rare: Sequence[int]) -> None:
+        """Has the output matrix compute only its first outputs and the `rare` ones, which ascend.
+
+        The other logits are then whatever lay in their place. `num_outputs` of 0 ends this.
+        """
+        tokens = (ctypes.c_int32 * len(rare))(*rare)
+        if not self._library.sdcpd_weigh_only(num_outputs, num_common, tokens, len(rare)):
+            raise MemoryError
 
     @property
     def declined(self) -> frozenset[str]:
