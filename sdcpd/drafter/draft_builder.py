@@ -114,6 +114,8 @@ class DraftBuilder:
         if reader:
             await self._cohort.arrive(self)
         is_caught_up = reader and await reader.catch_up(self.committed, room, limit)
+        if reader:
+            self._lookup.skipped = reader.skipped
         draft = await self._grow(draft, limit, reader.model if reader and is_caught_up else None)
         if reader:
             reader.model.pause()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 MATCH_LENGTHS = (1, 2, 3, 4, 6, 9, 16)
 # The strength of a token that a grammar forces.
@@ -12,13 +13,23 @@ _NUM_CHARACTERS = 0x10FFFF
 _BOUNDARY = chr(_NUM_CHARACTERS)
 
 
+class Place(Enum):
+    """Where a match lies. Each place deserves a trust of its own."""
+
+    # In the session's text, which any draft model sees too.
+    SHOWN = auto()
+    # In the part of it that the draft model's excerpt leaves out.
+    SKIPPED = auto()
+    # In the prediction or an earlier output.
+    ELSEWHERE = auto()
+
+
 @dataclass(frozen=True)
 class Match:
     token: int
     # An index into MATCH_LENGTHS, or FORCED.
     strength: int
-    # False for a match in the prediction or an earlier output, which deserves a trust of its own.
-    is_in_session: bool = True
+    place: Place = Place.SHOWN
 
 
 def as_text(tokens: Iterable[int]) -> str:
@@ -35,6 +46,8 @@ class Lookup:
     """One session's text, behind `passages` from elsewhere that lookup may use too."""
 
     def __init__(self, tokens: Iterable[int], passages: str = "") -> None:
+        # The positions in the session's text that the draft model does not see.
+        self.skipped = range(0)
         self._whole = passages + as_text(tokens)
         self._text_start = len(passages)
         # By draft. A draft's matches are asked for again when its tokens have been committed.
@@ -60,8 +73,13 @@ class Lookup:
             # A longer match ends where a shorter one does, so none lies beyond this one.
             end = start + length
             if whole[end] != _BOUNDARY:
-                found = (ord(whole[end]), strength, end >= self._text_start)
+                found = (ord(whole[end]), strength, self._place_of(end - self._text_start))
         return Match(*found) if found else None
+
+    def _place_of(self, position: int) -> Place:
+        if position < 0:
+            return Place.ELSEWHERE
+        return Place.SKIPPED if position in self.skipped else Place.SHOWN
 
 
 class EarlierOutputs:

@@ -48,18 +48,19 @@ class Reader:
         self.model.extend(committed)
 
     @property
-    def _num_skipped(self) -> int:
-        return self._tail_start - self._head_end
+    def skipped(self) -> range:
+        """The positions in the text that the model is not shown."""
+        return range(self._head_end, self._tail_start)
 
     def _in_target_tokens(self, num_own: int) -> int:
-        return num_own * (len(self._text) - self._num_skipped) // max(1, self.model.length)
+        return num_own * (len(self._text) - len(self.skipped)) // max(1, self.model.length)
 
     def _show(self, length: int, num_held: int = 0) -> None:
         """Shows `length` tokens besides the text's first `num_held`, which need no reading."""
         self._head_end = max(num_held, min(MAX_HEAD_TOKENS, int(HEAD_SHARE * length)))
         tail_length = length + num_held - self._head_end
         self._tail_start = max(self._head_end, len(self._text) - tail_length)
-        self.model.start_over(self._text, range(self._head_end, self._tail_start))
+        self.model.start_over(self._text, self.skipped)
         self._is_reading = False
 
     async def catch_up(self, committed: int, room: int, draft_limit: int) -> bool:
@@ -72,7 +73,7 @@ class Reader:
             if not model.has_room_for(draft_limit):
                 return False
         backlog = model.backlog()
-        if not self._is_reading and (backlog > SMALL_BACKLOG or self._num_skipped):
+        if not self._is_reading and (backlog > SMALL_BACKLOG or self.skipped):
             if not self._choose_text(backlog, self._controller.affordable_reading(committed, room)):
                 return False
             backlog = model.backlog()
@@ -90,15 +91,15 @@ class Reader:
         """Changes the excerpt if need be. Returns whether the backlog is then worth reading."""
         longest = self._longest_excerpt
         num_held = self._in_target_tokens(self.model.length - backlog)
-        num_held = min(num_held, self._head_end if self._num_skipped else num_held, longest // 2)
+        num_held = min(num_held, self._head_end if self.skipped else num_held, longest // 2)
         length = min(self._in_target_tokens(affordable), longest - num_held)
         if backlog > max(SMALL_BACKLOG, affordable):
             if length < SHORTEST_EXCERPT:
                 return False
             self._show(length, num_held)
-        elif self._num_skipped:
+        elif self.skipped:
             tail_length = len(self._text) - self._tail_start
-            if length >= min(tail_length + self._num_skipped, WIDENING * tail_length):
+            if length >= min(tail_length + len(self.skipped), WIDENING * tail_length):
                 self._show(length, num_held)
         return True
 

@@ -3,14 +3,15 @@
 from bisect import bisect
 from collections import defaultdict
 
-from sdcpd.drafter.lookup import FORCED, MATCH_LENGTHS, Match
+from sdcpd.drafter.lookup import FORCED, MATCH_LENGTHS, Match, Place
 
 # A model's tokens are sorted into bands by the probability that the model gave them.
 BAND_WIDTH = 0.15
 CONFIDENCE_EDGES = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 # These and the other first estimates count for a few samples, and soon give way.
 FIRST_MODEL_CHANCE = 0.7
-MISSED_BY_BOTH = 0.4  # of the tokens that lookup misses
+# The share of lookup's misses that a model has too. It does better only if it sees the source.
+MISSED_BY_BOTH = {Place.SHOWN: 0.4, Place.SKIPPED: 1.0, Place.ELSEWHERE: 1.0}
 FIRST_OUTPUT_LENGTH = 200
 FIRST_WEIGHT = 8
 # The windows of the moving averages, in samples. Acceptance is averaged over several answers, so
@@ -56,14 +57,16 @@ class AcceptanceRates:
     def __init__(self) -> None:
         # The first guesses only have to rise with the length of the match, and with confidence.
         self._lookup = {
-            (strength, is_in_session): MovingAverage(length / (length + 3), LOOKUP_WINDOW)
+            (strength, place): MovingAverage(length / (length + 3), LOOKUP_WINDOW)
             for strength, length in enumerate(MATCH_LENGTHS)
-            for is_in_session in (False, True)
+            for place in Place
         }
-        self._lookup[FORCED, True] = MovingAverage(1.0, LOOKUP_WINDOW)
+        self._lookup[FORCED, Place.SHOWN] = MovingAverage(1.0, LOOKUP_WINDOW)
         self._model_beside = {
-            kind: MovingAverage(1 - MISSED_BY_BOTH * (1 - rate.value), LOOKUP_WINDOW)
-            for kind, rate in self._lookup.items()
+            (strength, place): MovingAverage(
+                1 - MISSED_BY_BOTH[place] * (1 - rate.value), LOOKUP_WINDOW
+            )
+            for (strength, place), rate in self._lookup.items()
         }
         # The later ones, where the target needs several tokens for one of the model's.
         self.of_rest = MovingAverage(FIRST_MODEL_CHANCE, BAND_WINDOW)
@@ -74,11 +77,11 @@ class AcceptanceRates:
             self._model[band, True] = MovingAverage(0.5 + 0.5 * confidence, BAND_WINDOW)
 
     def of_match(self, match: Match) -> MovingAverage:
-        return self._lookup[match.strength, match.is_in_session]
+        return self._lookup[match.strength, match.place]
 
     def of_model_beside(self, match: Match) -> MovingAverage:
         """Returns the rate for the model's token, whatever it is, where lookup has this match."""
-        return self._model_beside[match.strength, match.is_in_session]
+        return self._model_beside[match.strength, match.place]
 
     def of_model(self, confidence: float, lookup_agrees: bool) -> MovingAverage:
         """Returns the rate for a token to which the model gave probability `confidence`."""

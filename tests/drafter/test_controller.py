@@ -1,15 +1,17 @@
 import asyncio
 import random
 
+import numpy as np
 import pytest
 
 from sdcpd.drafter.controller import READING_STAKE_ROUNDS, Controller, DraftToken, Source, Step
+from sdcpd.drafter.lookup import Match, Place
 from sdcpd.drafter.round_trips import RoundTrips
 from sdcpd.drafter.stats import DrafterStats, MovingAverage
 from sdcpd.protocol.messages import Sampling
 from sdcpd.protocol.speed import PassCosts
 from tests.support.cluster import GREEDY, PROMPT, Cluster, job
-from tests.support.toy_model import WIDTH, ToyModel, decode_plainly
+from tests.support.toy_model import WIDTH, TextModel, ToyModel, decode_plainly
 from tests.support.virtual_time import run_virtually, virtually
 
 # Like a CPU's: the first few rows are nearly free, and later ones are not.
@@ -52,6 +54,16 @@ def test_a_doubtful_token_is_withheld_from_a_pass_that_other_sessions_fill():
     controller.num_sharing = 4
     controller.learn_round([], 0, COSTS.seconds(4))
     assert controller.length_worth_verifying(drafted) < 2
+
+
+def test_a_model_that_failed_on_an_excerpt_still_checks_copies_of_text_that_it_sees():
+    controller = Controller(DrafterStats(step_s=0.002, row_s=0.0002), 1, COSTS)
+    unseen, seen = (Match(1, 3, place) for place in (Place.SKIPPED, Place.SHOWN))
+    for _ in range(50):
+        guess = DraftToken(2, Source.MODEL, controller.chances.of_rest, rival=unseen)
+        controller.learn_token(guess, is_right=False)
+    assert controller.next_source([], 8, unseen, Step.READS_AHEAD) is Source.LOOKUP
+    assert controller.next_source([], 8, seen, Step.READS_AHEAD) is Source.MODEL
 
 
 def start_verifier(cluster):
@@ -208,20 +220,24 @@ async def test_sessions_that_share_the_verifiers_pass_share_the_drafters_steps(m
         assert 20 < len(drafter.model.passes) < 1.2 * len(verifier.model.passes)
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, Sampling(temperature_milli=900, seed=5)])
+@pytest.mark.parametrize("sampling", [GREEDY, Sampling(), Sampling(seed=5)])
 @virtually
 async def test_one_pass_of_the_model_confirms_a_run_from_lookup_and_finds_its_edits(sampling):
-    expected = decode_plainly(PROMPT, 200, sampling)
-    source = [(token + 1) % WIDTH if n % 25 == 24 else token for n, token in enumerate(expected)]
+    source = random.Random(0).choices(range(WIDTH), k=200)
+    edited = [(token + 1) % WIDTH if n % 25 == 24 else token for n, token in enumerate(source)]
+
+    def editor():
+        return TextModel(WIDTH, lambda given: 30 * np.eye(WIDTH)[edited[len(given) % 200]])
+
     async with Cluster() as cluster:
-        drafter = cluster.start_drafter(ToyModel(), 0.005)
-        await cluster.joined(cluster.start_verifier(pass_s=0.05), drafter)
-        assert await cluster.generate(job(200, sampling, prediction=tuple(source))) == expected
+        drafter = cluster.start_drafter(editor(), 0.005)
+        await cluster.joined(cluster.start_verifier(editor(), 0.05), drafter)
+        assert await cluster.generate(job(200, sampling, prompt=source)) == edited
         proposals = cluster.exchanges("proposals")
     # The model is the target's twin, so a token that came from the wrong row would be rejected.
     by_model = [e for e in proposals if "x_looked_up" not in e.sent]
     assert all(e.answer["accepted"] == len(e.sent["tokens"]) for e in by_model)
-    assert sum(len(e.sent["tokens"]) for e in by_model) > 1.5 * len(drafter.model.passes)
+    assert sum(len(e.sent["tokens"]) for e in by_model) > 2 * len(drafter.model.passes)
 
 
 @virtually

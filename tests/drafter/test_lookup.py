@@ -28,8 +28,17 @@ def test_lookup_follows_the_latest_of_the_longest_matches():
 
 def test_a_passage_is_followed_to_its_end_and_no_further():
     passage = as_passage([1, 2], [3, 4])
-    assert Lookup([1, 2], passage).after() == lookup.Match(3, 1, is_in_session=False)
+    assert Lookup([1, 2], passage).after() == lookup.Match(3, 1, lookup.Place.ELSEWHERE)
     assert Lookup([1, 2, 3, 4], passage).after() is None
+
+
+def test_a_match_says_whether_the_draft_model_sees_the_token_that_it_copies():
+    places = []
+    for skipped in (range(0), range(1, 2), range(2, 3)):
+        text = Lookup([1, 2, 3, 4, 2], as_passage([8], [9]))
+        text.skipped = skipped
+        places.append(text.after().place)
+    assert places == [lookup.Place.SHOWN, lookup.Place.SHOWN, lookup.Place.SKIPPED]
 
 
 def test_earlier_outputs_are_bounded():

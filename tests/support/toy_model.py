@@ -162,6 +162,33 @@ class ToyModel:
         return sum(len(chunk.tokens) for chunks in self.passes for chunk in chunks)
 
 
+class TextModel(ToyModel):
+    """Its logits are a function of the tokens that it has been given."""
+
+    def __init__(self, size, logits_after, capacity=4096):
+        super().__init__(capacity=capacity)
+        self.vocabulary_size = size
+        self._logits_after = logits_after
+        self._tokens = {}
+
+    def forward(self, chunks):
+        self.passes.append(list(chunks))
+        results = []
+        for chunk in chunks:
+            tokens = self._tokens.get(chunk.sequence, [])[: chunk.start] + list(chunk.tokens)
+            assert len(tokens) == chunk.start + len(chunk.tokens) <= self.capacity
+            assert max(tokens) < self.vocabulary_size
+            self._tokens[chunk.sequence] = tokens
+            ends = range(len(tokens) - chunk.num_logits + 1, len(tokens) + 1)
+            rows = [self._logits_after(tokens[:end]) for end in ends]
+            results.append(np.array(rows, np.float32).reshape(-1, self.vocabulary_size))
+        return results
+
+    def share_prefix(self, source, empty, length):
+        self._tokens[empty] = self._tokens[source][:length]
+        return length
+
+
 class ToyHybrid(ToyModel):
     """What RecurrentModel needs of llama.cpp. It fails on a state that is not its attention's."""
 
