@@ -212,8 +212,8 @@ INLINE void multiply_any_rows(enum weight_type type, const struct matrix matrix,
         vfloat own[FEW_ROWS][PAIR] = {0};
         multiply_quantised(type, matrix, first_unit, tile, count, true, pending, own);
         EACH(r, count) EACH(p, PAIR) totals[r][p] = own[r][p];
-        return;
     }
+    if (num_rows <= FEW_ROWS) return; // not from within the loop, which would then not be unrolled around it
     vint pending[TILE_ROWS][PAIR];
     if (has_integer_sums(type)) memset(pending, 0, num_rows * sizeof *pending);
     memset(totals, 0, num_rows * sizeof *totals);
