@@ -47,7 +47,7 @@ static void multiply_dense(struct thread *thread, const struct matmul *matmul, c
             wait_for_team(thread);
         }
         begin_job(thread);
-        for (int64_t item; (item = take_item(thread, num_items)) >= 0;) multiply_item(matmul, &tile, item);
+        FOR_ITEMS(item, thread, num_items) multiply_item(matmul, &tile, item);
     }
 }
 
@@ -102,7 +102,7 @@ static void multiply_experts(struct thread *thread, const struct matmul *matmul,
     wait_for_team(thread);
     const int64_t num_items = count_items(matmul);
     begin_job(thread);
-    for (int64_t item; (item = take_item(thread, routing->num_tiles * num_items)) >= 0;)
+    FOR_ITEMS(item, thread, routing->num_tiles * num_items)
         multiply_item(matmul, &routing->tiles[item / num_items], item % num_items);
 }
 

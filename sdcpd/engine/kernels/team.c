@@ -10,6 +10,8 @@
 #define SPINS_A_CLOCK_READING 32
 // A thread that was ready to run, but did not for this share of a pass, has lost its core.
 #define LOST_SHARE 0.25
+// A thread takes this part of what is left of a share. Each taking waits for all its reads and writes.
+#define TAKEN_PART 4
 
 #ifdef __linux__
 #include <linux/futex.h>
@@ -122,15 +124,22 @@ void begin_job(struct thread *thread) {
     thread->num_emptied = 0;
 }
 
-int64_t take_item(struct thread *thread, int64_t num_items) {
+INLINE struct range left_of(struct range share, uint64_t taken) {
+    return (struct range){share.start + (uint32_t)taken, share.end - (int64_t)(taken >> 32)};
+}
+
+struct range take_items(struct thread *thread, int64_t num_items) {
     for (; thread->num_emptied < thread->count; thread->num_emptied++) {
         const int owner = (thread->index + thread->num_emptied) % thread->count;
         const bool is_own = owner == thread->index;
         const struct range share = share_of(num_items, owner, thread->count);
         _Atomic uint64_t *counter = &thread->team->members[owner].taken[thread->num_jobs % 2];
-        const uint64_t taken = atomic_fetch_add(counter, is_own ? 1 : (uint64_t)1 << 32);
-        const int64_t front = share.start + (uint32_t)taken, back = share.end - (taken >> 32);
-        if (front < back) return is_own ? front : back - 1;
+        const struct range seen = left_of(share, atomic_load_explicit(counter, memory_order_relaxed));
+        if (seen.start >= seen.end) continue;
+        const int64_t wanted = 1 + (seen.end - seen.start) / TAKEN_PART;
+        const struct range left = left_of(share, atomic_fetch_add(counter, (uint64_t)wanted << (is_own ? 0 : 32)));
+        const int64_t count = min(wanted, left.end - left.start);
+        if (count > 0) return is_own ? (struct range){left.start, left.start + count} : (struct range){left.end - count, left.end};
     }
-    return -1;
+    return (struct range){0, 0};
 }

@@ -57,5 +57,9 @@ void wait_for_team(const struct thread *thread);
 // then helps the others, so that a slow or interrupted core does not hold up the team. All threads
 // begin every job, and there is a barrier between two jobs.
 void begin_job(struct thread *thread);
-// Returns the thread's next item, or -1 when none of the job's is left.
-int64_t take_item(struct thread *thread, int64_t num_items);
+// Returns the thread's next items, or none when none of the job's is left.
+struct range take_items(struct thread *thread, int64_t num_items);
+
+#define FOR_ITEMS(item, thread, num_items)                                                         \
+    for (struct range taken; taken = take_items(thread, num_items), taken.start < taken.end;)      \
+        for (int64_t item = taken.start; item < taken.end; item++)
