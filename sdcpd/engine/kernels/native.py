@@ -164,11 +164,14 @@ class Kernels:
     def passes_self_check(self) -> bool:
         """Returns whether attention and every type's matmul agree with plain arithmetic."""
         random = np.random.default_rng(0)
-        rows = random.standard_normal((3, 256), np.float32)
+        rows = random.standard_normal((9, 256), np.float32)
         for kind in WEIGHT_TYPES:
             weights = random_weights(kind, 20, 256, random)
-            if not _close(self.matmul(kind, weights, rows, 2), plain_matmul(kind, weights, rows)):
-                return False
+            expected = plain_matmul(kind, weights, rows)
+            # A few rows and many have code of their own.
+            for count in (3, len(rows)):
+                if not _close(self.matmul(kind, weights, rows[:count], 2), expected[:count]):
+                    return False
         queries = random.standard_normal((3, 4, 64), np.float32)
         keys, values = random.standard_normal((2, 40, 2, 64)).astype(np.float16)
         visible = np.tri(3, 40, 30, dtype=bool)
