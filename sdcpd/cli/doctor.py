@@ -87,7 +87,7 @@ def examine(
 
 def _tuning(choice: KernelChoice, config: Config, tuning: Tuning | None) -> Finding:
     if tuning is None:
-        return Finding("tuning", "note", f"not timed yet, so {UNTUNED}; a start times it")
+        return Finding("tuning", "note", f"not timed, so {UNTUNED}; each start tries to time it")
     if config.tuning != "auto":
         return Finding("tuning", "ok", f"{tuning}, as configured")
     num_trials = len(choice.tuning_trials.read())
@@ -269,6 +269,7 @@ def _measurements(
     for file in files:
         is_general = kind_of(file.tokenizer_digest, target.file) == "general"
         with load(file, like_a_drafter.gpu_layers) as drafter:
+            drafter.weigh_only_likely_tokens()
             acceptance, speed_up = estimate(
                 drafter, Tokenizer(Path(file.path)) if is_general else None
             )

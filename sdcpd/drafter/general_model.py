@@ -173,4 +173,4 @@ class GeneralModel(DraftModel):
 
 def _log_sum_exp(logits: Logits) -> float:
     best = logits.max()
-    return float(best + np.log(np.exp(logits[logits > best - RIVAL_MARGIN] - best).sum()))
+    return float(best + np.log(np.exp(logits[logits >= best - RIVAL_MARGIN] - best).sum()))

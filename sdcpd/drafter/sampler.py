@@ -46,7 +46,7 @@ class Sampler:
         """
         if self._is_greedy or (self._rule == Rule.SAMPLED and not may_draw):
             best = int(logits.argmax())
-            rivals = logits[logits > logits[best] - RIVAL_MARGIN]
+            rivals = logits[logits >= logits[best] - RIVAL_MARGIN]
             confidence = float(1 / np.exp(rivals - logits[best]).sum())
             return Guess((best if ids is None else int(ids[best]),), confidence)
         min_p = draft.processor.options.min_p if draft.processor else 0

@@ -62,7 +62,7 @@ def make_speed_estimator(
                 continue
             known = drafter.vocabulary_size
             readable = [token if token < known else 0 for token in opening + written[:-1]]
-            (logits,) = drafter.forward([Chunk(0, 0, readable, len(written))])
+            (logits,) = drafter.forward([Chunk(0, 0, readable, len(written), text=opening)])
             drafter.truncate(0, 0)
             num_right += int((logits.argmax(axis=1) == written).sum())
         # One of the target's tokens takes this many steps, all of which have to be right.

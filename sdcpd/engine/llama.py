@@ -188,7 +188,8 @@ class LlamaModel:
             threads = self._ours.use_threads(threads)
         if self._leaves_ggml_little and batch.n_tokens <= LIGHT_PASS_ROWS:
             threads = 1
-        llama.llama_set_n_threads(self._context, threads, threads)
+        if threads != llama.llama_n_threads(self._context):  # setting them is logged, which is slow
+            llama.llama_set_n_threads(self._context, threads, threads)
         started = time.perf_counter()
         with self._shortlisting(chunks) as shortlists:
             status = llama.llama_decode(self._context, batch)
@@ -225,7 +226,10 @@ class LlamaModel:
         if not (self._ours and self._is_shortlisted):
             yield []
             return
-        shortlists = [shortlist_after(chunk.text, self.vocabulary_size) for chunk in chunks]
+        shortlists = [
+            shortlist_after(chunk.text if chunk.num_logits else (), self.vocabulary_size)
+            for chunk in chunks
+        ]
         num_common = max(each.num_common for each in shortlists)
         rare = sorted({token for each in shortlists for token in each.rare})
         self._ours.weigh_only(self.vocabulary_size, num_common, rare)

@@ -1,6 +1,7 @@
 """Keeps the timings that were taken on a machine, and takes more while they are due."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -16,8 +17,6 @@ log = logging.getLogger(__name__)
 
 Timing = TypeVar("Timing")
 MAX_KEPT = 6
-# Longer than another process's whole trial.
-LOCK_LIMIT_S = 85
 
 
 class CannotKeep(UserError):
@@ -28,13 +27,17 @@ class KeptTimings(Generic[Timing]):
     """The latest timings of one kind, oldest first, for all that `identity` names.
 
     Their file lies with the models, since a daemon that serves one command has no lasting state
-    folder. Choices are made from several, so that no noisy moment decides for good.
+    folder. Choices are made from several, so that no noisy moment decides for good. Another
+    process's trial is awaited for at most `wait_s`.
     """
 
-    def __init__(self, models_path: Path, kind: type[Timing], identity: bytes) -> None:
+    def __init__(
+        self, models_path: Path, kind: type[Timing], identity: bytes, wait_s: float
+    ) -> None:
         name = sha256(kind.__name__.encode() + identity).hexdigest()[:16]
         self.path = models_path / "kernel-timings.v1" / f"{name}.json"
         self._kind = kind
+        self._wait_s = wait_s
 
     def read(self) -> list[Timing]:
         try:
@@ -56,9 +59,13 @@ class KeptTimings(Generic[Timing]):
         if are_enough(kept := self.read()):
             return kept
         try:
+            # What root made in the service's folder would be closed to the service.
+            folder = next(parent for parent in self.path.parents if parent.exists())
+            if os.geteuid() == 0 and folder.stat().st_uid != 0:
+                raise CannotKeep(f"{folder} belongs to another user")
             self.path.parent.mkdir(parents=True, exist_ok=True)
             # Two trials at once would spoil each other, whatever their kinds.
-            with FileLock(self.path.with_name("lock"), timeout=LOCK_LIMIT_S):
+            with FileLock(self.path.with_name("lock"), timeout=self._wait_s):
                 if not are_enough(kept := self.read()):
                     kept = [*kept, *take()][-MAX_KEPT:]
                     write_private(self.path, msgspec.json.encode(kept), is_lasting=False)

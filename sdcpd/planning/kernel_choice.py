@@ -30,6 +30,8 @@ UNPROVEN_VARIANTS = ("neon",) if platform.machine() in ("aarch64", "arm64") else
 MIN_TUNING_TRIALS = 3
 TUNING_LASTS_S = 24 * 3600
 TUNING_LIMIT_S = 5
+# Longer than another process's whole trial of each kind.
+TUNING_WAIT_S, ROUNDS_WAIT_S = 2, 80
 
 
 def ask_tuning_trial(setting: str, threads: int) -> TuningTrial | None:
@@ -73,9 +75,11 @@ class KernelChoice:
         self.variant: str | None = best if best in unproven else None
         cores = kinds_of_core().encode()
         # This leaves out the thread count, on which the text must not depend.
-        self.rounds = KeptTimings(config.models_path, Timings, digest + cores)
+        self.rounds = KeptTimings(config.models_path, Timings, digest + cores, ROUNDS_WAIT_S)
         tuned_for = f"{config.kernels} {self._threads}".encode()
-        self.tuning_trials = KeptTimings(config.models_path, TuningTrial, tuned_for + cores)
+        self.tuning_trials = KeptTimings(
+            config.models_path, TuningTrial, tuned_for + cores, TUNING_WAIT_S
+        )
 
     def tuning(self, measures: bool = True) -> Tuning | None:
         """Returns the tuning that is set or was timed, or None. With `measures` it may time it."""

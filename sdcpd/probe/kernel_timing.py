@@ -29,7 +29,8 @@ def best_kernels() -> tuple[str | None, bytes]:
 
 def time_passes(path: Path, setting: str, threads: int, tuning: Tuning) -> PassTimes:
     keep_to_performance_cores(threads)
-    kernels = attach_kernels(setting, tuning=tuning)
+    # The verdict lasts, so ours must not gain from a load that happens to be there now.
+    kernels = attach_kernels(setting, tuning=tuning, fixed_threads=True)
     if setting != "off" and not kernels.ours:
         raise UserError(kernels.reason)
     *short, long = PASS_ROWS

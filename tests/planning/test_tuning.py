@@ -1,19 +1,23 @@
 """How the kernels' tuning is timed, kept, chosen and handed to the workers."""
 
+import os
 import time
 
 import pytest
+from filelock import FileLock
 from msgspec.structs import replace
 
 from sdcpd.cli.doctor import examine
 from sdcpd.config.settings import Config, load_config
 from sdcpd.config.tuning import UNTUNED, Tuning
 from sdcpd.engine.kernels.binary import VARIANTS, supported_variants
+from sdcpd.engine.kernels.stopwatch import Stopwatch
 from sdcpd.errors import ConfigurationError
 from sdcpd.planning import hardware
 from sdcpd.planning.kernel_choice import TUNING_LASTS_S, KernelChoice, ask_tuning_trial
 from sdcpd.planning.probing import ProbeTimedOut
 from sdcpd.planning.tuning_trial import READINGS, TuningTrial, best_tuning, relative_times
+from sdcpd.probe.tuning import Q4_0, Q4_0_BITS
 
 needs_kernels = pytest.mark.skipif(not supported_variants(), reason="our kernels do not run here")
 
@@ -95,6 +99,23 @@ def test_a_store_that_cannot_be_written_is_tuned_at_each_start(config):
     assert start(config, won_by((8, 640))) == (8, 640)
 
 
+def test_root_leaves_nothing_in_another_users_store(config, monkeypatch):
+    config.models_path.mkdir()
+    if os.geteuid() == 0:
+        os.chown(config.models_path, 12_345, -1)
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert start(config, won_by((8, 640))) == (8, 640)
+    assert not any(config.models_path.iterdir())
+
+
+def test_a_trial_that_is_stuck_in_another_process_does_not_hold_up_a_start(config, monkeypatch):
+    monkeypatch.setattr("sdcpd.planning.kernel_choice.TUNING_WAIT_S", 0.01)
+    first = choice_of(config, won_by((8, 640)))
+    first.settled()
+    with FileLock(first.tuning_trials.path.with_name("lock")):
+        assert start(config) == (8, 640)
+
+
 def test_nothing_is_timed_for_a_tuning_that_is_set_or_for_llama_cpps_kernels(config):
     assert start(replace(config, tuning=Tuning(4, 77))) == (4, 77)
     assert choice_of(replace(config, kernels="off")).settled().kernel_tuning == UNTUNED
@@ -117,7 +138,7 @@ def test_the_doctor_shows_the_choice_and_times_only_when_it_measures(config):
         findings = examine(config, measures, choice_of(config, trial))
         return next(finding.detail for finding in findings if finding.subject == "tuning")
 
-    assert detail(config, False).startswith("not timed yet")
+    assert detail(config, False).startswith("not timed")
     assert detail(config, True, won_by((4, 512))).startswith("4 streams, prefetching 512 bytes")
     assert detail(config, False).endswith("trials kept for this machine: 1")
     assert detail(replace(config, tuning=Tuning(1)), True).endswith("as configured")
@@ -132,3 +153,11 @@ def test_a_real_trial_times_every_way_of_the_variant_that_runs_here(monkeypatch)
     assert (tuning.streams, tuning.prefetch_bytes) in READINGS
     absent = next(name for name in VARIANTS if name not in supported_variants())
     assert ask_tuning_trial(absent, 2) is None
+
+
+@needs_kernels
+@pytest.mark.parametrize("streams", [1, 8])
+def test_a_matrix_of_any_size_fits_in_the_part_that_is_timed(streams):
+    watch = Stopwatch(supported_variants()[0], 1, 4 << 20)
+    for num_outputs in range(1, 700, 7):
+        assert watch.matmul(Tuning(streams), Q4_0, 2048 * num_outputs, Q4_0_BITS, 1) > 0

@@ -1,5 +1,6 @@
 """Times the kernels' inner loops on memory of its own, with no model."""
 
+import contextlib
 import ctypes
 import mmap
 import sys
@@ -9,8 +10,8 @@ from sdcpd.engine.kernels.binary import open_library, tune
 
 # As a scale, two of these make an ordinary float16. Subnormal numbers would be slower.
 FILLER = 0x11
-# A small matrix takes up to this much more than its weights, for the padding of its streams.
-PADDING_BYTES = 1 << 16
+# A matrix takes less than this beyond its weights, to fill its last panels, streams and page.
+PADDING_BYTES = 1 << 19
 
 
 class Stopwatch:
@@ -25,7 +26,9 @@ class Stopwatch:
         self._threads = threads
         self._memory = mmap.mmap(-1, num_bytes, mmap.MAP_PRIVATE)
         if sys.platform == "linux":
-            self._memory.madvise(mmap.MADV_HUGEPAGE)  # as packed weights are
+            # Packed weights have huge pages too, unless Linux was built without them.
+            with contextlib.suppress(OSError):
+                self._memory.madvise(mmap.MADV_HUGEPAGE)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         ctypes.memset(self._address, FILLER, num_bytes)
         self._offset = 0

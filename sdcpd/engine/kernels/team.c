@@ -9,7 +9,9 @@
 
 #define SPINS_A_CLOCK_READING 32
 // A thread that was ready to run, but did not for this share of a pass, has lost its core.
+// But a pass can be so short that being woken for it takes that share.
 #define LOST_SHARE 0.25
+#define LEAST_LOST_NS 300000
 // A thread takes this part of what is left of a share. Each taking waits for all its reads and writes.
 #define TAKEN_PART 4
 
@@ -111,7 +113,8 @@ void run_team(int num_threads, void (*work)(struct thread *, void *), void *argu
         const struct member *own = &members[thread.index];
         const int64_t ran = read_ns(CLOCK_THREAD_CPUTIME_ID) - ran_before, elapsed = now_ns() - started;
         sdcpd_usage.useful_ns += ran - own->futile_ns;
-        num_coreless += elapsed - ran - own->asleep_ns > LOST_SHARE * elapsed;
+        const int64_t lost = elapsed - ran - own->asleep_ns;
+        num_coreless += lost > LOST_SHARE * elapsed && lost > LEAST_LOST_NS;
     }
     const int64_t elapsed = now_ns() - started;
     sdcpd_usage.wall_ns += elapsed;

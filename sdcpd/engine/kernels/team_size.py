@@ -72,7 +72,7 @@ class TeamSize:
         # Under a quota every thread stops at once, which does not say how many would not.
         smaller = max(self._size - num_coreless, math.ceil(self._size / 2))
         if smaller < self._size and useful_cores < smaller + MARGIN_CORES:
-            self._shrink_to(grown_from or smaller)
+            self._shrink_to(min(grown_from or smaller, self._size - 1))
         elif self._clock() >= self._next_try:
             self._grow(most)
 
