@@ -98,7 +98,7 @@ _NO_DRAFTS = {"speculative": False}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 PARTS = (
-    Part("greedy", Q4_0, _ALL_WAYS, whole, "--first 12 --max-tokens 96", 400, 15),
+    Part("greedy", Q4_0, _ALL_WAYS, whole, "--first 12 --max-tokens 96", 380, 15),
     Part("sampled", Q4_0, _ALL_WAYS, cut, f"{_SIX} --temperature 0.8", 130, 5),
     Part(
         "edits",
@@ -130,7 +130,7 @@ PARTS = (
     ),
     Part("k-quants", Q4_K_M, _K_QUANT_WAYS, cut, _SIX, 100, 20),
     Part("smollm3", SMOLLM3, _K_QUANT_WAYS, cut, _SIX, 180, 30, _NO_THINKING),
-    Part("passes", Q4_0, (), whole, "--suite passes", 25, 10),
+    Part("passes", Q4_0, (), whole, "--suite passes", 40, 5),
     Part("overhead", Q4_0, (), cut, "--suite overhead --first 6 --max-tokens 96", 35, 12),
     Part("core", SMALL, (LLAMA_PLAIN,), short, "--suite core --max-tokens 32", 55, 20),
     Part("disk", Q4_0, (LLAMA_PLAIN,), short, "--suite disk --max-tokens 24", 45, 15),
@@ -145,8 +145,8 @@ PARTS = (
         20,
         _NO_DRAFTS,
     ),
-    Part("gemma4-e2b", "gemma4-e2b", _UNDRAFTED_WAYS, short, _FAMILY, 25, 25, _NO_DRAFTS),
+    Part("gemma4-e2b", "gemma4-e2b", _UNDRAFTED_WAYS, short, _FAMILY, 30, 25, _NO_DRAFTS),
     Part("qwen3-moe", "qwen3-moe", _UNDRAFTED_WAYS, short, _FAMILY, 15, 25, _NO_DRAFTS),
-    Part("cache", SMALL, (), short_then_long, "--suite cache --first 3 --max-tokens 32", 30, 20),
-    Part("embeddings", ENCODER, (LLAMA_EMBEDDINGS, OURS_EMBEDDINGS), whole, "", 20, 5),
+    Part("cache", SMALL, (), short_then_long, "--suite cache --first 3 --max-tokens 32", 36, 14),
+    Part("embeddings", ENCODER, (LLAMA_EMBEDDINGS, OURS_EMBEDDINGS), whole, "", 15, 5),
 )
