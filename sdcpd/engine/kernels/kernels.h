@@ -58,6 +58,8 @@ struct matmul {
 INLINE int64_t count_blocks(const struct matmul *matmul) { return matmul->products[0].matrix->num_inputs / BLOCK; }
 
 size_t matmul_scratch_bytes(const struct matmul *matmul);
+// The start of the thread's share. It is empty for experts, which are not chosen yet.
+struct lookahead first_weights_of(const struct thread *thread, const struct matmul *matmul);
 void multiply(struct thread *thread, const struct matmul *matmul, char *scratch);
 
 // Indexed [row or cell][head][dimension]; steps are in bytes.

@@ -3,6 +3,8 @@
 
 // Every thread quantises a tile of this size for itself, which is quicker than waiting for the others.
 #define SMALL_TILE_BLOCKS 128
+// A part of any core's second-level cache.
+#define LOOKAHEAD_BYTES (128 << 10)
 // In ggml, a row with this in place of an expert gives zeros.
 #define NO_EXPERT -1
 
@@ -49,6 +51,19 @@ static void multiply_dense(struct thread *thread, const struct matmul *matmul, c
         begin_job(thread);
         FOR_ITEMS(item, thread, num_items) multiply_item(matmul, &tile, item);
     }
+}
+
+struct lookahead first_weights_of(const struct thread *thread, const struct matmul *matmul) {
+    const struct range share = own_share(thread, count_items(matmul));
+    if (matmul->choices.experts || share.start == share.end) return (struct lookahead){0};
+    const struct product *product = matmul->products;
+    int64_t item = share.start;
+    while (item >= count_pairs(product)) item -= count_pairs(product++);
+    const struct matrix *matrix = product->matrix;
+    const int64_t num_pairs = min(share.end - share.start, count_pairs(product) - item);
+    const int64_t num_bytes = min(LOOKAHEAD_BYTES, num_pairs * count_blocks(matmul) * unit_bytes(matrix->type));
+    const uint8_t *start = unit_at(matrix->type, matrix, first_unit_of(matrix, 0, product->pairs ? product->pairs[item] : item));
+    return (struct lookahead){start, matrix->stream_bytes, matrix->stream_bits, 0, num_bytes / CACHE_LINE};
 }
 
 // The start of the scratch space of a mixture of experts. Its rows and activations follow.

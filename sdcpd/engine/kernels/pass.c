@@ -60,6 +60,13 @@ struct pass {
     bool has_memory;
 };
 
+// The memory is idle during the light steps between two matmuls, so a thread that has to wait there
+// fetches its first weights of the next.
+static void look_ahead(const struct thread *thread, const struct step *next, const struct step *end) {
+    while (next < end && next->kind != MULTIPLY) next++;
+    thread->team->members[thread->index].lookahead = next < end ? first_weights_of(thread, &next->matmul) : (struct lookahead){0};
+}
+
 static void run_pass(struct thread *thread, void *argument) {
     struct pass *pass = argument;
     const struct step *steps = pass->steps;
@@ -73,6 +80,7 @@ static void run_pass(struct thread *thread, void *argument) {
         const bool is_alone = is_for_one_thread(&steps[i]);
         if (i > 0 && !(is_alone && is_for_one_thread(&steps[i - 1]))) wait_for_team(thread);
         if (!is_alone || thread->index == 0) run_step(is_alone ? &alone : thread, &steps[i], pass->workspace);
+        if (steps[i].kind == MULTIPLY) look_ahead(thread, &steps[i + 1], &steps[pass->num_steps]);
     }
 }
 

@@ -8,6 +8,7 @@
 #include "tuning.h"
 
 #define SPINS_A_CLOCK_READING 32
+#define LINES_A_SPIN 8
 // A thread that was ready to run, but did not for this share of a pass, has lost its core.
 // But a pass can be so short that being woken for it takes that share.
 #define LOST_SHARE 0.25
@@ -54,12 +55,20 @@ static int64_t read_ns(clockid_t clock) {
 
 int64_t now_ns(void) { return read_ns(CLOCK_MONOTONIC); }
 
+INLINE void fetch_some(struct lookahead *lookahead) {
+    EACH(i, LINES_A_SPIN) {
+        const int line = lookahead->num_fetched++, stream = line & ((1 << lookahead->stream_bits) - 1);
+        prefetch_far(lookahead->start + stream * lookahead->stream_bytes + (line >> lookahead->stream_bits) * CACHE_LINE);
+    }
+}
+
 // Returns whether the team has left barrier number `passed` within the time for spinning.
-static bool spin_at(const struct team *team, int passed) {
+static bool spin_at(const struct team *team, int passed, struct lookahead *lookahead) {
     for (int64_t deadline = 0;;) {
         for (int spin = 0; spin < SPINS_A_CLOCK_READING; spin++) {
             if (team->num_barriers != passed) return true;
-            pause_briefly();
+            if (lookahead->num_fetched < lookahead->num_lines) fetch_some(lookahead);
+            else pause_briefly();
         }
         const int64_t now = now_ns();
         if (!deadline) deadline = now + team->spin_ns;
@@ -79,13 +88,13 @@ void wait_for_team(const struct thread *thread) {
         if (team->num_asleep) wake_all(&team->num_barriers);
         return;
     }
-    if (spin_at(team, passed)) return;
+    struct member *own = &team->members[thread->index];
+    if (spin_at(team, passed, &own->lookahead)) return;
     // The thread that we wait for has probably lost its core, and could use this one.
     const int64_t slept_at = now_ns();
     team->num_asleep++;
     while (team->num_barriers == passed) sleep_while(&team->num_barriers, passed);
     team->num_asleep--;
-    struct member *own = &team->members[thread->index];
     own->futile_ns += team->spin_ns;
     if (team->woken_at_ns > slept_at) own->asleep_ns += team->woken_at_ns - slept_at;
 }

@@ -7,6 +7,13 @@
 
 #include "simd.h"
 
+// Memory that a thread will need soon, and fetches while it waits: a line of each stream in turn.
+struct lookahead {
+    const uint8_t *start;
+    size_t stream_bytes;
+    int stream_bits, num_fetched, num_lines;
+};
+
 // What the team knows of one of its threads.
 struct member {
     // How many items of its share have been taken: by itself from the front (the low half), and by
@@ -15,6 +22,7 @@ struct member {
     // The time for which it spun before it gave up and slept, and for which it then had to sleep.
     int64_t futile_ns, asleep_ns;
     int cpu; // where it began
+    alignas(CACHE_LINE) struct lookahead lookahead;
 };
 
 struct team {
