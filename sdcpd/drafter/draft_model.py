@@ -65,9 +65,13 @@ class DraftModel(ABC):
 
     def start_over(self, text: Sequence[int], skipped: range) -> None:
         """Follows `text` from now on, without the positions in `skipped`."""
-        # Only a claim without a slot looks through all of the memory for the text's start.
-        self._scheduler.close_claim(self._claim)
-        self._claim = self._scheduler.pool.open_claim(self._claim.scope)
+        if self._claim.scope is None:
+            # A new claim could use nobody's KV, not even this one's.
+            self._scheduler.pool.unsettle(self._claim)
+        else:
+            # Only a claim without a slot looks through all of the memory for the text's start.
+            self._scheduler.close_claim(self._claim)
+            self._claim = self._scheduler.pool.open_claim(self._claim.scope)
         self._num_announced = 0
         self._forget_text()
         self._read_around(text, skipped)

@@ -214,8 +214,8 @@ class Status(Message, frozen=True, kw_only=True):
     accept_milli: Milli | None = None
     cache_mbps: Uint | None = None
     ttl_ms: Uint
-    # The one sign that a peer has sdcpd's extensions: the extra routes, rule 192, quiet polls and
-    # `x_rows`. It is new with every start, which reveals a restart quicker than `ttl_ms`.
+    # The one sign that a peer has sdcpd's extensions: the extra routes, rule 192, quiet polls,
+    # `x_early` and `x_rows`. It is new with every start, which reveals a restart before `ttl_ms`.
     x_boot: Id | None = None
     x_pid: Uint32 | None = None
     x_name: Uri | None = None

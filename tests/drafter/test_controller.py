@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from sdcpd.drafter.controller import READING_STAKE_ROUNDS, Controller, DraftToken, Source, Step
+from sdcpd.drafter.draft_model import SiblingModel
 from sdcpd.drafter.lookup import Match, Place
 from sdcpd.drafter.round_trips import RoundTrips
 from sdcpd.drafter.stats import DrafterStats, MovingAverage
@@ -158,6 +159,21 @@ async def test_the_first_token_waits_for_no_drafter():
         await answer
         # The prompt went in by slices, with rounds in between.
         assert max(len(chunks[0].tokens) for chunks in drafter.model.passes) == 128
+
+
+@pytest.mark.parametrize("scope", [None, b"a" * 16])
+@virtually
+async def test_a_model_that_skips_part_of_its_backlog_keeps_what_it_has_read(scope):
+    async with Cluster() as cluster:
+        drafter = cluster.start_drafter()
+        model = SiblingModel(drafter.scheduler, None, scope, WIDTH)
+        text = random.Random(0).choices(range(WIDTH), k=150)
+        model.start_over(text[:100], range(0))
+        await model.read(100)
+        model.start_over(text, range(100, 130))
+        assert model.backlog() == 20
+        await model.read(20)
+        assert drafter.model.num_rows_computed == 120
 
 
 @virtually

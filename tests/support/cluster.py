@@ -249,6 +249,7 @@ class Cluster:
         scheduler = None
         if model != "lookup":
             scheduler = self._scheduler(node, model or ToyModel(noise=0.8), step_s, False)
+        node.scheduler = scheduler
         base_status = self._base_status(
             node, StatusRole.DRAFTER, DRAFT_MODEL, x_tokenizer=tokenizer if scheduler else None
         )

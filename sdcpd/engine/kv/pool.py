@@ -87,6 +87,10 @@ class KvPool(KvPlanner):
         claim.num_settled = len(settled)
         return claim.text
 
+    def unsettle(self, claim: Claim) -> None:
+        """Lets the next `restate` give another text. The claim keeps the KV of a common start."""
+        claim.num_settled = claim.num_agreed = 0
+
     def backlog(self, claim: Claim, settled: Sequence[int], draft: Sequence[int] = ()) -> int:
         """Returns how many of the tokens that `restate` gives are still to be computed."""
         tokens = self.restate(claim, settled, draft)
