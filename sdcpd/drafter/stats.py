@@ -62,12 +62,10 @@ class AcceptanceRates:
             for place in Place
         }
         self._lookup[FORCED, Place.SHOWN] = MovingAverage(1.0, LOOKUP_WINDOW)
-        self._model_beside = {
-            (strength, place): MovingAverage(
-                1 - MISSED_BY_BOTH[place] * (1 - rate.value), LOOKUP_WINDOW
-            )
-            for (strength, place), rate in self._lookup.items()
-        }
+        self._model_beside = {}
+        for (strength, place), rate in self._lookup.items():
+            chance = max(FIRST_MODEL_CHANCE, 1 - MISSED_BY_BOTH[place] * (1 - rate.value))
+            self._model_beside[strength, place] = MovingAverage(chance, LOOKUP_WINDOW)
         # The later ones, where the target needs several tokens for one of the model's.
         self.of_rest = MovingAverage(FIRST_MODEL_CHANCE, BAND_WINDOW)
         self._model = {}
