@@ -9,7 +9,7 @@ import pytest
 from sdcpd.config.tuning import UNTUNED
 from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.kernels.native import Kernels, Type, random_weights
-from sdcpd.engine.kernels.team_size import LONGEST_WAIT_S, TeamSize, Usage
+from sdcpd.engine.kernels.team_size import BLIND_WAIT_S, LONGEST_WAIT_S, TeamSize, Usage
 from tests.support.real_engine import in_new_process
 
 # The work of a pass, in seconds of one core.
@@ -21,10 +21,14 @@ class Machine:
 
     def __init__(self, threads):
         self.threads, self.usage, self.now = threads, Usage(), 0.0
-        self.team = TeamSize(self.usage, lambda: self.now)
+        self.idle_s = 0.0
+        self.team = TeamSize(self.usage, lambda: self.now, lambda: self.idle_s)
 
-    def run(self, seconds, fare):
-        """Returns the cores' worth of work that was done, on average."""
+    def run(self, seconds, fare, unused_cores=99):
+        """Returns the cores' worth of work that was done, on average.
+
+        Other programs leave `unused_cores`. By default some are always idle, as under a quota.
+        """
         start, num_passes = self.now, 0
         while self.now < start + seconds:
             self.size = self.team.for_next_pass(self.threads)
@@ -34,6 +38,7 @@ class Machine:
             self.usage.useful_ns += int(useful * wall_ns)
             self.usage.coreless_ns += coreless * wall_ns
             self.now += wall_ns / 1e9
+            self.idle_s += max(0, unused_cores - self.size) * wall_ns / 1e9
             num_passes += 1
         return num_passes * PASS_S / (self.now - start)
 
@@ -53,6 +58,33 @@ def test_it_nearly_matches_the_best_fixed_size_and_grows_back_afterwards(threads
     assert machine.run(60, with_free_cores(free)) > 0.9 * free
     machine.run(LONGEST_WAIT_S + 1, with_free_cores(threads))
     assert machine.size == threads
+
+
+@pytest.mark.parametrize(("threads", "free"), [(2, 1), (8, 4), (16, 15)])
+def test_it_tries_nothing_while_no_core_is_idle_and_so_grows_back_at_once(threads, free):
+    machine = Machine(threads)
+    machine.run(3, with_free_cores(free), free)
+    for _ in range(10):
+        # Between requests our own cores are idle.
+        machine.now += 1
+        machine.idle_s += free
+        assert machine.run(1, with_free_cores(free), free) == pytest.approx(free)
+    machine.run(0.6, with_free_cores(threads), threads)
+    assert machine.size == threads
+
+
+def test_it_grows_back_in_the_end_where_no_idle_time_is_reported():
+    machine = Machine(8)
+    machine.run(1, with_free_cores(2), unused_cores=0)
+    machine.run(BLIND_WAIT_S + 2, with_free_cores(8), unused_cores=0)
+    assert machine.size == 8
+
+
+def test_a_single_stall_however_long_leaves_the_team_whole():
+    machine = Machine(4)
+    machine.run(1, with_free_cores(4))
+    machine.run(0.001, lambda size: (0.05, size))
+    assert machine.run(1, with_free_cores(4)) == pytest.approx(4)
 
 
 def test_a_short_load_costs_only_a_short_time():
