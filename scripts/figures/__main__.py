@@ -3,8 +3,8 @@
     python -m scripts.figures --llama-server PATH --ik-llama PATH [PART ...]
 
 Each part's result is saved as it ends. Named parts are measured again beside the saved results of
-the others, and with none named, all earlier results are dropped. The exit status is 1 if a part
-failed or found no time.
+the others, and with none named, all are. An earlier result is set aside as PART.old. The exit
+status is 1 if a part failed or found no time.
 """
 
 import argparse
@@ -174,7 +174,8 @@ async def main(arguments: argparse.Namespace) -> int:
     run = Run(arguments)
     chosen = [part for part in PARTS if part.name in arguments.parts or not arguments.parts]
     for part in chosen:
-        (run.folder / f"{part.name}.json").unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            (run.folder / f"{part.name}.json").replace(run.folder / f"{part.name}.old")
     missing = []
     try:
         for part in chosen:

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from scripts.figures.servers import (
+    IK_EDITS,
     IK_FOUR,
     IK_PLAIN,
     IK_SUFFIX,
+    LLAMA_EDITS,
     LLAMA_EMBEDDINGS,
     LLAMA_FOUR,
     LLAMA_LONG,
@@ -94,16 +96,18 @@ _K_QUANT_WAYS = (LLAMA_NGRAM, IK_PLAIN, OURS)
 _UNDRAFTED_WAYS = (LLAMA_PLAIN, IK_PLAIN, OURS_UNDRAFTED)
 _SIX = "--first 6 --max-tokens 64"
 _FAMILY = "--first 5 --max-tokens 16"
+# Without top-k, ik_llama.cpp sorts the whole vocabulary for each token.
+_USUAL_CUTS = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
 _NO_DRAFTS = {"speculative": False}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 PARTS = (
     Part("greedy", Q4_0, _ALL_WAYS, whole, "--first 12 --max-tokens 96", 380, 15),
-    Part("sampled", Q4_0, _ALL_WAYS, cut, f"{_SIX} --temperature 0.8", 130, 5),
+    Part("sampled", Q4_0, _ALL_WAYS, cut, f"{_SIX} --temperature 0.8", 130, 5, _USUAL_CUTS),
     Part(
         "edits",
         Q4_0,
-        (LLAMA_PLAIN, IK_PLAIN, IK_SUFFIX, OURS),
+        (LLAMA_EDITS, IK_PLAIN, IK_EDITS, OURS),
         rewrites,
         "--max-tokens 128",
         135,
@@ -132,8 +136,8 @@ PARTS = (
     Part("smollm3", SMOLLM3, _K_QUANT_WAYS, cut, _SIX, 180, 30, _NO_THINKING),
     Part("passes", Q4_0, (), whole, "--suite passes", 40, 5),
     Part("overhead", Q4_0, (), cut, "--suite overhead --first 6 --max-tokens 96", 35, 12),
-    Part("core", SMALL, (LLAMA_PLAIN,), short, "--suite core --max-tokens 32", 55, 20),
-    Part("disk", Q4_0, (LLAMA_PLAIN,), short, "--suite disk --max-tokens 24", 45, 15),
+    Part("core", SMALL, (LLAMA_PLAIN,), short, "--suite core --max-tokens 48", 100, 20),
+    Part("disk", Q4_0, (LLAMA_PLAIN,), short, "--suite disk --max-tokens 24", 90, 15),
     # ik_llama.cpp aborts while it answers with this model.
     Part(
         "qwen3.5-2b",

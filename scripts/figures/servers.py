@@ -35,13 +35,18 @@ class Way:
 _ONE, _FOUR = f"-c {CONTEXT} -np 1", f"-c {2 * CONTEXT} -np 4"
 _NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3"
 _SUFFIX = "--spec-type suffix:n_max=4,n_min=1,suffix_min_match_len=3"
+# An edit copies long runs, so long drafts pay there.
+_LONG_NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12"
+_LONG_SUFFIX = "--spec-type suffix:n_max=12,n_min=1,suffix_min_match_len=3"
 LLAMA_PLAIN = Way("llama", LLAMA, f"{_ONE} -lm none -fa on")
 LLAMA_NGRAM = Way("llama-ngram", LLAMA, f"{_ONE} -lm none -fa on {_NGRAM}")
+LLAMA_EDITS = Way("llama-edits", LLAMA, f"{_ONE} -lm none -fa on {_LONG_NGRAM}")
 LLAMA_LONG = Way("llama-long", LLAMA, f"{_ONE} -lm none -fa off {_NGRAM}")
 LLAMA_FOUR = Way("llama-four", LLAMA, f"{_FOUR} -lm none -fa on")
 LLAMA_EMBEDDINGS = Way("llama-embeddings", LLAMA, "--embeddings -b 512 -ub 512")
 IK_PLAIN = Way("ik", IK, f"{_ONE} --jinja -fa on -rtr")
 IK_SUFFIX = Way("ik-suffix", IK, f"{_ONE} --jinja -fa on -rtr {_SUFFIX}", remembers=True)
+IK_EDITS = Way("ik-edits", IK, f"{_ONE} --jinja -fa on -rtr {_LONG_SUFFIX}", remembers=True)
 IK_FOUR = Way("ik-four", IK, f"{_FOUR} --jinja -fa on -rtr")
 OURS = Way("sdcpd", SDCPD, f"context={CONTEXT}")
 OURS_UNDRAFTED = Way("sdcpd", SDCPD, f"context={CONTEXT} drafts=none")

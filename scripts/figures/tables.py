@@ -122,7 +122,7 @@ def decoding(results: Results) -> str:
         ("At temperature 0.8", "sampled"),
         ("SmolLM3-3B in Q4_K_M, no drafter named", "smollm3"),
         ("Four clients in all, prefill included", "clients"),
-        ("A context of 2,000 tokens", "long"),
+        ("A context of 2,000 tokens, cached", "long"),
         ("Code edits", "edits"),
         ("Code edits, against their plain decoding", "edits", "decode", True),
     ]

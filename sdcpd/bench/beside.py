@@ -15,11 +15,16 @@ from sdcpd.bench.measure import (
     warm_up,
     with_its_model,
 )
+from sdcpd.bench.prompts import Prompt
 from sdcpd.bench.report import decode_ratio
 from sdcpd.bench.turns import in_turn, paced
 from sdcpd.errors import UserError
 
 SHARE_LEFT = "share of the speed that is left"
+# An untimed answer after the load has come or gone, in which the daemon's team of threads shrinks
+# or grows back. Answers are short here, and the figures are of a load that lasts.
+SETTLING = Prompt("settling", "Tell a long story about a lighthouse.")
+SETTLING_TOKENS = 48
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,10 @@ async def take_turns(
     other_program: Callable[[], AbstractAsyncContextManager[None]],
     workload: Workload,
 ) -> None:
-    """Fills the contenders' samples. One that may remember gets another prompt when it is idle."""
+    """Fills the contenders' samples. The first is our daemon as it comes.
+
+    One that may remember gets another prompt when it is idle.
+    """
     prompts, spare_prompts = workload.sent, workload.prompts[::-1]
     if any(contender.may_remember for contender in contenders):
         prompts = prompts[: len(workload.prompts) // 2]
@@ -56,9 +64,13 @@ async def take_turns(
     fields = workload.fields
     for contender in contenders:
         await warm_up(contender.server)
+    was_busy = False
     for index, prompt in paced(prompts, workload.limit_s):
         for is_busy in in_turn((False, True), index):
             async with other_program() if is_busy else nullcontext():
+                if is_busy != was_busy:
+                    await measure(contenders[0].server, SETTLING, {"max_tokens": SETTLING_TOKENS})
+                was_busy = is_busy
                 # The order moves on at every other step, so each comes first in both states.
                 for contender in in_turn(contenders, index // 2):
                     if is_busy:

@@ -20,6 +20,8 @@ WARM_UP = Prompt("warm-up", "Count from one to five.")
 COMMON_FIELDS = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "cache_prompt": False}
 # Each try corrects a prompt's length by its own characters to a token, which differ by language.
 LENGTHENING_TRIES = 6
+# For a server to save a shared context's KV, which would otherwise fall into another's turn.
+SAVING_S = 3
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ async def run_benchmark(servers: Sequence[Server], workload: Workload) -> list[S
     fields = workload.fields | {"cache_prompt": bool(shared)}
     for server in servers:
         await warm_up(server, shared)
+    await asyncio.sleep(SAVING_S if shared else 0)
     size = workload.num_clients
     groups = [prompts[start : start + size] for start in range(0, len(prompts), size)]
     samples = []

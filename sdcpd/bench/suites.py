@@ -98,6 +98,9 @@ async def cache(setup: Setup, workload: Workload) -> Figures:
             for caches in in_turn((False, True), index):
                 await daemon.status()  # lets the last request's KV be saved, as a reader would
                 decoded[caches].append(await daemon.ask(short, **fields | {"cache_prompt": caches}))
+        if len(prompts) == 1:  # no later prompt has pushed it out
+            other = await prompt_of_length(daemon.server, [WARM_UP, *workload.prompts], 0, length)
+            await daemon.ask(other, **fields)
         warm = [await daemon.ask(prompt, **fields) for prompt in prompts]
         tiers = (await daemon.status())["cache"]
         if tiers["memory"]["hits"] + tiers["disk"]["hits"] < len(prompts):

@@ -70,10 +70,10 @@ def time_passes(
     )
 
     def time_pass(count: int) -> float:
-        assert kernels.ours
-        kernels.ours.tune(tuning, fixed_threads=True)
         # The first pass of a size also builds its graph, which later ones of that size reuse.
         for _ in range(2):
+            # This drives the weights out of the caches, as the read's are, and sets the tuning.
+            watch.read(tuning, MIN_MEMORY_BYTES)
             started = time.perf_counter()
             model.forward([Chunk(0, context, list(range(count)), count, text=text)])
             elapsed = time.perf_counter() - started
