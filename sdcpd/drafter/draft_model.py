@@ -26,8 +26,6 @@ class DraftModel(ABC):
     than a pass, and for as long as the draft does go on that way, its next steps need no pass.
     """
 
-    can_read_ahead = True
-
     def __init__(
         self,
         scheduler: Scheduler,
@@ -38,6 +36,8 @@ class DraftModel(ABC):
         self.capacity = scheduler.model.capacity
         # Whether it has all that it needs to guess the next token.
         self.can_draft = True
+        # A model that goes back only to checkpoints would pay for each miss with a replay.
+        self.can_read_ahead = scheduler.model.capabilities.can_cut_back
         self._scheduler = scheduler
         self._prefix_cache = prefix_cache
         self._claim = scheduler.pool.open_claim(scope)

@@ -22,13 +22,12 @@ class MtpModel(SiblingModel):
     a verifier on another host computes. The head can draft whenever it has the last token's.
     """
 
-    # Each drafted token needs the head's own row for the one before it, and so a pass.
-    can_read_ahead = False
-
     def __init__(
         self, scheduler: Scheduler, scope: bytes | None, width: int, target_rows: HiddenRows
     ) -> None:
         super().__init__(scheduler, None, scope, width)
+        # Each drafted token needs the head's own row for the one before it, and so a pass.
+        self.can_read_ahead = False
         self._target_rows = target_rows
         self._forget_text()
 

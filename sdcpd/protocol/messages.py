@@ -267,7 +267,7 @@ class Proposal(Message, frozen=True, kw_only=True):
     x_looked_up: Uint | None = None
     # For each token, the ids that it was drawn from and then their weights. See draft_rows.py.
     x_rows: Annotated[tuple[bytes, ...], Meta(max_length=MAX_LIST_LENGTH)] | None = None
-    # The verdict may come before its record is in the log, since its tokens go to nobody else.
+    # The verdict may come before its record is in the log, since its tokens go to no client.
     x_early: bool = False
 
 
@@ -328,5 +328,5 @@ class SelfDecode(Message, frozen=True, kw_only=True):
     count: Annotated[int, Meta(ge=1, le=1024)]
     # A round may go on decoding for this long, and commit all those tokens in one record.
     round_ms: Annotated[int, Meta(ge=0, le=1000)] = 0
-    # Asks for one round only, whose answer may come before its record is in the log.
+    # From a drafter: asks for one round only, whose answer may precede its record in the log.
     early: bool = False

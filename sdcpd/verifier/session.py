@@ -42,7 +42,8 @@ class Session:
     There is no I/O here. A round is decided into a Record, which changes nothing; SessionRunner
     appends that to the commit log, and only then hands it to `apply`. So the output is always
     what the log says, and replaying the log rebuilds the session. The phase changes only in
-    `move`, by the table in phases.py.
+    `move`, by the table in phases.py. `verdict_in` and `state_after` read a record that may not
+    be in the log yet, for a drafter that has asked for an early answer.
     """
 
     def __init__(

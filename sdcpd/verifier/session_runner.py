@@ -306,7 +306,7 @@ class SessionRunner:
                 else:
                     session.move(PhaseTrigger.ROUTER_DECODES)
                 record = await self._decode_alone(num_left, request.round_ms / 1000)
-                if request.early and not record.x_end:
+                if request.early and caller.role == Role.DRAFTER and not record.x_end:
                     await self._begin_commit(record)
                     state, load = session.state_after(record), self._context.other_load()
                     return replace(state, x_tokens=record.emitted, x_load=load)
@@ -412,6 +412,10 @@ class SessionRunner:
                 pass  # the session is abandoned, as the drafter's next request will learn
             except InvariantBroken as error:
                 self._stop_verifier(error)
+            except Exception:
+                # No request is there to fail, and the record may be half applied.
+                log.exception("Giving up a session whose round could not be committed")
+                self.abandon(Problem(Code.NOT_FOUND, "the verifier gave the session up"))
             finally:
                 self._committing = None
 

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from sdcpd.verifier.session import Session
 from tests.conformance.actors import is_pending
 
 STALE_EPOCH = (409, "sdcp-stale-epoch")
@@ -66,3 +67,21 @@ async def test_an_early_verdict_is_replayed_and_the_last_one_waits(new_session):
     last = session.proposal(session.right(2), x_early=True)
     await session.fence()
     assert (await session.send(last)).problem == STALE_EPOCH
+
+
+async def test_a_router_waits_for_the_record_even_if_it_asks_not_to(session, may_write):
+    request = {"epoch": session.epoch, "round": 1, "count": 1, "early": True}
+    path = f"{session.path}/self-decode"
+    state = asyncio.create_task(session.router.send(session.verifier, "POST", path, request))
+    assert await is_pending(state)
+    may_write.set()
+    assert (await state)["committed"] == 1
+
+
+async def test_a_session_whose_early_round_fails_to_apply_is_given_up(session, monkeypatch):
+    def fail(self, record):
+        raise RuntimeError("half applied")
+
+    monkeypatch.setattr(Session, "apply", fail)
+    await propose_early(session)
+    assert (await session.propose(session.wrong())).status == 404

@@ -10,6 +10,7 @@ import pytest
 from sdcpd.drafter.lookup import Lookup
 from sdcpd.drafter.translation import Transcript
 from sdcpd.drafter.vocabularies import RETRY_S, Vocabularies, Vocabulary
+from sdcpd.engine.model import Capabilities
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.protocol.messages import LogitOptions, Origin, Rule, Sampling
 from sdcpd.protocol.problems import to_base64url
@@ -118,6 +119,15 @@ def test_it_reads_ahead_through_what_lookup_expects(target, own):
     share, drafter = run_virtually(recite(target, own, prediction=edited))
     assert share > 0.8 and len(drafter.model.passes) < 0.7 * len(unaided.model.passes)
     assert max(chunk.num_logits for (chunk,) in drafter.model.passes) > 4
+
+
+def test_a_model_that_cannot_cut_back_freely_does_not_read_ahead(monkeypatch):
+    limited = Capabilities(can_cut_back=False, can_share=False, can_save=False, is_exact=True)
+    monkeypatch.setattr("tests.support.toy_model.Capabilities", lambda *_, **__: limited)
+    target, own = PAIRS[0]
+    edited = vocabulary(target).as_bytes.encode(SCRIPT.replace(b"crate", b"box"))
+    _, drafter = run_virtually(recite(target, own, prediction=edited))
+    assert 0 < max(chunk.num_logits for (chunk,) in drafter.model.passes) <= 2
 
 
 def test_its_own_context_may_be_far_shorter_than_the_text():
