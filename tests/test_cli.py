@@ -130,7 +130,7 @@ def test_doctor_checks_the_machine_and_finds_drafters(daemon, model_360m, model_
 
     found = findings("--draft", model_135m)
     subjects = {"cpu", "gpu", "shared memory", "certificates", "memory", "kernels", "drafter"}
-    assert {subject for subject, _, _ in found} == subjects | {"cache", "output"}
+    assert {subject for subject, _, _ in found} == subjects | {"tuning", "cache", "output"}
     (configured,) = [detail for _, _, detail in found if "(configured)" in detail]
     assert 50 < int(configured.partition("guesses ")[2].partition("%")[0]) < 100
     assert "the sibling drafter" in configured

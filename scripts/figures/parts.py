@@ -7,7 +7,9 @@ from typing import Any
 
 from scripts.figures.servers import (
     IK_EDITS,
+    IK_FLASH,
     IK_FOUR,
+    IK_FOUR_FLASH,
     IK_PLAIN,
     IK_SUFFIX,
     LLAMA_EDITS,
@@ -91,8 +93,8 @@ class Part:
 
 
 _ALL_WAYS = (LLAMA_NGRAM, IK_PLAIN, IK_SUFFIX, OURS)
-# ik_llama.cpp's speculation slows it down on K-quants.
-_K_QUANT_WAYS = (LLAMA_NGRAM, IK_PLAIN, OURS)
+# Over whole prompts ik_llama.cpp's speculation pays, and its flash attention may too.
+_GREEDY_WAYS = (LLAMA_NGRAM, IK_SUFFIX, IK_FLASH, OURS)
 _UNDRAFTED_WAYS = (LLAMA_PLAIN, IK_PLAIN, OURS_UNDRAFTED)
 _SIX = "--first 6 --max-tokens 64"
 _FAMILY = "--first 5 --max-tokens 16"
@@ -102,38 +104,38 @@ _NO_DRAFTS = {"speculative": False}
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 PARTS = (
-    Part("greedy", Q4_0, _ALL_WAYS, whole, "--first 12 --max-tokens 96", 380, 15),
-    Part("sampled", Q4_0, _ALL_WAYS, cut, f"{_SIX} --temperature 0.8", 130, 5, _USUAL_CUTS),
+    Part("greedy", Q4_0, _GREEDY_WAYS, whole, "--first 12 --max-tokens 96", 480, 15),
+    Part("sampled", Q4_0, _ALL_WAYS, cut, f"{_SIX} --temperature 0.8", 150, 15, _USUAL_CUTS),
     Part(
         "edits",
         Q4_0,
         (LLAMA_EDITS, IK_PLAIN, IK_EDITS, OURS),
         rewrites,
         "--max-tokens 128",
-        135,
+        160,
         5,
     ),
-    Part("tasks", Q4_0, (OURS,), cut, "--first 24 --max-tokens 48", 140, 0, has_plain=True),
+    Part("tasks", Q4_0, (OURS,), cut, "--first 24 --max-tokens 48", 180, 0, has_plain=True),
     Part(
         "clients",
         Q4_0,
-        (LLAMA_FOUR, IK_FOUR, OURS),
+        (LLAMA_FOUR, IK_FOUR, IK_FOUR_FLASH, OURS),
         short,
         "--first 16 --clients 4 --max-tokens 64",
-        135,
+        200,
         10,
     ),
     Part(
         "long",
         Q4_0,
-        (LLAMA_LONG, IK_SUFFIX, OURS),
+        (LLAMA_LONG, IK_SUFFIX, IK_FLASH, OURS),
         short_then_long,
         "--first 6 --shared-tokens 2000 --max-tokens 48",
-        90,
         130,
+        170,
     ),
-    Part("k-quants", Q4_K_M, _K_QUANT_WAYS, cut, _SIX, 100, 20),
-    Part("smollm3", SMOLLM3, _K_QUANT_WAYS, cut, _SIX, 180, 30, _NO_THINKING),
+    Part("k-quants", Q4_K_M, _ALL_WAYS, cut, _SIX, 160, 20),
+    Part("smollm3", SMOLLM3, _ALL_WAYS, cut, _SIX, 300, 30, _NO_THINKING),
     Part("passes", Q4_0, (), whole, "--suite passes", 40, 5),
     Part("overhead", Q4_0, (), cut, "--suite overhead --first 6 --max-tokens 96", 35, 12),
     Part("core", SMALL, (LLAMA_PLAIN,), short, "--suite core --max-tokens 48", 100, 20),
@@ -145,12 +147,12 @@ PARTS = (
         (LLAMA_PLAIN, OURS_UNDRAFTED),
         short,
         _FAMILY,
-        15,
+        25,
         20,
         _NO_DRAFTS,
     ),
-    Part("gemma4-e2b", "gemma4-e2b", _UNDRAFTED_WAYS, short, _FAMILY, 30, 25, _NO_DRAFTS),
-    Part("qwen3-moe", "qwen3-moe", _UNDRAFTED_WAYS, short, _FAMILY, 15, 25, _NO_DRAFTS),
-    Part("cache", SMALL, (), short_then_long, "--suite cache --first 3 --max-tokens 32", 36, 14),
+    Part("gemma4-e2b", "gemma4-e2b", _UNDRAFTED_WAYS, short, _FAMILY, 40, 25, _NO_DRAFTS),
+    Part("qwen3-moe", "qwen3-moe", _UNDRAFTED_WAYS, short, _FAMILY, 25, 25, _NO_DRAFTS),
+    Part("cache", SMALL, (), short_then_long, "--suite cache --first 3 --max-tokens 32", 50, 14),
     Part("embeddings", ENCODER, (LLAMA_EMBEDDINGS, OURS_EMBEDDINGS), whole, "", 15, 5),
 )

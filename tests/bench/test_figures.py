@@ -38,14 +38,14 @@ def test_the_page_has_every_table_and_the_flags_that_are_used(tmp_path):
 
 
 def test_a_row_is_against_the_faster_peer_and_one_without_a_result_has_no_figure(tmp_path):
-    save(tmp_path, "greedy", {"llama-ngram": 3, "ik": 4, "ik-suffix": 5, "sdcpd": 2})
-    save(tmp_path, "edits", {"llama": 6, "ik": 4, "ik-suffix": 2, "sdcpd": 1})
+    save(tmp_path, "greedy", {"llama-ngram": 3, "ik-flash": 4, "ik-suffix": 5, "sdcpd": 2})
+    save(tmp_path, "edits", {"llama-edits": 6, "ik": 4, "ik-edits": 2, "sdcpd": 1})
     write_pages(tmp_path, DOCS, tmp_path)
     blocks = blocks_in(tmp_path)
     for row in (
-        "greedy | 20.0 | 15.0\\* | 30.0 | **1.50x** | 1.50 to 1.50 | 2 | 2.0% |",
-        "Code edits | 10.0\\* | 30.0 | 60.0 | **2.00x** |",
-        "plain decoding | 10.0\\* | 15.0\\* | 60.0 | **4.00x** |",
+        "greedy | 20.0 | 15.0 | 30.0 | **1.50x** | 1.50 to 1.50 | 2 | 2.0% |",
+        "Code edits | 10.0 | 30.0 | 60.0 | **2.00x** |",
+        "plain decoding |  | 15.0\\* | 60.0 | **4.00x** |",
         "Q4_K_M |  |  |  | not measured |",
     ):
         assert row in blocks["decoding"]

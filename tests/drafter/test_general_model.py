@@ -66,7 +66,9 @@ def start_drafter(cluster, model, own, target):
     return cluster.start_drafter(model, 0.001, node=node, tokenizer=OWN, vocabularies=vocabularies)
 
 
-async def recite(target_name, own_name, opening=OPENING, capacity=4096, **options):
+async def recite(
+    target_name, own_name, opening=OPENING, capacity=4096, can_cut_back=True, **options
+):
     """Returns the share of the answer that the model drafted, and the drafter."""
     target, own = vocabulary(target_name), vocabulary(own_name, OWN)
     words = target.as_bytes
@@ -76,6 +78,7 @@ async def recite(target_name, own_name, opening=OPENING, capacity=4096, **option
             reciter(words, OPENING + SCRIPT), 0.05, compile_grammar=target.grammars.compile
         )
         model = reciter(own.as_bytes, OPENING + SCRIPT, capacity)
+        model.capabilities = Capabilities(can_cut_back, can_cut_back, can_cut_back, is_exact=True)
         drafter = start_drafter(cluster, model, own, target)
         await cluster.joined(verifier, drafter)
         origins = b""
@@ -121,12 +124,10 @@ def test_it_reads_ahead_through_what_lookup_expects(target, own):
     assert max(chunk.num_logits for (chunk,) in drafter.model.passes) > 4
 
 
-def test_a_model_that_cannot_cut_back_freely_does_not_read_ahead(monkeypatch):
-    limited = Capabilities(can_cut_back=False, can_share=False, can_save=False, is_exact=True)
-    monkeypatch.setattr("tests.support.toy_model.Capabilities", lambda *_, **__: limited)
+def test_a_model_that_cannot_cut_back_freely_does_not_read_ahead():
     target, own = PAIRS[0]
     edited = vocabulary(target).as_bytes.encode(SCRIPT.replace(b"crate", b"box"))
-    _, drafter = run_virtually(recite(target, own, prediction=edited))
+    _, drafter = run_virtually(recite(target, own, can_cut_back=False, prediction=edited))
     assert 0 < max(chunk.num_logits for (chunk,) in drafter.model.passes) <= 2
 
 
