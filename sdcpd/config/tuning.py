@@ -10,7 +10,7 @@ class Tuning(Struct, frozen=True, forbid_unknown_fields=True):
 
     # The runs of addresses over which a matrix is laid out, and so is read.
     streams: Literal[1, 2, 4, 8] = 2
-    # How far ahead along each of them the weights are asked for.
+    # How far ahead along each of them the weights are asked for, but at least the next block.
     prefetch_bytes: Annotated[int, Meta(ge=0, le=65_536)] = 2048
     # The most rows whose sums are in registers together, when a pass has many.
     step_rows: Literal[4, 5] = 4

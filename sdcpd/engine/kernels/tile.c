@@ -168,6 +168,12 @@ INLINE void prefetch_bytes(const uint8_t *start, size_t count) {
     EACH(line, (int)round_up(count, CACHE_LINE) / CACHE_LINE) prefetch_near(start + line * CACHE_LINE);
 }
 
+// The tuning is timed with one type, and another's units may be longer than its distance. Their first
+// lines would then be asked for only as they are needed.
+INLINE size_t prefetch_distance(enum weight_type type) {
+    return (size_t)tuning.prefetch_bytes > unit_bytes(type) ? tuning.prefetch_bytes : unit_bytes(type);
+}
+
 INLINE const uint8_t *fetch_unit(enum weight_type type, const struct matrix *matrix, uint64_t index, size_t ahead) {
     const uint8_t *unit = unit_at(type, matrix, index);
     prefetch_bytes(unit + ahead, unit_bytes(type));
@@ -179,7 +185,7 @@ INLINE void multiply_quantised(enum weight_type type, const struct matrix matrix
                                const struct activations *tile, int num_rows, bool is_only_step, vint (*pending)[PAIR],
                                vfloat (*totals)[PAIR]) {
     const struct steps steps = steps_for(num_rows);
-    const size_t ahead = tuning.prefetch_bytes;
+    const size_t ahead = prefetch_distance(type);
     const int num_sharing = has_super_scale(type) ? SUPER_BLOCKS : 1;
     for (int64_t first = 0; first < matrix.num_inputs / BLOCK; first += num_sharing) {
         struct super_block supers[PAIR];
@@ -241,7 +247,7 @@ INLINE void multiply_floats(enum weight_type type, const struct matmul *matmul, 
     memset(totals, 0, num_rows * sizeof *totals);
     for (int r = 0; r < num_rows; r++) rows[r] = input_of(matmul, tile->rows[r]);
     for (int64_t b = 0; b < matrix.num_inputs / BLOCK; b++) {
-        const uint8_t *unit = fetch_unit(type, &matrix, first_unit + b, tuning.prefetch_bytes);
+        const uint8_t *unit = fetch_unit(type, &matrix, first_unit + b, prefetch_distance(type));
         IN_STEPS(steps, 1, r, count, multiply_float_rows(type, unit, rows + r, b * BLOCK, count, totals + r));
     }
 }
