@@ -17,8 +17,10 @@ MIN_BYTES, BYTES_A_THREAD, MAX_BYTES = 192 << 20, 16 << 20, 512 << 20
 # A timing reads this part of the memory, which takes about a millisecond. Most timings then fall
 # between two of the system's interruptions.
 NUM_PARTS = 16
-# Decoding and verifying a short draft, and rows that either size of step divides.
-READING_ROWS, STEP_TEST_ROWS = (1, 3), 20
+# Decoding, and verifying a short draft.
+READING_ROWS = (1, 3)
+# A whole tile, as in a prefill. Steps of 5 can win on a multiple of 5, and yet lose on this.
+STEP_TEST_ROWS = 64
 READINGS_S, STEPS_S = 0.2, 0.04
 MIN_ROUNDS, NUM_WAKINGS = 3, 9
 
@@ -37,7 +39,7 @@ def time_tunings(setting: str, threads: int) -> TuningTrial | None:
         return sum(watch.matmul(tuning, Q4_0, num_weights, Q4_0_BITS, n) for n in READING_ROWS)
 
     def time_steps(tuning: Tuning) -> float:
-        return watch.matmul(tuning, Q4_0, num_weights // 4, Q4_0_BITS, STEP_TEST_ROWS)
+        return watch.matmul(tuning, Q4_0, num_weights // 8, Q4_0_BITS, STEP_TEST_ROWS)
 
     return TuningTrial(
         time.time(),
