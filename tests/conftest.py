@@ -3,10 +3,10 @@ import string
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from sdcpd.config.settings import Config
 from tests.support.daemon import Daemon, sdcpd
+from tests.support.hub_files import original_files
 from tests.support.tiny_checkpoint import write_checkpoint
 from tests.support.tiny_gguf import write_gguf
 
@@ -78,7 +78,7 @@ def pulled(spec):
 @pytest.fixture(scope="session")
 def original_135m():
     """The safetensors repository itself."""
-    return Path(snapshot_download(SMALLEST, allow_patterns=["model.safetensors", "*.json"]))
+    return original_files(SMALLEST, "model.safetensors")
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,13 @@ The models have random weights, but SmolLM2's and SmolLM3's real vocabularies an
 import json
 import re
 import shutil
-from pathlib import Path
 
 import jsonschema
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.support.cases import Cases
 from tests.support.daemon import Daemon, user_says
+from tests.support.hub_files import original_files
 from tests.support.tiny_checkpoint import tokenizer_definition, write_checkpoint
 
 CASES = Cases("agents.jsonl")
@@ -27,8 +26,8 @@ NARROW |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_emb
 ROUTES = {"/v1/chat/completions": "messages", "/v1/responses": "input", "/v1/messages": "messages"}
 
 
-def serve_with_vocabulary_of(repository, folder):
-    original = Path(snapshot_download(repository, allow_patterns=["*.json", "*.jinja"]))
+def serve_with_vocabulary_of(repository, folder, *template_files):
+    original = original_files(repository, *template_files)
     config = json.loads((original / "config.json").read_text())
     ends = {name: config[name] for name in ("bos_token_id", "eos_token_id")}
     padding = config["vocab_size"] - len(tokenizer_definition()["model"]["vocab"])
@@ -46,7 +45,8 @@ def smollm2(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def smollm3(tmp_path_factory):
-    with serve_with_vocabulary_of(REPOSITORIES["smollm3"], tmp_path_factory.mktemp("3")) as daemon:
+    folder = tmp_path_factory.mktemp("3")
+    with serve_with_vocabulary_of(REPOSITORIES["smollm3"], folder, "chat_template.jinja") as daemon:
         yield daemon
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from huggingface_hub import snapshot_download
 
 from sdcpd.config.model_defaults import defaults_of
 from sdcpd.config.settings import ModelSettings
@@ -18,6 +17,7 @@ from sdcpd.models.spec import Folder
 from sdcpd.models.store import ModelStore
 from sdcpd.protocol.messages import Sampling
 from sdcpd.puller.pull import pull
+from tests.support.hub_files import original_files
 from tests.support.plain_llama import mean_divergence, plain_logits
 from tests.support.real_engine import all_logits, in_new_process
 from tests.support.texts import AWKWARD, STORY
@@ -93,9 +93,7 @@ def test_smollm3_answers_as_the_original_and_leaves_rope_out_of_the_right_layer(
 
 
 def test_smollm3s_own_settings_and_tokenizer_convert_faithfully(tmp_path, convert):
-    original = Path(
-        snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=["*.json", "*.jinja"])
-    )
+    original = original_files("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja")
     config = json.loads((original / "config.json").read_text())
     narrow = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 4}
     padding = config["vocab_size"] - len(tokenizer_definition()["model"]["vocab"])
