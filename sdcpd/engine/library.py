@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import itertools
 import logging
 import os
 import re
@@ -23,6 +24,7 @@ VERSION: str = llama_cpp.__version__
 _WARNING_LEVEL = 3
 _ERROR_LEVEL = 4
 _MAX_NAME_BYTES = 128
+_CPU_DEVICE = 0
 # Most of its warnings are about harmless details. These words mark those about a model's output.
 _DEGRADED = re.compile(r"may be degraded|suboptimal|output is not valid|missing pre-tokenizer")
 
@@ -64,6 +66,27 @@ def start_backend() -> None:
     """
     llama.llama_log_set(_log_callback, None)
     llama.llama_backend_init()
+    # GCC 12 optimises away the set-up of ggml's AMX kernels, whose first pass then kills the
+    # process. We may not have built this llama.cpp, and cannot ask it which compiler did.
+    withhold_layout(b"AMX")
+
+
+def withhold_layout(name: bytes) -> None:
+    """Keeps llama.cpp from repacking the weights of later models into this layout.
+
+    ggml calls them the CPU's extra buffer types. Each load reads them from one list, which is
+    changed here, since the only switch for them turns off all together.
+    """
+    pointer = ctypes.c_void_p
+    cpu = ggml_function("backend_dev_by_type", pointer, ctypes.c_int)(_CPU_DEVICE)
+    registry = ggml_function("backend_dev_backend_reg", pointer, pointer)(cpu)
+    find = ggml_function("backend_reg_get_proc_address", pointer, pointer, ctypes.c_char_p)
+    address = find(registry, b"ggml_backend_dev_get_extra_bufts")
+    layouts = ctypes.CFUNCTYPE(ctypes.POINTER(pointer), pointer)(address)(cpu)
+    name_of = ggml_function("backend_buft_name", ctypes.c_char_p, pointer)
+    kept = [layout for layout in itertools.takewhile(bool, layouts) if name_of(layout) != name]
+    for index, layout in enumerate([*kept, None]):
+        layouts[index] = layout
 
 
 def ggml_function(name: str, result: Any, *arguments: Any) -> Any:

@@ -1,7 +1,15 @@
+import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from gguf import GGMLQuantizationType
+
+from sdcpd.engine import library
+from sdcpd.engine.kernels.binary import supported_variants
+from tests.support.real_engine import all_logits, in_new_process
+from tests.support.tiny_gguf import write_gguf
 
 # Prints the calls that start llama.cpp: those made by importing, and those made after two uses.
 PROGRAM = """
@@ -42,3 +50,23 @@ def test_llama_cpp_starts_once_at_its_first_use_and_not_at_import(use):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stderr == ""
     assert done.stdout.splitlines() == ["[]", "['llama_log_set', 'llama_backend_init']"]
+
+
+def layouts_of_a_pass(path, *withheld):
+    """Runs a pass on llama.cpp's kernels, and gives the layouts that its log says were loaded."""
+    lines = []
+    library._listeners.append(lines.append)
+    library.start_backend()
+    for name in withheld:
+        library.withhold_layout(name)
+    assert np.isfinite(all_logits(path, "off", list(range(10, 50)))).all()
+    return set(re.findall(r"(\w+) model buffer size", "\n".join(lines)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx2" not in supported_variants(), reason="the layouts are those of x86-64")
+def test_llama_cpp_repacks_weights_but_never_for_amx_which_may_crash(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", kind=GGMLQuantizationType.Q4_0)
+    assert in_new_process(layouts_of_a_pass, path) == {"CPU_Mapped", "CPU_REPACK"}
+    # This shows that withholding works, on a processor that has no AMX too.
+    assert in_new_process(layouts_of_a_pass, path, b"CPU_REPACK") == {"CPU_Mapped"}
