@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from sdcpd.config.settings import Config
+from sdcpd.planning.probing import has_gpu
 from tests.support.daemon import Daemon, sdcpd
 from tests.support.hub_files import original_files
 from tests.support.tiny_checkpoint import write_checkpoint
@@ -63,6 +64,15 @@ def no_daemons_when_quick(pytestconfig):
         if pytestconfig.getoption("quick"):
             patch.setattr(Daemon, "launch", lambda self: pytest.skip("needs a daemon"))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def gpu_not_yet_probed():
+    """Forgets the probe's answer, which would hide a call that blocks the event loop.
+
+    Which modules share a process depends on their timing, so none may rely on an earlier one.
+    """
+    has_gpu.cache_clear()
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from gguf import PoolingType
 
@@ -20,7 +22,8 @@ class DirectQueue:
 
 async def test_a_long_query_is_tokenised_once_for_all_its_documents(tmp_path, monkeypatch):
     path = write_qwen3_encoder(tmp_path / "model.gguf", PoolingType.RANK, "{query}: {document}")
-    plan = plan_for(identify(path, "mini", tmp_path / "digests"), kernels="off")
+    file = identify(path, "mini", tmp_path / "digests")
+    plan = await asyncio.to_thread(plan_for, file, kernels="off")
     encoder = EncoderClient(plan, DirectQueue(plan))
     tokenised, encode = [], Tokenizer.encode
 
