@@ -12,12 +12,17 @@ from tests.support.tiny_checkpoint import write_checkpoint
 from tests.support.tiny_gguf import write_gguf
 
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REAL_MODELS = {"original_135m", "model_135m", "model_360m"}
+# The default model, and one with a tool format of its own.
+LARGER_MODELS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", "HuggingFaceTB/SmolLM3-3B:Q4_K_M")
+REAL_MODELS = {"original_135m", "model_135m", "model_360m", "larger_model"}
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="skip what is slow or needs a daemon or a real model"
+    )
+    parser.addoption(
+        "--larger-models", action="store_true", help="also pull and try models of 1.7B and 3B"
     )
 
 
@@ -99,6 +104,14 @@ def model_135m():
 @pytest.fixture(scope="session")
 def model_360m():
     return pulled("HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0")
+
+
+@pytest.fixture(scope="session", params=LARGER_MODELS)
+def larger_model(request, pytestconfig):
+    """Used only when asked for, since each takes gigabytes to fetch and a minute to try."""
+    if not pytestconfig.getoption("larger_models"):
+        pytest.skip("needs --larger-models")
+    return pulled(request.param)
 
 
 @pytest.fixture(scope="session")

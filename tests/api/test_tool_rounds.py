@@ -8,13 +8,9 @@ import re
 
 import pytest
 
-from sdcpd.config.settings import Config
 from sdcpd.engine.text.tokenizer import Tokenizer
-from sdcpd.models.store import ModelStore
 from tests.support.daemon import Daemon, user_says
 
-# The default model, and one with a tool format of its own. They are too large to fetch for a test.
-LARGER_MODELS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0", "HuggingFaceTB/SmolLM3-3B:Q4_K_M")
 MAX_TURNS = 4
 
 
@@ -45,11 +41,7 @@ def converse(daemon, question, tools, results):
     pytest.fail(f"It made only calls: {made}")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", LARGER_MODELS)
-def test_a_model_makes_the_calls_that_it_needs_and_then_answers(tmp_path, name):
-    if not (stored := ModelStore(Config().models_path).named(name)):
-        pytest.skip(f"needs `sdcpd pull {name}`")
+def test_a_model_makes_the_calls_that_it_needs_and_then_answers(tmp_path, larger_model):
     weather = [tool("get_weather", "Get the current weather in a city.", "city")]
     files = [tool("read_file", "Read a file.", "path")]
     contacts = [
@@ -63,10 +55,10 @@ def test_a_model_makes_the_calls_that_it_needs_and_then_answers(tmp_path, name):
         "get_carrier": '{"carrier": "Telia"}',
     }
     # SmolLM3's prompt has today's date, with which the answers could change from day to day.
-    source, template = Tokenizer(stored.parts[0]).chat_template, tmp_path / "template.jinja"
+    source, template = Tokenizer(larger_model).chat_template, tmp_path / "template.jinja"
     template.write_text(re.sub(r"strftime_now\(.*?\)", '"30 December 2026"', source), "utf-8")
     settings = {"models_dir": tmp_path / "store", "context": 1024, "chat_template": template}
-    with Daemon(tmp_path, stored.parts[0], "none", **settings) as own:
+    with Daemon(tmp_path, larger_model, "none", **settings) as own:
         made, text = converse(own, "What is the weather in Oslo?", weather, results)
         assert made == [("get_weather", "Oslo")]
         assert "17" in text and not set(text) & set("<{")
