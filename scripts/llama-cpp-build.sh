@@ -3,7 +3,7 @@
 scripts=$(cd "$(dirname "$0")" && pwd)
 pinned=$(grep -o 'llama-cpp-python==[0-9.]*' "$scripts/../pyproject.toml")
 # Unlike CMAKE_ARGS, this variable is not split at spaces, which the path may hold.
-export SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$scripts/llama-cpp-only.cmake"
+export SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=ON;MTMD_VIDEO=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$scripts/llama-cpp-only.cmake"
 
 fail() {
     echo "$*" >&2

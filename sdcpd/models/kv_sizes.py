@@ -23,7 +23,7 @@ def num_sequence_ids(window: int, num_sequences: int) -> int:
     return num_sequences + -(-num_sequences * MARGIN_TOKENS // window)
 
 
-def num_window_cells(window: int, num_sequences: int) -> int:
+def num_window_cells(window: int, num_sequences: int, image_rows: int = 0) -> int:
     """Returns how many cells llama.cpp then allocates in each windowed layer."""
-    cells = window * num_sequence_ids(window, num_sequences) + MAX_PASS_ROWS
+    cells = window * num_sequence_ids(window, num_sequences) + max(MAX_PASS_ROWS, image_rows)
     return -(-cells // CELL_STEP) * CELL_STEP

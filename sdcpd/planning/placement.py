@@ -34,6 +34,9 @@ class ModelPlacement(Struct, frozen=True):
     paged_bytes: int = 0
     # Whether we chose its layers on the GPU, and so may take them back if they do not load.
     may_leave_gpu: bool = False
+    # For a target that sees, the most rows of an image that one pass takes. It is 0 for any other,
+    # and above MAX_PASS_ROWS only where an image's rows are not causal.
+    image_rows: int = 0
 
     @property
     def is_all_on_gpu(self) -> bool:
@@ -86,7 +89,9 @@ class ModelPlacement(Struct, frozen=True):
         """Adds up all of its KV, with the windows and their checkpoints."""
         num_bytes = min(context, self.file.trained_context) * self.kv_bytes_per_token
         if self.window_only:
-            cells = num_window_cells(self.file.window, self.num_sequences(sessions))
+            cells = num_window_cells(
+                self.file.window, self.num_sequences(sessions), self.image_rows
+            )
             num_bytes += cells * self._window_bytes_per_token + self._checkpoints_bytes(sessions)
         return num_bytes
 

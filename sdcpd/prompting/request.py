@@ -29,6 +29,18 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Image:
+    """A picture in a message, which stands before the character of its content at `offset`."""
+
+    offset: int
+    # The file as the client sent it, and its SHA-256.
+    data: bytes = field(compare=False, repr=False)
+    digest: bytes
+    # What stands for it in the prompt. The preparer is given these, and no `data`.
+    tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class ChatMessage:
     role: Literal["system", "user", "assistant", "tool"]
     content: str
@@ -36,6 +48,8 @@ class ChatMessage:
     # For a tool's result: the call that it answers.
     call_id: str = ""
     reasoning: str = ""
+    # In the order of their offsets.
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
