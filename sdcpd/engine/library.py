@@ -58,7 +58,7 @@ def _note_degradation(line: str) -> None:
         _degradations.append(sentence)
 
 
-_log_callback = llama.llama_log_callback(_on_log)
+log_callback = llama.llama_log_callback(_on_log)
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def start_backend() -> None:
 
     The functions here call it themselves; so must any other code that asks ggml about its devices.
     """
-    llama.llama_log_set(_log_callback, None)
+    llama.llama_log_set(log_callback, None)
     # With no back end yet, llama.cpp would load every one that it finds, in the current folder too.
     if not _backend_named("CPU") and not _load_module(best_cpu_module(_LIBLLAMA.parent)):
         raise UserError(f"llama.cpp cannot compute here: {last_errors()}. Install it again.")
