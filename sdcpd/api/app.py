@@ -28,7 +28,8 @@ from sdcpd.api.page_files import PAGE_PATHS, page_routes
 from sdcpd.api.request_log import describe_request, logged_encoding
 from sdcpd.api.streams import EARLY_STREAM
 from sdcpd.api_errors import ApiError, internal_error, unsupported
-from sdcpd.prompting.request import Json
+from sdcpd.prompting.images import without_images
+from sdcpd.prompting.request import GenerationRequest, Json
 
 # llama-server also answers without the /v1, so some clients' base URLs lack it. Anthropic's
 # clients add one of their own to a base URL that may have it already.
@@ -145,19 +146,22 @@ class FrontEnd:
         call = await self._bodies.read(request, MessagesCall)
         call.log_dropped()
         async with self._backend.use_text(call.model) as preparer:
-            count = await preparer.count_tokens(call.requests[0])
+            count = await preparer.count_tokens(without_images(call.requests[0]))
         return web.json_response({"input_tokens": count})
 
     async def _apply_template(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, ChatCompletion)
         call.log_dropped()
         async with self._backend.use_text(call.model) as preparer:
-            return _json(await preparer.apply_template(call.requests[0]))
+            return _json(await preparer.apply_template(without_images(call.requests[0])))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, Tokenize)
         async with self._backend.use_text(call.model) as preparer:
-            return _json(await preparer.tokenize(call.source, call.with_pieces))
+            source = call.source
+            if isinstance(source, GenerationRequest):
+                source = without_images(source)
+            return _json(await preparer.tokenize(source, call.with_pieces))
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         body = await self._bodies.read(request, partial(read_json, kind=Detokenize))

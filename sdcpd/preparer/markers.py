@@ -31,14 +31,14 @@ class Flag:
     character: str
 
     @classmethod
-    def absent_from(cls, request: object) -> "Flag":
-        """Returns the first flag that `request` lacks, even as a JSON escape."""
-        text = json.dumps(request, default=vars).lower()
+    def absent_from(cls, request: object) -> Iterator["Flag"]:
+        """Yields the flags that `request` lacks, even as JSON escapes. Raises ApiError after."""
+        text = json.dumps(request, default=lambda each: getattr(each, "__dict__", None)).lower()
         taken = {pair.replace("\\", "") for pair in _ESCAPED_PAIR.findall(text)}
         for code in _FLAGS:
             flag = cls(chr(code))
             if flag.escaped.replace("\\", "") not in taken:
-                return flag
+                yield flag
         message = "A chat cannot hold every character from U+20000 to U+2A6DF at once."
         raise ApiError(message, "messages")
 

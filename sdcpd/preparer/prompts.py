@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property, partial
 
@@ -11,6 +11,7 @@ from sdcpd.engine.text.spellings import pattern_for
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.preparer.histories import alternating, opened_by_user, results_after_calls, without_gaps
 from sdcpd.preparer.markers import Flag, MarkerGuard
+from sdcpd.preparer.stand_ins import StandIns
 from sdcpd.preparer.template import ChatTemplate
 from sdcpd.preparer.template_traits import TemplateTraits, tool_definition
 from sdcpd.preparer.turns import Guard, TurnWriter
@@ -40,6 +41,15 @@ _KEEP_PAST_THOUGHTS = {
     "truncate_history_thinking": False,
     "drop_thinking": False,
 }
+
+
+@dataclass(frozen=True)
+class _RenderedChat:
+    text: str
+    # These guard the request's own words in the text, and keep its images' places.
+    flag: Flag
+    stand_ins: StandIns
+    spec: OutputSpec
 
 
 class PromptEncoder:
@@ -95,8 +105,8 @@ class PromptEncoder:
         """Returns the prompt as text. Like llama-server's, it lacks the BOS that encoding adds."""
         tokenizer, prompt = self._tokenizer, request.prompt
         if isinstance(prompt, Chat):
-            flagged, flag, _ = self._render_chat(prompt, request)
-            text = flag.removed_from(flagged)
+            chat = self._render_chat(prompt, request)
+            text = chat.flag.removed_from(chat.stand_ins.shown_in(chat.text))
         else:
             text = tokenizer.decode(self.encode(request)[0])
         return text.removeprefix(tokenizer.spelling(tokenizer.bos)) if tokenizer.adds_bos else text
@@ -108,8 +118,8 @@ class PromptEncoder:
         if isinstance(prompt, tuple):
             tokens = self.checked(prompt, "prompt")
         elif isinstance(prompt, Chat):
-            flagged, flag, spec = self._render_chat(prompt, request)
-            tokens = self._guard.tokenise(flagged, flag)
+            chat = self._render_chat(prompt, request)
+            tokens, spec = self._tokenise(chat), chat.spec
         elif isinstance(prompt, Infill):
             tokens = self._encode_infill(prompt)
         else:
@@ -137,6 +147,13 @@ class PromptEncoder:
                 f"Token ids in `{param}` must be 0 to {self._tokenizer.size - 1}.", param
             )
         return list(tokens)
+
+    def _tokenise(self, chat: _RenderedChat) -> list[int]:
+        """Tokenises each text between images by itself, as llama-server does."""
+        tokens: list[int] = []
+        for piece in chat.stand_ins.split(chat.text):
+            tokens += self._guard.tokenise(piece, chat.flag) if isinstance(piece, str) else piece
+        return tokens
 
     def _encode_infill(self, infill: Infill) -> list[int]:
         if self._tokenizer.infill_tokens is None:
@@ -174,8 +191,7 @@ class PromptEncoder:
             raise ApiError(message, "stop")
         return named
 
-    def _render_chat(self, chat: Chat, request: GenerationRequest) -> tuple[str, Flag, OutputSpec]:
-        """Returns the text, the flag that guards the request's own words in it, and the spec."""
+    def _render_chat(self, chat: Chat, request: GenerationRequest) -> _RenderedChat:
         callable_tools = [
             tool
             for tool in chat.tools
@@ -187,11 +203,15 @@ class PromptEncoder:
             # A call without an opener could not be told from an answer in JSON.
             traits = traits.with_generic_format()
 
-        flag = Flag.absent_from(chat)
+        unused = Flag.absent_from(chat)
+        flag = next(unused)
+        stand_ins = StandIns(chat, unused)
+        chat = replace(chat, messages=tuple(map(stand_ins.put_in, chat.messages)))
         guard = partial(self._guard.flagged, flag=flag)
         thinking = _wants_thinking(chat, traits.format.reasoning)
         shown = [tool_definition(tool) for tool in chat.tools if callable_tools and tool.is_listed]
         text = _render_turns(chat, traits, shown, thinking, guard)
+        stand_ins.check(text)
 
         marks = marks_for_prompt(text, traits.format.reasoning)
         start = Start.IN_TEXT
@@ -208,7 +228,8 @@ class PromptEncoder:
             may_call_several=chat.may_call_several,
         )
         output_format = replace(traits.format, reasoning=marks)
-        return text, flag, OutputSpec(output_format, form, self._mark_tokens(output_format))
+        spec = OutputSpec(output_format, form, self._mark_tokens(output_format))
+        return _RenderedChat(text, flag, stand_ins, spec)
 
 
 def _render_turns(

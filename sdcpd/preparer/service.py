@@ -13,10 +13,11 @@ from sdcpd.api_errors import ApiError, context_overflow
 from sdcpd.engine.text.encoder_inputs import closing_tokens
 from sdcpd.engine.text.grammar import Grammars
 from sdcpd.engine.text.linear_tokenizer import LinearTokenizer, TooManyTokens
-from sdcpd.preparer import gbnf
+from sdcpd.preparer import gbnf, pictures
 from sdcpd.preparer.prompts import PromptEncoder
 from sdcpd.processes.forking.limits import Activity, doing, extra_time, refund
 from sdcpd.processes.forking.wire import NeedsWarmUp
+from sdcpd.processes.image_wire import Pixels
 from sdcpd.prompting.formats.parser import OutputSpec
 from sdcpd.prompting.prepared_request import PreparedRequest, RawText
 from sdcpd.prompting.request import Chat, GenerationRequest, Json
@@ -167,6 +168,12 @@ class Preparer:
         if len(grammar or "") > MAX_GRAMMAR_BYTES:
             raise ApiError(f"The schemas are larger than {MAX_GRAMMAR_BYTES >> 20} MiB.", "tools")
         return grammar
+
+    def measure_image(self, data: bytes) -> tuple[int, int]:
+        return pictures.measure(data)
+
+    def decode_image(self, data: bytes) -> Pixels:
+        return pictures.decode(data)
 
     def count_tokens(self, request: GenerationRequest) -> int:
         return len(self._encoder.encode(request)[0])

@@ -38,6 +38,12 @@ class Image:
     digest: bytes
     # What stands for it in the prompt. The preparer is given these, and no `data`.
     tokens: tuple[int, ...] = ()
+    # Why it cannot be shown, if so. That matters only once the model is known to see.
+    fault: str = ""
+    # For errors: the type of the part that it came in, and the request's field that held that.
+    kind: str = "image"
+    param: str = "messages"
+    is_in_newest_turn: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from sdcpd.api.dialects.openai.completions import TextCompletion
 from sdcpd.api.dialects.openai.responses import ResponsesCall
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.defaults import ModelDefaults, SamplingDefaults
+from sdcpd.prompting.images import without_images
 from sdcpd.prompting.request import ChatMessage, ToolCall
 from sdcpd.protocol.messages import Sampling
 from tests.support.daemon import user_says
@@ -29,7 +30,7 @@ def call(adapter, messages=None, **members):
 
 
 def chat(adapter, messages=None, **members):
-    return call(adapter, messages, **members).requests[0].prompt
+    return without_images(call(adapter, messages, **members).requests[0]).prompt
 
 
 @pytest.mark.parametrize(
@@ -133,10 +134,9 @@ def test_the_billing_header_is_no_part_of_the_prompt(adapter):
 def test_an_image_is_refused_only_in_the_newest_question(adapter):
     shown = [{"role": "user", "content": [IMAGE]}]
     with pytest.raises(ApiError, match="'image' is not supported"):
-        call(adapter, [*shown, {"role": "system", "content": "Late."}])
-    earlier = call(adapter, [*shown, {"role": "assistant", "content": "Hm."}, *user_says("Hi")])
-    assert "image was left out" in earlier.requests[0].prompt.messages[0].content
-    assert earlier.dropped == ["content of type 'image'"]
+        chat(adapter, [*shown, {"role": "system", "content": "Late."}])
+    earlier = chat(adapter, [*shown, {"role": "assistant", "content": "Hm."}, *user_says("Hi")])
+    assert "image was left out" in earlier.messages[0].content
 
 
 def test_an_image_from_a_tool_is_replaced_by_a_note():

@@ -11,6 +11,7 @@ from sdcpd.models.held_file import check_unchanged
 from sdcpd.models.identity import ModelFile
 from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.processes.forking.pool import ProcessPool
+from sdcpd.processes.image_wire import Pixels
 from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.prompting.prepared_request import PreparedRequest, RawText
 from sdcpd.prompting.request import GenerationRequest
@@ -85,6 +86,18 @@ class PreparerClient:
         """Makes a prompt that leaves room for a token, and a grammar that is safe to compile."""
         prepared: PreparedRequest = await self._pool.call("prepare", request)
         return prepared
+
+    async def measure_image(self, data: bytes) -> tuple[int, int]:
+        """Checks a whole file, and returns the width and height that `decode_image` will give.
+
+        The message of a 400 is fit to be an image's `fault`.
+        """
+        size: tuple[int, int] = await self._pool.call("measure_image", data)
+        return size
+
+    async def decode_image(self, data: bytes) -> Pixels:
+        pixels: Pixels = await self._pool.call("decode_image", data)
+        return pixels
 
     async def count_tokens(self, request: GenerationRequest) -> int:
         """Counts a prompt's tokens, even if it does not fit: clients ask to learn by how much."""

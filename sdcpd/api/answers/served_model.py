@@ -9,6 +9,7 @@ from sdcpd.api.answers.answer import Answer, Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.formats.parser import OutputParser
+from sdcpd.prompting.images import without_images
 from sdcpd.prompting.marks import StopFilter
 from sdcpd.prompting.prepared_request import PreparedRequest
 from sdcpd.prompting.request import GenerationRequest, sampling_of_choice
@@ -43,7 +44,7 @@ class ServedModel:
         # Neighbours that differ in their sampling alone are prepared only once.
         alike = groupby(requests, lambda request: replace(request, sampling=Sampling()))
         groups = [list(map(self.preparer.with_defaults, choices)) for _, choices in alike]
-        prompts = [await self.preparer.prepare(choices[0]) for choices in groups]
+        prompts = [await self.preparer.prepare(without_images(choices[0])) for choices in groups]
         with contextlib.ExitStack() as stack:
             first_by_prompt: dict[tuple[int, ...], Generation] = {}
             started: list[list[Answer]] = []

@@ -27,6 +27,7 @@ class Activity(IntEnum):
     RENDERING = 2
     TOKENISING = 3
     COMPILING = 4
+    DECODING = 5
 
 
 _SUBJECTS = {
@@ -35,6 +36,7 @@ _SUBJECTS = {
     Activity.RENDERING: "The model's chat template",
     Activity.TOKENISING: "Tokenising the text",
     Activity.COMPILING: "Compiling the schemas or the grammar",
+    Activity.DECODING: "Decoding the image",
 }
 _NO_MEMORY = f"built a value that is too large for its {MEMORY_LIMIT_BYTES >> 30} GiB of memory"
 

@@ -12,6 +12,7 @@ from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolChoice, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api_errors import ApiError
+from sdcpd.prompting.images import as_text
 from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, Tool, ToolCall
 
 
@@ -78,7 +79,7 @@ class MessagesBody(CommonFields, kw_only=True):
         messages = self._messages(ChatTranscript("messages", toolbox, dropped))
         # In this API, a last turn of the assistant is the start of the answer.
         is_begun = messages[-1].role == "assistant" and not messages[-1].tool_calls
-        answer_start = messages.pop().content if is_begun else ""
+        answer_start = as_text(messages.pop()).content if is_begun else ""
         output = self.output_config or _OutputConfig()
         chat = Chat(
             tuple(messages),

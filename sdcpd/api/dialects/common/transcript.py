@@ -1,17 +1,24 @@
-"""Turns the messages of any API, whose content comes in typed parts, into plain text."""
+"""Turns the messages of any API, whose content comes in typed parts, into text and images."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 from msgspec import Struct
 
+from sdcpd.api.dialects.common.image_sources import image_from
 from sdcpd.api.dialects.common.tools import Toolbox
 from sdcpd.api_errors import ApiError, unsupported
-from sdcpd.prompting.request import ChatMessage, Json, write_json
+from sdcpd.prompting.images import as_text, note_on_unread
+from sdcpd.prompting.request import ChatMessage, Image, Json, write_json
 
 MAX_MESSAGES = 10_000
 
+_IMAGE_TYPES = ("image", "image_url", "input_image")
+# Until its message is added, an image is its number between two lone surrogates, which `read_json`
+# leaves in no text of a request.
+_EDGE = "\ud800"
 _REASONING_TYPES = ("thinking", "reasoning", "redacted_thinking")
 # Claude Code begins its system prompt with this line, whose values change from request to request.
 _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: ?[\w.-]+=[^;\n]*;)*\s*")
@@ -20,6 +27,7 @@ _BILLING_HEADER = re.compile(r"x-anthropic-billing-header:(?: ?[\w.-]+=[^;\n]*;)
 class _Source(Struct):
     type: str | None = None
     data: str | None = None
+    url: str | None = None
     content: "str | list[Part] | None" = None
 
 
@@ -36,6 +44,7 @@ class Part(Struct):
     context: str | None = None
     source: _Source | str | None = None
     content: "str | list[Part] | Json | None" = None
+    image_url: _Source | str | None = None
     # For Anthropic's calls, their results, and references to tools.
     id: str | None = None
     name: str | None = None
@@ -44,6 +53,13 @@ class Part(Struct):
     is_error: bool | None = None
     tool_name: str | None = None
 
+    def image_text(self) -> str | None:
+        """Returns an image's URL or base64, or None if it has neither."""
+        given = self.source if self.image_url is None else self.image_url
+        if isinstance(given, _Source):
+            return given.url if given.data is None else given.data
+        return given
+
 
 Content = str | Sequence[Part] | Json | None
 
@@ -51,9 +67,8 @@ Content = str | Sequence[Part] | Json | None
 class ChatTranscript:
     """Collects a conversation, and notes in `dropped` whatever it leaves out.
 
-    The model reads only text. Anything else in the user's newest message is refused, since the
-    answer would be about something unseen. In a tool's result or an earlier turn the model is told
-    that it was left out, since a client resends those for ever and could never get past a refusal.
+    No model reads more than text and images. Anything else is treated as `prompting/images.py`
+    treats an image that cannot be shown: refused in the newest turn, and noted elsewhere.
     """
 
     def __init__(self, param: str, toolbox: Toolbox, dropped: list[str]) -> None:
@@ -61,7 +76,10 @@ class ChatTranscript:
         self._toolbox = toolbox
         self._dropped = dropped
         self._messages: list[ChatMessage] = []
+        self._images: list[Image] = []
         self._follows_result = False
+        # The messages from this one on are the user's newest turn, unless they follow a result.
+        self._newest_turn = 0
         # The reasoning that came in messages of its own, since the last other message.
         self._thoughts: list[str] = []
         # The type of a part that is not text, in the message being read and in the newest turn.
@@ -69,13 +87,13 @@ class ChatTranscript:
         self._unread_in_newest_turn: str | None = None
 
     def text_of(self, content: Content) -> str:
-        """Returns the text of a message's content, without its reasoning."""
+        """Returns the text of a message's content, without its reasoning, for `add`."""
         if content is None or isinstance(content, str):
             return content or ""
         if isinstance(content, dict):
             return write_json(content)
         texts = [self._text_of_part(part) for part in content if part.type not in _REASONING_TYPES]
-        return "\n".join(texts)
+        return _lines(texts)
 
     def reasoning_in(self, content: Content) -> str:
         if not isinstance(content, list):
@@ -87,6 +105,9 @@ class ChatTranscript:
         if part.text is not None or part.refusal is not None:
             return part.text or part.refusal or ""
         match part.type, part.source:
+            case kind, _ if kind in _IMAGE_TYPES:
+                self._images.append(image_from(part.image_text(), kind, self._param))
+                return f"{_EDGE}{len(self._images) - 1}{_EDGE}"
             case "tool_reference", _:
                 return self._toolbox.load(part.tool_name or "")
             case "document", _Source(type="text" | "content") as source:
@@ -96,8 +117,8 @@ class ChatTranscript:
             case _:
                 self._unread = kind = part.type[:40]
                 self._dropped.append(f"content of type {kind!r}")
-                return f"[Content of type {kind} was left out here, since you can read only text.]"
-        return "\n".join(filter(None, lines))
+                return note_on_unread(kind)
+        return _lines([line for line in lines if line])
 
     def add_thought(self, text: str) -> None:
         """Takes a message with the role `thinking`, as the reasoning of the answer after it."""
@@ -112,6 +133,7 @@ class ChatTranscript:
             # Some clients pass on the images in a tool's result as a message from the user.
             self._follows_result = message.role == "tool"
             self._unread_in_newest_turn = None
+            self._newest_turn = len(self._messages) + 1
         elif self._unread and not self._follows_result:
             self._unread_in_newest_turn = self._unread
         self._unread = None
@@ -121,12 +143,36 @@ class ChatTranscript:
             message = ChatMessage("system", message.content[header.end() :])
             if not message.content:
                 return
-        self._messages.append(message)
+        if _EDGE in message.reasoning:
+            thought = self._with_images(ChatMessage("assistant", message.reasoning))
+            message = replace(message, reasoning=as_text(thought).content)
+        self._messages.append(self._with_images(message) if _EDGE in message.content else message)
+
+    def _with_images(self, message: ChatMessage) -> ChatMessage:
+        pieces = message.content.split(_EDGE)
+        texts, numbers = pieces[::2], pieces[1::2]
+        places = zip(numbers, accumulate(map(len, texts)), strict=False)
+        images = tuple(replace(self._images[int(n)], offset=offset) for n, offset in places)
+        return replace(message, content="".join(texts), images=images)
 
     def messages(self) -> list[ChatMessage]:
-        """Returns the conversation. Raises ApiError if its newest turn holds more than text."""
+        """Returns the conversation. Raises ApiError if its newest turn cannot be read."""
         if self._thoughts and not self._messages:
             raise ApiError("A `thinking` message needs a conversation around it.", self._param)
         if self._unread_in_newest_turn:
             raise unsupported(f"Content of type {self._unread_in_newest_turn!r}", self._param)
-        return self._messages
+        start = len(self._messages) if self._follows_result else self._newest_turn
+        return [*self._messages[:start], *map(_as_newest, self._messages[start:])]
+
+
+def _as_newest(message: ChatMessage) -> ChatMessage:
+    images = tuple(replace(image, is_in_newest_turn=True) for image in message.images)
+    return replace(message, images=images) if images else message
+
+
+def _lines(texts: Sequence[str]) -> str:
+    """Joins texts with line breaks, but like llama-server puts none next to an image."""
+    pieces = list(texts[:1])
+    for before, text in pairwise(texts):
+        pieces += [text] if before.endswith(_EDGE) or text.startswith(_EDGE) else ["\n", text]
+    return "".join(pieces)

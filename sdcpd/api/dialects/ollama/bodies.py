@@ -18,6 +18,7 @@ from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, P
 from sdcpd.api.dialects.openai.chat import ChatTool
 from sdcpd.api.dialects.openai.choices import Alternatives
 from sdcpd.api_errors import ApiError, unsupported
+from sdcpd.prompting.images import as_text
 from sdcpd.prompting.request import (
     Chat,
     ChatMessage,
@@ -137,8 +138,8 @@ class _Message(Struct):
     tool_call_id: str | None = None
 
     def text(self, transcript: ChatTranscript) -> str:
-        images = [Part("image") for _ in self.images or ()]
-        return transcript.text_of([Part("text", self.content or ""), *images])
+        images = [Part("image", source=image) for image in self.images or ()]
+        return transcript.text_of([*images, Part("text", self.content or "")])
 
 
 class _Calls:
@@ -196,7 +197,7 @@ class ChatBody(GeneratingBody, kw_only=True):
         # answer, so with one that message is a finished turn.
         is_last = len(messages) > 1 and messages[-1].role == "assistant"
         if is_last and not messages[-1].tool_calls and self.format in (None, ""):
-            chat = Chat(tuple(messages[:-1]), answer_start=messages[-1].content)
+            chat = Chat(tuple(messages[:-1]), answer_start=as_text(messages[-1]).content)
         return toolbox.offered_in(chat, ToolChoice(), may_call_several=True)
 
 

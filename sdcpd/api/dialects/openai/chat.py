@@ -13,6 +13,7 @@ from sdcpd.api.dialects.common.tools import ClientName, Toolbox, ToolFields
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api.dialects.openai.choices import Alternatives, ChoiceFields, Choices
 from sdcpd.api_errors import ApiError
+from sdcpd.prompting.images import as_text
 from sdcpd.prompting.request import Chat, ChatMessage, Json, ToolCall
 
 
@@ -109,7 +110,7 @@ class _Body(ChoiceFields, kw_only=True):
                 "and `add_generation_prompt` must not be true.",
                 "continue_final_message",
             )
-        return Chat(chat.messages[:-1], answer_start=chat.messages[-1].content)
+        return Chat(chat.messages[:-1], answer_start=as_text(chat.messages[-1]).content)
 
 
 @dataclass

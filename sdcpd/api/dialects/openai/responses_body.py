@@ -16,6 +16,7 @@ from sdcpd.api.dialects.common.tools import ClientName, Toolbox
 from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
 from sdcpd.api.dialects.openai.responses_tools import ActiveTools, ResponsesTool, ToolUpdate
 from sdcpd.api_errors import ApiError, unsupported
+from sdcpd.prompting.images import as_text
 from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, ToolCall
 
 _LOGPROBS = "message.output_text.logprobs"
@@ -178,7 +179,8 @@ class _Reader:
 def _joined(parts: list[ChatMessage]) -> ChatMessage:
     return ChatMessage(
         "assistant",
-        "\n".join(part.content for part in parts if part.content),
+        # This API has no images from the assistant.
+        "\n".join(filter(None, (as_text(part).content for part in parts))),
         tuple(call for part in parts for call in part.tool_calls),
         reasoning="".join(part.reasoning for part in parts),
     )
