@@ -131,6 +131,19 @@ Family = Callable[[Sizes, int], Description]
 FAMILIES: dict[str, Family] = {"llama": llama, "qwen3moe": qwen3moe, "qwen35": qwen35}
 
 
+def write_settings(writer: GGUFWriter, settings: Settings) -> None:
+    """Writes each under the name of the file's architecture."""
+    adders: dict[type, Callable[[str, Any], None]] = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in settings.items():
+        adders[type(value)](f"{writer.arch}.{key}", value)
+
+
 def describe(
     writer: GGUFWriter, family: Family, s: Sizes, vocabulary: int, context: int = 2048
 ) -> Shapes:
@@ -148,14 +161,7 @@ def describe(
         "attention.layer_norm_rms_epsilon": 1e-5,
         "rope.freq_base": 500_000.0,
     }
-    adders: dict[type, Callable[[str, Any], None]] = {
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        str: writer.add_string,
-        list: writer.add_array,
-    }
-    for key, value in (settings | own).items():
-        adders[type(value)](f"{writer.arch}.{key}", value)
+    write_settings(writer, settings | own)
     return others | {
         f"blk.{n}.{name}": shape for n, layer in enumerate(layers) for name, shape in layer.items()
     }

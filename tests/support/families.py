@@ -10,6 +10,9 @@ from sdcpd.generated.families import (
     qwen35,
 )
 
+# So many of Qwen3-VL's first layers each add a further part of an image's row.
+DEEPSTACK_LAYERS = 2
+
 
 def gpt_oss(s, vocabulary):
     layer = norms(s.hidden, "attn_norm", "post_attention_norm") | attention(s, head_norms=False)
@@ -53,6 +56,16 @@ def gemma4(s, vocabulary):
         "per_layer_model_proj.weight": (s.layers * s.per_layer, s.hidden),
     }
     return settings, layers, others
+
+
+def qwen3vl(s, vocabulary):
+    layer = norms(s.hidden, "attn_norm", "ffn_norm") | attention(s) | feed_forward(s, s.inner)
+    across = s.head // 6
+    settings = {
+        "rope.dimension_sections": [s.head // 2 - 2 * across, across, across, 0],
+        "n_deepstack_layers": DEEPSTACK_LAYERS,
+    }
+    return settings, [layer] * s.layers, norms(s.hidden, "output_norm")
 
 
 def lfm2(s, vocabulary, has_window=False):
@@ -170,4 +183,4 @@ FAMILIES = {
 }
 # Those that llama.cpp does not let us share a prefix in, nor save one.
 LIMITED_FAMILIES = {"qwen4exp": qwen4exp, "minimax-m3": minimax_m3}
-EVERY_FAMILY = FAMILIES | LIMITED_FAMILIES
+EVERY_FAMILY = FAMILIES | LIMITED_FAMILIES | {"qwen3vl": qwen3vl}
