@@ -10,6 +10,7 @@ from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
 from sdcpd.models.details import ModelDetails
 from sdcpd.models.identity import ModelFile, ModelKind
+from sdcpd.models.projector import ProjectorFile
 from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.prompting.request import Json
 
@@ -20,6 +21,7 @@ class ModelListing:
     # Both may be None for a model that has not been pulled yet.
     kind: ModelKind | None
     context: int | None
+    sees: bool = False
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class ModelCard:
     details: ModelDetails
     context: int
     system: str
+    # The projector with which it sees.
+    projector: ProjectorFile | None
 
 
 @dataclass(frozen=True)

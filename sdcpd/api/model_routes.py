@@ -27,16 +27,19 @@ class ModelRoutes:
     async def _models(self, request: web.Request) -> web.Response:
         models = await self._library.listings()
         page = {"has_more": False, "first_id": models[0].name, "last_id": models[-1].name}
-        data = list(map(self._describe, models))
+        data = [self._describe(model, request) for model in models]
         return web.json_response({"object": "list", "data": data} | page)
 
     async def _model(self, request: web.Request) -> web.Response:
         is_exact = request.query.get("exact") == "true"
         model = await self._library.listing(request.match_info["name"], is_exact)
-        return web.json_response(self._describe(model))
+        return web.json_response(self._describe(model, request))
 
-    def _describe(self, model: ModelListing) -> Json:
+    def _describe(self, model: ModelListing, request: web.Request) -> Json:
         """Describes a model in OpenAI's terms and Anthropic's, since both ask the same route."""
+        # Anthropic's clients expect an object of their own under this name.
+        is_anthropic = "anthropic-version" in request.headers
+        capabilities = {} if is_anthropic else {"capabilities": ["vision"] if model.sees else []}
         return {
             "id": model.name,
             "object": "model",
@@ -46,6 +49,9 @@ class ModelRoutes:
             "display_name": model.name,
             "lifecycle": "active",
             "kind": model.kind or "chat",
+            **capabilities,
+            # As llama-server and OpenRouter have it.
+            "architecture": {"input_modalities": ["text", "image"] if model.sees else ["text"]},
             "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
             # Clients look for the context under any of these names.
             **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), model.context),
@@ -63,7 +69,7 @@ class ModelRoutes:
                 "model_alias": card.name,
                 "model_path": Path(card.file.path).name,
                 "chat_template": card.details.chat_template,
-                "modalities": {"vision": False, "audio": False},
+                "modalities": {"vision": card.projector is not None, "audio": False},
                 "build_info": f"sdcpd-{status['version']}",
                 "is_sleeping": loaded is None,
             }

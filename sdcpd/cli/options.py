@@ -33,6 +33,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 model_option = click.option(
     "-m", "--model", metavar="SPEC", help=f"The model to serve: {SPEC_HELP}."
 )
+projector_option = click.option(
+    "--projector",
+    metavar="FILE",
+    help="The model's mmproj file, or `none`.  [default: the one beside the model]",
+)
 threads_option = click.option(
     "-t", "--threads", type=int, metavar="N", help="For each model.  [default: one for each core]"
 )

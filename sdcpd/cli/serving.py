@@ -12,6 +12,7 @@ from sdcpd.cli.options import (
     context_option,
     draft_option,
     model_option,
+    projector_option,
     state_option,
     threads_option,
 )
@@ -26,6 +27,7 @@ from sdcpd.transport.identity import BaseUri, Identity, Role
 @config_option
 @model_option
 @draft_option
+@projector_option
 @context_option
 @threads_option
 @click.option("--host", metavar="H", help=f"The address to listen on.  [default: {Config().host}]")
@@ -109,7 +111,7 @@ def _role_command(role: Role, summary: str, model_help: str) -> click.Command:
             config = KernelChoice(config).settled()
         run_with_signals(partial(run_role, role, credentials, router, model, config))
 
-    return run
+    return projector_option(run) if role == Role.VERIFIER else run
 
 
 drafter = _role_command(

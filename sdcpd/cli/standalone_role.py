@@ -1,14 +1,19 @@
 """`sdcpd drafter` and `sdcpd verifier`: one role that joins a router somewhere else."""
 
 import asyncio
+import logging
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError, UserError
+from sdcpd.models.identity import ModelFile
+from sdcpd.models.pairing import pair
+from sdcpd.models.store import ModelStore
 from sdcpd.planning.hardware import available_bytes
 from sdcpd.planning.layout import lay_out
+from sdcpd.planning.projector_placement import ProjectorPlacement, place_projector
 from sdcpd.planning.worker_plan import SAVE_LIMIT_S, Inherited, plan_worker
 from sdcpd.processes.child import started
 from sdcpd.serve.hosting.pulling import obtain_model
@@ -17,12 +22,25 @@ from sdcpd.tasks import first_of
 from sdcpd.transport.certificates import Credentials
 from sdcpd.transport.identity import BaseUri, Role
 
+log = logging.getLogger(__name__)
+
 
 async def run_role(
     role: Role, folder: Path, router: BaseUri, spec: str | None, config: Config, signals: Signals
 ) -> None:
     """Runs a worker until a signal comes. Raises UserError if it ends by itself."""
     await first_of(_run_worker(role, folder, router, spec, config, signals), signals.get())
+
+
+def _projector_of(config: Config, file: ModelFile) -> ProjectorPlacement | None:
+    """Finds the projector that tells a verifier how many of an image's rows a pass must take."""
+    pairing = pair(Path(file.path), config.projector)
+    for reason in pairing.passed_over:
+        log.warning("This verifier takes no images. %s", reason)
+    if pairing.path is None:
+        return None
+    projector = ModelStore(config.models_path).identify_projector(pairing.path)
+    return replace(place_projector(config.default_model, projector), is_encoded_here=False)
 
 
 async def _run_worker(
@@ -46,7 +64,12 @@ async def _run_worker(
             file = await obtain_model(spec, config.models_path)
             # The cache's memory tier lies with the router, so it takes no room here.
             uncached = replace(config, cache_memory=0)
-            layout = await asyncio.to_thread(lay_out, uncached, entry, [file], available_bytes())
+            projector = None
+            if role == Role.VERIFIER:
+                projector = await asyncio.to_thread(_projector_of, config, file)
+            layout = await asyncio.to_thread(
+                lay_out, uncached, entry, [file], available_bytes(), projector=projector
+            )
         plan = plan_worker(
             config,
             layout,

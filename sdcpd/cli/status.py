@@ -14,6 +14,7 @@ from sdcpd.cli.options import (
     draft_option,
     json_option,
     model_option,
+    projector_option,
     state_option,
     threads_option,
 )
@@ -103,6 +104,7 @@ def _describe_worker(worker: dict[str, Any]) -> str:
 @config_option
 @model_option
 @draft_option
+@projector_option
 @threads_option
 @state_option
 @click.option("--quick", is_flag=True, help="Do not load the models to see what they get.")

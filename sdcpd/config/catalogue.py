@@ -127,6 +127,7 @@ class Catalogue:
         is_set = {
             "context": config.context not in (0, self._for_stored.context),
             "chat_template": bool(config.chat_template),
+            "projector": config.projector not in ("auto", self._for_stored.projector),
             "drafts": config.drafts not in ("auto", DEFAULT_DRAFTS, self._for_stored.drafts),
         }
         if keys := [key for key in is_set if is_set[key]]:

@@ -80,6 +80,8 @@ class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
     drafts: Drafts = "auto"
     context: Context = 0
     chat_template: str = ""
+    projector: Text = "auto"
+    image_tokens: Annotated[int, Meta(ge=0, le=16_384)] = 0
     gpu_layers: Layers = "auto"
     draft_gpu_layers: Layers = "auto"
     kv_type: KvType = "f16"
@@ -98,7 +100,9 @@ class ModelSettings(SamplingSettings, frozen=True, kw_only=True):
 
 
 # These fit only the model for which they were written, so no other model inherits them.
-NOT_INHERITED = ("model", "name", "drafts", "context", "chat_template")
+NOT_INHERITED = ("model", "name", "drafts", "context", "chat_template", "projector")
+# Where one of these is set beside a `model`, it goes back to this when another model replaces that.
+_PAIRED_WITH_MODEL = {"chat_template": "", "projector": "auto"}
 
 
 def merged(top: Mapping[str, Any], table: Mapping[str, Any]) -> ModelSettings:
@@ -192,7 +196,7 @@ def load_config(
     own_file = platformdirs.user_config_path("sdcpd") / "sdcpd.toml"
     file = file or (own_file if os.path.exists(own_file) else None)
     settings: dict[str, Any] = {}
-    is_template_paired = False
+    paired: set[str] = set()
     for layer in (
         _read_file(file) if file else {},
         _read_environment(environment),
@@ -201,10 +205,10 @@ def load_config(
         if "model" in layer:
             # Another model's name and drafters may not fit, but lookup alone fits any.
             settings |= {"name": "", "drafts": () if settings.get("drafts") == () else "auto"}
-            if is_template_paired and layer["model"] != settings["model"]:
-                settings["chat_template"] = ""
-        if "chat_template" in layer:
-            is_template_paired = "model" in layer
+            if paired and layer["model"] != settings["model"]:
+                settings |= {key: _PAIRED_WITH_MODEL[key] for key in paired}
+        given = layer.keys() & _PAIRED_WITH_MODEL.keys()
+        paired = paired | given if "model" in layer else paired - given
         settings |= layer
     tables = tuple(merged(settings, table) for table in settings.pop("models", ()))
     return Config(**settings, models=tables)

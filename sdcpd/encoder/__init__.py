@@ -1,1 +1,1 @@
-"""The process of a model that embeds or reranks. It takes no part in SDCP."""
+"""The processes that embed, rerank or encode images. They take no part in SDCP."""

@@ -22,7 +22,7 @@ def serve(plan: EncoderPlan, parent: Parent) -> None:
         # A changed file is also the better explanation for a load that failed.
         check_unchanged(plan.file)
     gc.freeze()
-    parent.send(None)
+    parent.send(str(service.kernels))
     while True:
         replies = service.answer(parent.receive())
         check_unchanged(plan.file)

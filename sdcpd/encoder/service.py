@@ -40,11 +40,11 @@ class EncoderService:
         self._plan = plan
         self._ranks = plan.file.kind == "reranker"
         self._max_characters = max_read_characters(plan.context)
-        ours = attach_kernels(
+        self.kernels = attach_kernels(
             plan.kernels, plan.gpu_layers != 0, plan.tuning, plan.fixed_threads
-        ).ours
+        )
         self._encoder = LlamaEncoder(
-            path, self._ranks, plan.context, plan.threads, plan.gpu_layers, ours
+            path, self._ranks, plan.context, plan.threads, plan.gpu_layers, self.kernels.ours
         )
         self._cores = CoreShare(plan.core_share)
         self._typed = TypedRows.of(path) if self._ranks else None

@@ -86,6 +86,12 @@ def has_quantisation(name: str) -> bool:
     return bool(_QUANTISATION.search(name.upper()))
 
 
+def without_quantisation(name: str) -> str:
+    """Returns a name in capitals, less any quantisation, part's number and `.gguf`."""
+    stem = file_tag(name) if name.lower().endswith(".gguf") else name.upper().replace(" ", "-")
+    return _QUANTISATION.sub("", stem.replace("_MMPROJ", "-MMPROJ"))
+
+
 def _stem(path: str) -> str:
     return file_tag(PurePosixPath(path).name)
 

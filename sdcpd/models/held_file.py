@@ -17,16 +17,20 @@ import os
 import tempfile
 from collections import deque
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
 from sdcpd.errors import TransientError
 from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.identity import ModelFile
+from sdcpd.models.projector import ProjectorFile
 from sdcpd.models.stamps import FileStamp, stamps_of
 
 # Hashing can be cancelled between blocks of this size.
 HASH_BLOCK_BYTES = 8 << 20
+
+File = TypeVar("File", ModelFile, ProjectorFile)
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +39,13 @@ class FileChanged(TransientError):
     """A model's files may no longer have the digest under which it is served."""
 
 
-def check_unchanged(file: ModelFile) -> None:
+def check_unchanged(file: ModelFile | ProjectorFile) -> None:
     """Raises FileChanged if the files' stamps have changed. It takes microseconds."""
     if not is_unchanged(file):
         raise FileChanged(f"The file of {file.name} was changed or removed while it was in use.")
 
 
-def is_unchanged(file: ModelFile) -> bool:
+def is_unchanged(file: ModelFile | ProjectorFile) -> bool:
     """Returns whether the files still have the stamps with which they were identified."""
     try:
         return stamps_of(_cached_paths(file.path)) == file.stamps
@@ -55,12 +59,12 @@ def _cached_paths(path: str) -> tuple[str, ...]:
     return tuple(map(str, part_paths(Path(path))))
 
 
-class HeldFile:
+class HeldFile(Generic[File]):
     """One model's files, held open. Whatever `current` returns has the digest of the original."""
 
-    def __init__(self, file: ModelFile) -> None:
-        self._original = file
-        self._current = file
+    def __init__(self, file: File) -> None:
+        self._original: File = file
+        self._current: File = file
         self._lock = asyncio.Lock()
         # Contents that were hashed and found to differ, so that asking again is cheap.
         self._wrong: deque[tuple[FileStamp, ...]] = deque(maxlen=4)
@@ -70,7 +74,7 @@ class HeldFile:
         if is_unchanged(file):
             self._hold()
 
-    async def current(self) -> ModelFile:
+    async def current(self) -> File:
         """Returns the model with a path at which a process can load it now, and the stamps there.
 
         Returns at once unless the stamps have changed, and then hashes the files again. Raises

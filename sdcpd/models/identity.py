@@ -141,7 +141,7 @@ def _identify(parts: tuple[Path, ...], name: str, digest_cache: Path) -> ModelFi
     return ModelFile(
         name=name,
         path=str(parts[0]),
-        digest=_file_digest(parts, stamps, digest_cache),
+        digest=file_digest(parts, stamps, digest_cache),
         tokenizer_digest=_tokenizer_digest(metadata),
         trained_context=context,
         num_layers=_number(metadata, "block_count", 0),
@@ -266,7 +266,7 @@ def _number(metadata: dict[str, Any], key: str, default: int) -> int:
     return int(max(value) if isinstance(value, list) else value)
 
 
-def _file_digest(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...], cache: Path) -> bytes:
+def file_digest(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...], cache: Path) -> bytes:
     """Returns the parts' SHA-256. That takes seconds, so it is kept by their paths and stamps."""
     facts = [
         (os.fsencode(part.resolve()), *astuple(stamp))

@@ -29,6 +29,7 @@ from sdcpd.errors import TransientError, UserError
 from sdcpd.models.checkpoint_files import files_to_convert
 from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.identity import ModelFile, identify
+from sdcpd.models.projector import ProjectorFile, identify_projector
 from sdcpd.models.provenance import Provenance, read_provenance, write_provenance
 from sdcpd.models.soundness import read_model_headers
 from sdcpd.models.spec import Folder, GgufFile, Repository, Spec, parse_hub_spec
@@ -175,6 +176,9 @@ class ModelStore:
 
     def identify_file(self, path: Path, name: str) -> ModelFile:
         return identify(path, name, self._root / "digests")
+
+    def identify_projector(self, path: Path) -> ProjectorFile:
+        return identify_projector(path, self._root / "digests")
 
     def named(self, name: str) -> Stored | None:
         """Finds a model by its whole name only, since a short one might stand for another."""

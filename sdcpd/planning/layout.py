@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from sdcpd.config.settings import Config, Layers, ModelSettings
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models.identity import ModelFile
-from sdcpd.planning.gpu_fit import fit_to_gpu, gpu_charge, has_room
+from sdcpd.planning.gpu_fit import DEVICE_RESERVE_BYTES, fit_to_gpu, gpu_charge, has_room
 from sdcpd.planning.placement import ALL_LAYERS, LARGE_STATE_BYTES, ModelPlacement
 from sdcpd.planning.probing import GpuMemory, ask_gpu_memory, find_gpus, has_gpu
+from sdcpd.planning.projector_placement import ProjectorPlacement
 from sdcpd.sizes import show_size
 
 MAX_DEFAULT_CONTEXT = 32_768
@@ -59,6 +60,9 @@ class Layout(Struct, frozen=True):
     gpu: GpuMemory | None = None
     # The memory that was left for encoders when its context was chosen.
     encoder_bytes: int = 0
+    projector: ProjectorPlacement | None = None
+    # A sentence, if the model has a projector but must do without it.
+    why_blind: str | None = None
 
     @property
     def models(self) -> tuple[ModelPlacement, ...]:
@@ -66,17 +70,23 @@ class Layout(Struct, frozen=True):
 
     @property
     def gpu_bytes(self) -> int:
-        return sum(model.gpu_bytes(self.context, self.sessions) for model in self.models)
+        of_models = sum(model.gpu_bytes(self.context, self.sessions) for model in self.models)
+        return of_models + (self.projector.gpu_bytes if self.projector else 0)
 
     @property
     def gpu_charge(self) -> int:
         """What it counts for when models share a GPU."""
         num_devices = self.gpu.num_devices if self.gpu else 1
-        return gpu_charge(self.models, self.context, self.sessions, num_devices)
+        charge = gpu_charge(self.models, self.context, self.sessions, num_devices)
+        if self.projector and self.projector.uses_gpu:
+            charge += self.projector.gpu_bytes + DEVICE_RESERVE_BYTES
+        return charge
 
     @property
     def total_bytes(self) -> int:
         on_cpu = sum(model.cpu_bytes(self.context, self.sessions) for model in self.models)
+        if self.projector:
+            on_cpu += self.projector.cpu_bytes(self.target.file.vocabulary_size)
         return on_cpu + self.other_bytes + self.gpu_bytes
 
     @property
@@ -94,6 +104,7 @@ def lay_out(
     gpu_memory: Callable[[], GpuMemory | None] = ask_gpu_memory,
     encoder_needs: Callable[[], Sequence[int]] = tuple,
     earlier: Layout | None = None,
+    projector: ProjectorPlacement | None = None,
 ) -> Layout:
     """Chooses the devices, context and sessions for `files`: a target, and then its drafters.
 
@@ -109,7 +120,7 @@ def lay_out(
     target_file = files[0]
     configured = _configured_context(config, entry, target_file)
     wanted = configured or wanted_context(entry, target_file.trained_context)
-    layout = _with_context(config, _place(config, entry, files, memory_bytes), wanted)
+    layout = _with_context(config, _place(config, entry, files, projector, memory_bytes), wanted)
     if any(model.gpu_layers for model in layout.models):
         least = configured or max(USEFUL_CONTEXT, earlier.context if earlier else 0)
         layout = _on_gpu(config, entry, layout, least, gpu_memory())
@@ -124,6 +135,15 @@ def lay_out(
             if same.needed_bytes <= memory_bytes and not has_new_encoder:
                 fitted = replace(same, encoder_bytes=earlier.encoder_bytes)
         layout = fitted
+    memory = (memory_bytes, cached_bytes, gpu_memory)
+    if projector and projector.is_optional and _is_short(layout, wanted, memory_bytes):
+        why_blind = (
+            f"Memory is short, so its projector {projector.file.name} is not loaded. Free some and "
+            "load the model again, or name that file as its `projector`."
+        )
+        blind = lay_out(config, entry, files, *memory, encoder_needs, earlier)
+        log.warning("%s takes no images. %s", target_file.name, why_blind)
+        return replace(blind, why_blind=why_blind)
     has_optional_drafter = any(drafter.is_optional for drafter in layout.drafters)
     if layout.needed_bytes > memory_bytes and not has_optional_drafter:
         context = configured or min(wanted, USEFUL_CONTEXT)
@@ -135,8 +155,7 @@ def lay_out(
         log.warning("Memory is short: the context is %d tokens, not %d.", context, wanted)
     if needed_bytes > memory_bytes and has_optional_drafter:
         log.warning("Memory is short: %s is not started as a drafter.", drafters[-1].file.name)
-        memory = (memory_bytes, cached_bytes, gpu_memory)
-        return lay_out(config, entry, files[:-1], *memory, encoder_needs, earlier)
+        return lay_out(config, entry, files[:-1], *memory, encoder_needs, earlier, projector)
     if needed_bytes > memory_bytes:
         refuse_unless_overcommitted(
             config,
@@ -156,6 +175,12 @@ def lay_out(
     return layout
 
 
+def _is_short(layout: Layout, wanted: int, memory_bytes: int) -> bool:
+    """Says whether the layout does not fit, or fits only with a context too short to be useful."""
+    is_cramped = layout.context < min(wanted, USEFUL_CONTEXT) and not layout.encoder_bytes
+    return is_cramped or layout.needed_bytes > memory_bytes
+
+
 def refuse_unless_overcommitted(config: Config, shortage: str) -> None:
     """Raises UserError for a lack of memory, or only warns if the settings accept that."""
     if not config.overcommit:
@@ -164,7 +189,11 @@ def refuse_unless_overcommitted(config: Config, shortage: str) -> None:
 
 
 def _place(
-    config: Config, entry: ModelSettings, files: Sequence[ModelFile], memory_bytes: int
+    config: Config,
+    entry: ModelSettings,
+    files: Sequence[ModelFile],
+    projector: ProjectorPlacement | None,
+    memory_bytes: int,
 ) -> Layout:
     """Places the models as the settings say, as yet with no context."""
     target_file, *drafter_files = files
@@ -174,6 +203,7 @@ def _place(
         layers_on_gpu(entry.gpu_layers, "gpu_layers"),
         kv_type,
         may_leave_gpu=entry.gpu_layers == "auto" and not config.require_gpu,
+        image_rows=projector.pass_rows if projector else 0,
     )
     target = _with_snapshots(target, _most_sessions(config, target_file), memory_bytes)
     drafters = tuple(
@@ -189,7 +219,7 @@ def _place(
     other_bytes = PREPARER_BYTES + PREPARER_BYTES_PER_VOCABULARY_ENTRY * target_file.vocabulary_size
     if config.own_drafters and not drafters:
         other_bytes += LOOKUP_DRAFTER_BYTES
-    return Layout(target, drafters, 0, 0, other_bytes)
+    return Layout(target, drafters, 0, 0, other_bytes, projector=projector)
 
 
 def _most_sessions(config: Config, target: ModelFile) -> int:
@@ -282,7 +312,14 @@ def _on_gpu(
             f"require_gpu is set, but no layer of {target.file.name} fits in the GPU's "
             f"{show_size(gpu.free_bytes)} of free memory. Free some, or turn that setting off."
         )
-    return replace(layout, target=target, drafters=tuple(drafters))
+    layout = replace(layout, target=target, drafters=tuple(drafters))
+    if (projector := layout.projector) and projector.is_encoded_here and target.gpu_layers:
+        # It takes only the room that is left, since every token needs the target's layers.
+        on_gpu = replace(layout, projector=replace(projector, uses_gpu=True))
+        if on_gpu.gpu_charge <= gpu.free_bytes:
+            return on_gpu
+        log.info("The GPU has no room for %s, which runs on the CPU.", projector.file.name)
+    return layout
 
 
 def _with_snapshots(target: ModelPlacement, sessions: int, memory_bytes: int) -> ModelPlacement:

@@ -5,7 +5,13 @@ from msgspec.structs import replace
 
 from sdcpd.config.settings import PAGED
 from sdcpd.models.identity import ModelFile
-from sdcpd.models.kv_sizes import KV_SHARES, MAX_SEQUENCE_IDS, num_sequence_ids, num_window_cells
+from sdcpd.models.kv_sizes import (
+    KV_SHARES,
+    MAX_PASS_ROWS,
+    MAX_SEQUENCE_IDS,
+    num_sequence_ids,
+    num_window_cells,
+)
 
 ALL_LAYERS = -1
 # Measured: what a worker takes besides its weights and its KV. The vocabulary sizes the logits.
@@ -145,7 +151,15 @@ class ModelPlacement(Struct, frozen=True):
 
     def cpu_bytes(self, context: int, sessions: int) -> int:
         total = self.process_bytes + self._weight_bytes + self._state_bytes(context, sessions)
-        return total - self.gpu_bytes(context, sessions)
+        return total + self._image_bytes(context) - self.gpu_bytes(context, sessions)
+
+    def _image_bytes(self, context: int) -> int:
+        """Estimates what images add to a pass: their rows, and any more rows than usual."""
+        file = self.file
+        activations = 4 * (8 * file.hidden_size + 3 * file.feed_forward_size)
+        # Each row has a mask over the context, and a second for windowed layers.
+        more = max(0, self.image_rows - MAX_PASS_ROWS) * (activations + 2 * 4 * context)
+        return more + 2 * 4 * self.image_rows * file.hidden_size
 
     def _state_bytes(self, context: int, sessions: int) -> int:
         return self.kv_bytes(context, sessions) + self.recurrent_bytes(sessions)

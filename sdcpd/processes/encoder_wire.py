@@ -1,6 +1,7 @@
 """What passes between `serve` and an encoder's worker.
 
-Once the worker has loaded the model, it sends None. Then each list of calls gets a list of replies.
+Once the worker has loaded the model, it sends the name of its kernels. Then each list of calls gets
+a list of replies.
 """
 
 from msgspec import Struct

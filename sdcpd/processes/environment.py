@@ -5,6 +5,12 @@ import os
 # A back end that is linked into llama.cpp, as Metal is, opens its driver in every process that
 # uses llama.cpp, and starts threads there. These keep it from that. Modules are simply not loaded.
 NO_GPU = {"GGML_METAL_DEVICES": "0", "GGML_DISABLE_VULKAN": "1", "CUDA_VISIBLE_DEVICES": ""}
+# Variables such as LLAMA_ATTN_ROT_DISABLE and GGML_CPU_DISABLE_FUSION change what is computed.
+LLAMA_CPP_VARIABLES = (b"LLAMA_", b"GGML_")
+
+
+def llama_cpp_variables() -> list[tuple[bytes, bytes]]:
+    return sorted(item for item in os.environb.items() if item[0].startswith(LLAMA_CPP_VARIABLES))
 
 
 def worker_environment(uses_gpu: bool) -> dict[str, str]:

@@ -27,11 +27,12 @@ def with_images(request: GenerationRequest, change: Callable[[Image], Image]) ->
     return _with_messages(request, lambda m: replace(m, images=tuple(map(change, m.images))))
 
 
-def without_images(request: GenerationRequest) -> GenerationRequest:
+def without_images(request: GenerationRequest, why_blind: str | None = None) -> GenerationRequest:
     """Returns the request for a model that does not see. Raises ApiError for the newest turn."""
     images = images_in(request)
     if refused := [image for image in images if image.is_in_newest_turn]:
-        raise unsupported(f"Content of type {refused[-1].kind!r}", refused[-1].param)
+        error = unsupported(f"Content of type {refused[-1].kind!r}", refused[-1].param)
+        raise ApiError(f"{error} {why_blind}", error.param, code=error.code) if why_blind else error
     if kinds := dict.fromkeys(f"content of type {image.kind!r}" for image in images):
         log.info("Left out of a request: %s", "; ".join(kinds))
     return _with_messages(request, as_text)

@@ -4,7 +4,6 @@ Saved KV is loaded only by a worker with the same fingerprint. Leaving something
 gives wrong text without any error, while putting too much in costs only a prefill.
 """
 
-import os
 from hashlib import sha256
 
 from sdcpd.engine.devices import gpu_names
@@ -12,19 +11,15 @@ from sdcpd.engine.kernels.choice import KernelPath
 from sdcpd.engine.library import build_description
 from sdcpd.planning.layout import CONTEXT_STEP
 from sdcpd.planning.placement import ModelPlacement
+from sdcpd.processes.environment import llama_cpp_variables
 from sdcpd.protocol.codec import encode
 
 # Raise this with any change to how `engine/llama.py` sets up a context that alters the values or
 # the layout of KV, such as its choice of attention.
 ENGINE_REVISION = 2
-# Variables such as LLAMA_ATTN_ROT_DISABLE and GGML_CPU_DISABLE_FUSION change what is computed.
-LLAMA_CPP_VARIABLES = (b"LLAMA_", b"GGML_")
 
 
 def kv_fingerprint(model: ModelPlacement, kernels: KernelPath, context: int) -> bytes:
-    variables = sorted(
-        item for item in os.environb.items() if item[0].startswith(LLAMA_CPP_VARIABLES)
-    )
     depends_on = [
         ENGINE_REVISION,
         model.file.digest,
@@ -38,7 +33,7 @@ def kv_fingerprint(model: ModelPlacement, kernels: KernelPath, context: int) -> 
         model.kv_type,
         model.window_only,
         _has_long_rope(model, context),
-        variables,
+        llama_cpp_variables(),
     ]
     return sha256(encode(depends_on)).digest()
 

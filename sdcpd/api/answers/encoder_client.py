@@ -13,6 +13,8 @@ from sdcpd.planning.encoder_plan import EncoderPlan
 from sdcpd.processes.encoder_wire import (
     SLICE_TOKENS,
     Compute,
+    EncoderCall,
+    EncoderReply,
     GivenTokens,
     LengthLimit,
     Tokenise,
@@ -57,7 +59,7 @@ class EncoderClient:
     that and the computing go to the worker in slices, in turn with those of other requests.
     """
 
-    def __init__(self, plan: EncoderPlan, queue: CallQueue) -> None:
+    def __init__(self, plan: EncoderPlan, queue: CallQueue[EncoderCall, EncoderReply]) -> None:
         self.name = plan.entry.name
         self.context = plan.context
         self.trained_context = plan.file.trained_context

@@ -3,42 +3,56 @@
 import asyncio
 from collections import deque
 from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 from sdcpd.api_errors import ApiError
-from sdcpd.processes.encoder_wire import SLICE_TOKENS, EncoderCall, EncoderReply
+from sdcpd.processes.encoder_wire import SLICE_TOKENS
 
 # A call that was in this many workers as they died is taken to be the cause.
 MAX_DEATHS = 3
 # For one slice, with the other requests' slices before it and any restarts.
 REPLY_WAIT_S = 1800
+# A call of this many tokens goes to the worker without any other.
+ALONE = SLICE_TOKENS + 1
+
+
+class _MayRefuse(Protocol):
+    @property
+    def refusal(self) -> ApiError | None: ...
+
+
+Call = TypeVar("Call")
+Reply = TypeVar("Reply", bound=_MayRefuse)
 
 
 @dataclass
-class _Waiting:
-    call: EncoderCall
+class _Waiting(Generic[Call, Reply]):
+    call: Call
     num_tokens: int
-    reply: asyncio.Future[EncoderReply]
+    reply: asyncio.Future[Reply]
     num_deaths: int = 0
 
 
-class CallQueue:
+class CallQueue(Generic[Call, Reply]):
     """Holds calls in the order of their arrival. A request has one at a time, so all take turns."""
 
     def __init__(self) -> None:
-        self._waiting: deque[_Waiting] = deque()
-        self._taken: list[_Waiting] = []
+        self._waiting: deque[_Waiting[Call, Reply]] = deque()
+        self._taken: list[_Waiting[Call, Reply]] = []
         self._has_calls = asyncio.Event()
         self._problem: str | None = None
 
-    async def call(self, call: EncoderCall, num_tokens: int) -> EncoderReply:
+    async def call(self, call: Call, num_tokens: int = ALONE, is_urgent: bool = False) -> Reply:
         """Queues a call, and waits for the worker's reply. Raises ApiError.
 
-        `num_tokens` may be a guess. Cancelling withdraws a call that has not been taken.
+        `num_tokens` may be a guess. An urgent call, which must be quick, goes before all others.
+        Cancelling withdraws a call that has not been taken.
         """
         if self._problem:
             raise ApiError(self._problem, status=503)
-        waiting = _Waiting(call, num_tokens, asyncio.get_running_loop().create_future())
-        self._waiting.append(waiting)
+        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        waiting = _Waiting(call, num_tokens, future)
+        (self._waiting.appendleft if is_urgent else self._waiting.append)(waiting)
         self._has_calls.set()
         try:
             async with asyncio.timeout(REPLY_WAIT_S):
@@ -58,19 +72,19 @@ class CallQueue:
             self._has_calls.clear()
             await self._has_calls.wait()
 
-    def take(self) -> list[EncoderCall]:
+    def take(self) -> list[Call]:
         """Takes the next calls: as many as share a pass, but alone one that has seen a death."""
         self._taken = []
         num_tokens = 0
         while self._waiting:
             following = self._waiting[0]
-            num_tokens += SLICE_TOKENS + 1 if following.num_deaths else following.num_tokens
+            num_tokens += ALONE if following.num_deaths else following.num_tokens
             if self._taken and num_tokens > SLICE_TOKENS:
                 break
             self._taken.append(self._waiting.popleft())
         return [each.call for each in self._taken]
 
-    def deliver(self, replies: list[EncoderReply]) -> None:
+    def deliver(self, replies: list[Reply]) -> None:
         for each, reply in zip(self._taken, replies, strict=True):
             if not each.reply.done():
                 each.reply.set_result(reply)

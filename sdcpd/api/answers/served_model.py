@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from sdcpd.api.answers.answer import Answer, Observer
+from sdcpd.api.answers.image_encoder_client import ImageEncoderClient
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.formats.parser import OutputParser
@@ -24,8 +25,17 @@ class ServedModel:
     """Starts a model's answers, and keeps the running ones, each for the scope that asked."""
 
     def __init__(
-        self, name: str, router: Router, preparer: PreparerClient, observer: Observer
+        self,
+        name: str,
+        router: Router,
+        preparer: PreparerClient,
+        observer: Observer,
+        image_encoder: ImageEncoderClient | None = None,
+        why_blind: str | None = None,
     ) -> None:
+        """`why_blind` says why there is no `image_encoder`, if the model might have had one."""
+        self._image_encoder = image_encoder
+        self._why_blind = why_blind
         self.name = name
         self.preparer = preparer
         self._router = router
@@ -44,7 +54,10 @@ class ServedModel:
         # Neighbours that differ in their sampling alone are prepared only once.
         alike = groupby(requests, lambda request: replace(request, sampling=Sampling()))
         groups = [list(map(self.preparer.with_defaults, choices)) for _, choices in alike]
-        prompts = [await self.preparer.prepare(without_images(choices[0])) for choices in groups]
+        prompts = [
+            await self.preparer.prepare(without_images(choices[0], self._why_blind))
+            for choices in groups
+        ]
         with contextlib.ExitStack() as stack:
             first_by_prompt: dict[tuple[int, ...], Generation] = {}
             started: list[list[Answer]] = []

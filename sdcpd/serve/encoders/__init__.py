@@ -1,1 +1,1 @@
-"""Hosts the models that embed or rerank. Their own process is in `sdcpd/encoder/`."""
+"""Hosts what embeds, reranks or encodes images. Their own processes are in `sdcpd/encoder/`."""

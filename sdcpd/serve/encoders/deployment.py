@@ -7,6 +7,7 @@ from sdcpd.api.answers.encoder_client import EncoderClient
 from sdcpd.api.answers.encoder_queue import CallQueue
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.encoder_plan import EncoderPlan
+from sdcpd.processes.encoder_wire import EncoderCall, EncoderReply
 from sdcpd.processes.watching import private_bytes
 from sdcpd.serve.encoders.supervisor import EncoderSupervisor
 from sdcpd.serve.hosting.deployment import FaultCounts
@@ -17,7 +18,7 @@ class EncoderDeployment:
 
     def __init__(self, plan: EncoderPlan, current_file: Callable[[], Awaitable[ModelFile]]) -> None:
         self.entry = plan.entry
-        self._queue = CallQueue()
+        self._queue: CallQueue[EncoderCall, EncoderReply] = CallQueue()
         self.encoder = EncoderClient(plan, self._queue)
         self.supervisor = EncoderSupervisor(plan, self._queue, current_file)
         # It stays ready over a restart of the worker, for which requests wait.

@@ -7,7 +7,7 @@ import gc
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
@@ -28,8 +28,10 @@ from sdcpd.models.store import ModelStore
 from sdcpd.objects.hidden_rows import create_table
 from sdcpd.objects.shared_memory import SharedMemory, create_arena
 from sdcpd.planning.encoder_plan import EncoderPlan, context_for, needed_bytes, plan_encoder
+from sdcpd.planning.image_encoder_plan import plan_image_encoder
 from sdcpd.planning.layout import Layout, lay_out
 from sdcpd.planning.placement import ModelPlacement
+from sdcpd.planning.projector_placement import place_projector
 from sdcpd.planning.worker_plan import Inherited, plan_worker
 from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.prompting.defaults import ModelDefaults
@@ -38,6 +40,7 @@ from sdcpd.router.contracts import Target
 from sdcpd.router.registry import Registry
 from sdcpd.router.service import Router
 from sdcpd.serve.encoders.deployment import EncoderDeployment
+from sdcpd.serve.encoders.images import ImageEncoderSupervisor
 from sdcpd.serve.hosting.deployment import Deployment, DeploymentPlan
 from sdcpd.serve.hosting.gpu_gauge import GpuGauge, GpuUse
 from sdcpd.serve.hosting.model_finder import ModelFinder, ModelVersion
@@ -100,9 +103,14 @@ class Deployer:
         cached_bytes = self._resources.prefix_cache.index.memory.used_bytes
         memory = memory_bytes(), cached_bytes, lambda: gpu
         earlier = self._layouts.get(entry.name)
+        projector = place_projector(entry, version.projector) if version.projector else None
         layout = self._layouts[entry.name] = await asyncio.to_thread(
-            lay_out, self._config, entry, files, *memory, self._encoder_needs, earlier
+            lay_out, self._config, entry, files, *memory, self._encoder_needs, earlier, projector
         )
+        if version.passed_over:
+            why_blind = " ".join([*version.passed_over, "Its own can be named as its `projector`."])
+            log.warning("%s takes no images. %s", entry.name, why_blind)
+            layout = replace(layout, why_blind=why_blind)
         return DeploymentPlan(**asdict(layout), entry=entry, defaults=defaults)
 
     async def _drafters(self, entry: ModelSettings, target: ModelFile) -> list[ModelFile]:
@@ -193,8 +201,35 @@ class Deployer:
             vocabulary = VocabularyServer(target.tokenizer_digest, target_file)
             routes = store.routes() + router.routes() + vocabulary.routes()
             exit_stack.enter_context(resources.dispatcher.serving(Routes(routes), workers.include))
-            served = ServedModel(plan.entry.name, router, preparer, self._observer)
-            yield Deployment(plan, served, router, verifier, drafters)
+            images = self._image_encoder(plan, target_file, router, exit_stack)
+            served = ServedModel(
+                plan.entry.name,
+                router,
+                preparer,
+                self._observer,
+                image_encoder=images.client if images else None,
+                why_blind=plan.why_blind,
+            )
+            yield Deployment(plan, served, router, verifier, drafters, images)
+
+    def _image_encoder(
+        self,
+        plan: DeploymentPlan,
+        target_file: Callable[[], Awaitable[ModelFile]],
+        router: Router,
+        exit_stack: contextlib.AsyncExitStack,
+    ) -> ImageEncoderSupervisor | None:
+        if (projector := plan.projector) is None:
+            return None
+        cores, name = self._resources.core_share, plan.entry.name
+        held = exit_stack.enter_context(contextlib.closing(HeldFile(projector.file)))
+        return ImageEncoderSupervisor(
+            plan_image_encoder(self._config, name, plan.file, projector, cores.descriptor),
+            target_file,
+            held.current,
+            cores,
+            lambda: router.num_active > 0,
+        )
 
 
 class _HeldFiles:

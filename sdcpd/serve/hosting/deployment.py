@@ -1,4 +1,4 @@
-"""One chat model being served: its router, its verifier and its drafters."""
+"""One chat model being served: its router, its verifier, its drafters and any image encoder."""
 
 import asyncio
 from collections import Counter
@@ -12,10 +12,12 @@ from sdcpd.config.settings import ModelSettings
 from sdcpd.models.identity import ModelFile
 from sdcpd.planning.layout import Layout
 from sdcpd.planning.worker_plan import SAVE_LIMIT_S
+from sdcpd.processes.supervisor import Supervisor
 from sdcpd.processes.watching import private_bytes
 from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.protocol.messages import StatusRole
 from sdcpd.router.service import Router
+from sdcpd.serve.encoders.images import ImageEncoderSupervisor
 from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
 from sdcpd.tasks import first_of
 
@@ -48,8 +50,8 @@ class FaultCounts:
 class Deployment:
     """The parts that serve one model. A Deployer builds them, and frees what they hold.
 
-    A deployment runs once. It becomes ready when all of its workers have started, and stays ready
-    until it is stopped. A worker's restart does not count, as the router carries sessions over it.
+    A deployment runs once. It becomes ready when its verifier and drafters have started, and stays
+    ready until it is stopped. A restart does not count, as the router carries sessions over it.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Deployment:
         router: Router,
         verifier: WorkerSupervisor,
         drafters: list[WorkerSupervisor],
+        image_encoder: ImageEncoderSupervisor | None,
     ) -> None:
         self._plan = plan
         self.entry = plan.entry
@@ -67,6 +70,8 @@ class Deployment:
         self.verifier = verifier
         self.drafters = drafters
         self.supervisors = [verifier, *drafters]
+        self.image_encoder = image_encoder
+        self._all: list[Supervisor] = [*self.supervisors, *filter(None, [image_encoder])]
         self._is_stopping = asyncio.Event()
 
     @property
@@ -76,7 +81,8 @@ class Deployment:
             replace(each.plan.model or planned.on_cpu(), file=planned.file)
             for each, planned in zip(self.supervisors, self._plan.models, strict=False)
         )
-        return replace(self._plan, target=target, drafters=tuple(drafters))
+        projector = self.image_encoder.plan.projector if self.image_encoder else None
+        return replace(self._plan, target=target, drafters=tuple(drafters), projector=projector)
 
     @property
     def is_ready(self) -> bool:
@@ -93,13 +99,24 @@ class Deployment:
         return None if self.has_verifier else self.router.verifier_problem
 
     @property
+    def why_blind(self) -> str | None:
+        """The reason why it takes no images, if it has a projector or one was passed over."""
+        return self.image_encoder.problem if self.image_encoder else self._plan.why_blind
+
+    @property
+    def sees(self) -> bool:
+        return self.image_encoder is not None and not self.why_blind
+
+    @property
     def faults(self) -> FaultCounts:
         restarts = Counter({each.plan.name: each.num_restarts for each in self.supervisors})
+        if self.image_encoder:
+            restarts["image encoder"] = self.image_encoder.num_restarts
         return FaultCounts(self.router.num_failovers, restarts)
 
     def private_bytes(self) -> int:
         """Measures the memory that unloading would make available."""
-        workers = sum(private_bytes(s.pid) for s in self.supervisors if s.pid is not None)
+        workers = sum(private_bytes(s.pid) for s in self._all if s.pid is not None)
         return workers + self.served.preparer.private_bytes()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
@@ -114,6 +131,8 @@ class Deployment:
                     await drafter.has_started.wait()
                 group.create_task(self.verifier.run(self._note_verifier_problem))
                 await self.verifier.has_started.wait()
+                if self.image_encoder:  # Only images wait for it.
+                    group.create_task(self.image_encoder.serve())
                 on_ready()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
@@ -124,4 +143,4 @@ class Deployment:
     async def stop(self, limit_s: float = SAVE_LIMIT_S) -> None:
         """Fails the running sessions, and gives the workers `limit_s` to save their KV and exit."""
         self._is_stopping.set()
-        await asyncio.gather(*(each.stop(limit_s) for each in self.supervisors))
+        await asyncio.gather(*(each.stop(limit_s) for each in self._all))

@@ -1,6 +1,7 @@
 """Finds the model, and the very weights, that a request's name stands for at this moment."""
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Coroutine, Hashable
@@ -12,8 +13,11 @@ from sdcpd.api_errors import ApiError
 from sdcpd.config.catalogue import Catalogue, Listed
 from sdcpd.config.model_names import is_local
 from sdcpd.config.settings import Config, ModelSettings
+from sdcpd.errors import UserError
 from sdcpd.models.held_file import is_unchanged
 from sdcpd.models.identity import ModelFile, ModelKind
+from sdcpd.models.pairing import AUTO, Pairing, pair
+from sdcpd.models.projector import ProjectorFile
 from sdcpd.models.store import ModelStore
 from sdcpd.serve.hosting.pulling import obtain_model
 
@@ -40,6 +44,10 @@ class ModelVersion:
     entry: ModelSettings
     digest: bytes
     file: ModelFile = field(compare=False)
+    projector_digest: bytes | None = None
+    projector: ProjectorFile | None = field(default=None, compare=False)
+    # If it has no projector, why each one that lies beside it is not taken.
+    passed_over: tuple[str, ...] = field(default=(), compare=False)
 
 
 class ModelFinder:
@@ -56,6 +64,8 @@ class ModelFinder:
         self._catalogue = catalogue
         self._announce = announce
         self._files: dict[Path, ModelFile] = {}
+        # By their model's path, and its setting.
+        self._projectors: dict[tuple[Path, str], ProjectorFile] = {}
         self._readings = asyncio.Semaphore(MAX_READINGS)
         self._shared: dict[Hashable, asyncio.Task[Any]] = {}
         self._unknown_names: set[str] = set()
@@ -71,6 +81,7 @@ class ModelFinder:
         models = await asyncio.to_thread(self._catalogue.listed, afresh)
         paths = {model.path for model in models}
         self._files = {path: file for path, file in self._files.items() if path in paths}
+        self._projectors = {key: file for key, file in self._projectors.items() if key[0] in paths}
         return models
 
     async def find(self, name: str, is_exact: bool = True) -> Listed:
@@ -130,22 +141,47 @@ class ModelFinder:
             log.warning("No model is named %a, so %s answers to that name.", name, instead)
 
     def _known_version(self, model: Listed) -> ModelVersion | None:
-        file = self._files.get(model.path) if model.path else None
-        return ModelVersion(model.entry, file.digest, file) if file and is_unchanged(file) else None
+        """Returns the version if no file of it needs to be hashed."""
+        path = model.path
+        if not (path and (file := self._files.get(path)) and is_unchanged(file)):
+            return None
+        with contextlib.suppress(UserError):  # Whoever asks for the version next is told.
+            pairing = _pairing(model.entry, file)
+            if pairing.path is None:
+                return _version(model.entry, file, None, pairing.passed_over)
+            known = self._projectors.get((path, model.entry.projector))
+            if known and known.path == str(pairing.path) and is_unchanged(known):
+                return _version(model.entry, file, known)
+        return None
 
     async def version_of(self, model: Listed, path: Path) -> ModelVersion:
-        """Identifies a model's file, which takes seconds for a new one. Raises UserError."""
+        """Identifies a model's files, which takes seconds for a new one. Raises UserError."""
         if known := await asyncio.to_thread(self._known_version, model):
             return known
-
-        async def read() -> ModelFile:
-            async with self._readings:
-                file = await asyncio.to_thread(self._store.identify_file, path, model.own_name)
+        file = self._files.get(path)
+        if file is None or not await asyncio.to_thread(is_unchanged, file):
+            file = await self._read(path, lambda: self._store.identify_file(path, model.own_name))
             self._files[path] = file
-            return file
+        pairing = await asyncio.to_thread(_pairing, model.entry, file)
+        if (found := pairing.path) is None:
+            return _version(model.entry, file, None, pairing.passed_over)
+        try:
+            projector = await self._read(
+                (ProjectorFile, found), lambda: self._store.identify_projector(found)
+            )
+        except UserError as error:
+            if model.entry.projector != AUTO:
+                raise
+            return _version(model.entry, file, None, (str(error),))
+        self._projectors[path, model.entry.projector] = projector
+        return _version(model.entry, file, projector)
 
-        file = await self._once(path, read)
-        return ModelVersion(model.entry, file.digest, file)
+    async def _read(self, key: Hashable, identify: Callable[[], T]) -> T:
+        async def read() -> T:
+            async with self._readings:
+                return await asyncio.to_thread(identify)
+
+        return await self._once(key, read)
 
     async def obtain(self, spec: str, with_drafter: bool = False) -> ModelFile:
         """Identifies a model that the settings name, pulling it if need be. Raises UserError."""
@@ -162,6 +198,20 @@ class ModelFinder:
             task.add_done_callback(lambda _: task.cancelled() or task.exception())
         result: T = await asyncio.shield(self._shared[key])
         return result
+
+
+def _pairing(entry: ModelSettings, file: ModelFile) -> Pairing:
+    return pair(Path(file.path), entry.projector) if file.kind == "chat" else Pairing()
+
+
+def _version(
+    entry: ModelSettings,
+    file: ModelFile,
+    projector: ProjectorFile | None,
+    passed_over: tuple[str, ...] = (),
+) -> ModelVersion:
+    digest = projector.digest if projector else None
+    return ModelVersion(entry, file.digest, file, digest, projector, passed_over)
 
 
 def not_found(name: str, nearest: list[str]) -> ApiError:

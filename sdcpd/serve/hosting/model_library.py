@@ -15,10 +15,12 @@ from sdcpd.config.model_names import LOCAL, is_local
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.models.details import read_details
+from sdcpd.models.pairing import pair
 from sdcpd.models.spec import Repository, parse_hub_spec
 from sdcpd.models.store import ModelStore
 from sdcpd.planning.encoder_plan import context_for
 from sdcpd.prompting.request import Json
+from sdcpd.serve.hosting.deployment import Deployment
 from sdcpd.serve.hosting.hosted_model import HostedModel
 from sdcpd.serve.hosting.model_finder import ModelFinder, not_found
 from sdcpd.serve.hosting.model_loader import ModelLoader
@@ -92,7 +94,19 @@ class ModelLibrary:
         if outline is None:
             return ModelListing(model.name, None, model.entry.context or None)
         context = self._loaded_context(model) or context_for(model.entry, outline)
-        return ModelListing(model.name, outline.kind, context)
+        is_able = outline.kind == "chat" and not self._is_loaded_blind(model)
+        sees = is_able and await asyncio.to_thread(_has_projector, model)
+        return ModelListing(model.name, outline.kind, context, sees)
+
+    def _is_loaded_blind(self, model: Listed) -> bool:
+        """Says whether the model is loaded, and has a projector that it cannot use."""
+        return any(
+            each.version.entry == model.entry
+            and each.version.projector
+            and isinstance(each.deployment, Deployment)
+            and not each.deployment.sees
+            for each in self._loader.in_memory
+        )
 
     def _loaded_context(self, model: Listed) -> int | None:
         loaded = (each for each in self._loader.in_memory if each.version.entry == model.entry)
@@ -121,12 +135,14 @@ class ModelLibrary:
         return cards
 
     async def _card(self, model: Listed, path: Path) -> ModelCard:
-        file = (await self._finder.version_of(model, path)).file
+        version = await self._finder.version_of(model, path)
+        file = version.file
+        projector = None if self._is_loaded_blind(model) else version.projector
         async with self._reading:
             details = await asyncio.to_thread(read_details, path)
         context = self._loaded_context(model) or context_for(model.entry, file.outline)
         return ModelCard(
-            model.name, model.names_in_tags, file, details, context, model.entry.system
+            model.name, model.names_in_tags, file, details, context, model.entry.system, projector
         )
 
     async def loaded(self) -> list[RunningModel]:
@@ -193,6 +209,12 @@ class ModelLibrary:
         for model in self._loader.in_memory:
             if model.version.file.path == str(stored.parts[0]):
                 await self._loader.unload(model)
+
+
+def _has_projector(model: Listed) -> bool:
+    with contextlib.suppress(UserError):
+        return bool(model.path and pair(model.path, model.entry.projector).path)
+    return False
 
 
 def _on_the_hub(name: str) -> Repository | None:

@@ -16,6 +16,7 @@ from sdcpd.planning.worker_plan import CANNOT_GO_BACK
 from sdcpd.protocol.messages import Status, StatusRole
 from sdcpd.router.registry import Registry, speed_up_of
 from sdcpd.serve.encoders.deployment import EncoderDeployment
+from sdcpd.serve.encoders.images import ImageEncoderSupervisor
 from sdcpd.serve.hosting.deployment import Deployment
 from sdcpd.serve.hosting.hosted_model import SERVING, HostedModel, State
 from sdcpd.serve.hosting.model_loader import ModelLoader
@@ -38,7 +39,7 @@ class SessionsReport(Struct, frozen=True, kw_only=True):
 class InstanceReport(Struct, frozen=True, kw_only=True):
     """The router or one worker. A member that is UNSET is left out of the JSON."""
 
-    role: Role | Literal["encoder"]
+    role: Role | Literal["encoder", "image encoder"]
     pid: int | None
     uri: str
     model: str | None
@@ -66,6 +67,8 @@ class InstanceReport(Struct, frozen=True, kw_only=True):
     kind: DrafterKind | UnsetType = UNSET
     acceptance: float | UnsetType = UNSET
     speed_up: float | UnsetType = UNSET
+    # Known for an image encoder, since its model was loaded.
+    encoded_tiles: int | UnsetType = UNSET
 
 
 class TierReport(Struct, frozen=True, kw_only=True):
@@ -86,6 +89,8 @@ class ModelReport(Struct, frozen=True, kw_only=True):
     problem: str | None = None
     # Sentences that say in what ways it is served less well than other models.
     caveats: list[str] = []
+    # Whether it takes images.
+    sees: bool = False
     context: int
     # What the memory account charges for it.
     needed_bytes: int
@@ -180,6 +185,7 @@ def _model(model: HostedModel) -> ModelReport:
         name=model.name,
         kind=plan.file.kind,
         state="loading" if model.state == State.LOADING else "unloading",
+        sees=isinstance(deployment, Deployment) and deployment.sees,
         context=plan.context,
         needed_bytes=plan.needed_bytes,
         gpu_bytes=plan.gpu_bytes,
@@ -220,7 +226,10 @@ def _sessions(deployment: Deployment, num_waiting: int) -> SessionsReport:
 
 def _caveats(deployment: Deployment) -> list[str]:
     instance = deployment.verifier.instance
-    return list(instance.status.x_caveats) if instance else []
+    caveats = list(instance.status.x_caveats) if instance else []
+    if deployment.why_blind:
+        caveats.append(f"It takes no images. {deployment.why_blind}")
+    return caveats
 
 
 def _encoders(loader: ModelLoader) -> list[InstanceReport]:
@@ -236,6 +245,7 @@ def _encoders(loader: ModelLoader) -> list[InstanceReport]:
             restarts=each.supervisor.num_restarts,
             file_bytes=each.plan.file.file_bytes,
             kv_bytes=0,
+            kernels=each.supervisor.kernels,
         )
         for each in deployments
         if isinstance(each, EncoderDeployment)
@@ -255,7 +265,26 @@ def _workers(deployment: Deployment) -> list[InstanceReport]:
                 role=role, pid=status.x_pid, uri=uri, model=status.x_name, state="ready"
             )
             reports.append(_with_status(joined, status, registry, target))
+    if deployment.image_encoder:
+        reports.append(_image_encoder(deployment.image_encoder))
     return reports
+
+
+def _image_encoder(supervisor: ImageEncoderSupervisor) -> InstanceReport:
+    file = supervisor.plan.projector.file
+    return InstanceReport(
+        role="image encoder",
+        pid=supervisor.pid,
+        uri="",  # it is no party to SDCP
+        model=file.name,
+        state="ready" if supervisor.is_ready else "starting",
+        restarts=supervisor.num_restarts,
+        file_bytes=file.file_bytes,
+        kv_bytes=0,
+        kernels=supervisor.kernels,
+        queue=supervisor.client.num_waiting,
+        encoded_tiles=supervisor.client.num_encoded_tiles,
+    )
 
 
 def _own_worker(

@@ -72,6 +72,7 @@ def _capabilities(card: ModelCard) -> list[str]:
         "tools": is_chat,
         "insert": is_chat and card.details.can_infill,
         "thinking": is_chat and card.details.can_reason,
+        "vision": card.projector is not None,
         "embedding": card.file.kind == "embedding",
     }
     return [capability for capability in has if has[capability]]

@@ -1,0 +1,208 @@
+"""Finds a chat model's projector: the one that its settings name, or the one that lies beside it.
+
+With another model's projector of the same width, a model describes what is not in the picture, and
+nothing reports an error. So a file that is only found must also be shown to belong to the model.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from sdcpd.errors import ConfigurationError, UserError
+from sdcpd.models import provenance
+from sdcpd.models.details import MAX_REMEMBERED_FILES
+from sdcpd.models.gguf_header import read_header
+from sdcpd.models.gguf_names import parts_of, without_quantisation
+from sdcpd.models.projector import ProjectorFacts, read_facts
+from sdcpd.models.stamps import FileStamp, stamps_of
+
+# The values of the setting `projector` that are not paths.
+AUTO, NONE = "auto", "none"
+# How the architectures begin that go with a type of projector, where only one family has that type.
+_FAMILIES = {
+    "gemma3": ("gemma3",),
+    "gemma3nv": ("gemma3n",),
+    "gemma4v": ("gemma4",),
+    "gemma4uv": ("gemma4",),
+    "qwen2vl_merger": ("qwen2vl",),
+    "qwen2.5vl_merger": ("qwen2vl",),
+    "qwen3vl_merger": ("qwen3vl", "qwen35", "qwen4"),
+}
+# These words say how a file was made or what it is, and not whose it is.
+_EMPTY_WORDS = {"mmproj", "model", "ggml", "gguf", "hf", "imatrix", "imat", "i1", "qat", "merged"}
+_SIZE = re.compile(r"e?\d+[bm]")
+# The Hugging Face cache has the repository's name this far up.
+_NAMED_FOLDERS = 3
+# Of several that fit, the first with one of these in its name is taken. F32 is only larger.
+_PRECISIONS = (r"(?<!b)fp?16", "bf16", "fp?32", "q8_0", "")
+
+
+@dataclass(frozen=True)
+class Pairing:
+    path: Path | None = None
+    # If there is none, a sentence for each projector that was passed over.
+    passed_over: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _TextModel:
+    """What a projector is compared with."""
+
+    path: Path
+    architecture: str
+    name: str
+    width: int
+    num_deepstack_layers: int
+
+    @property
+    def names(self) -> set[str]:
+        return {_label(self.path.name), _label(self.name)} - {""}
+
+
+def pair(model_path: Path, setting: str) -> Pairing:
+    """Finds the projector for a value of the setting. It hashes nothing.
+
+    Raises UserError only for a projector that is named, and is unsound or does not fit.
+    """
+    if setting == NONE:
+        return Pairing()
+    if setting != AUTO:
+        path = Path(os.path.expanduser(setting)).absolute()
+        try:
+            problem = _misfit(path, read_facts(path), _text_model(model_path))
+        except UserError as error:
+            problem = str(error)
+        if problem:
+            raise ConfigurationError(f"The `projector` cannot be used. {problem}")
+        return Pairing(path)
+    try:
+        names = sorted(os.listdir(model_path.parent))
+    except OSError:
+        return Pairing()
+    files = [model_path.with_name(name) for name in names if name.lower().endswith(".gguf")]
+    projectors = [path for path in files if "mmproj" in path.name.lower()]
+    if not projectors:
+        return Pairing()
+    others = [
+        path
+        for path in files
+        if path not in projectors and parts_of(path.name)[0] == path.name and path != model_path
+    ]
+    return _choose(model_path, projectors, others, provenance.FILE_NAME in names)
+
+
+def _choose(
+    model_path: Path, projectors: list[Path], others: list[Path], is_stored: bool
+) -> Pairing:
+    fitting: dict[Path, ProjectorFacts] = {}
+    passed_over = []
+    for path in projectors:
+        try:
+            model, facts = _text_model(model_path), read_facts(path)
+            problem = _misfit(path, facts, model)
+            if not (problem or is_stored):
+                problem = _doubt(path, facts, model, others)
+        except UserError as error:
+            problem = str(error)
+        if problem:
+            passed_over.append(problem)
+        else:
+            fitting[path] = facts
+    if not fitting:
+        return Pairing(None, tuple(passed_over))
+    # One that bears the model's name goes before one that bears none.
+    named = [p for p, facts in fitting.items() if _names_of(p, facts) & model.names]
+    return Pairing(min(named or fitting, key=_rank_of_precision))
+
+
+def _rank_of_precision(path: Path) -> int:
+    return next(i for i, each in enumerate(_PRECISIONS) if re.search(each, path.name.lower()))
+
+
+def _misfit(path: Path, facts: ProjectorFacts, model: _TextModel) -> str | None:
+    """Says why the model cannot take the projector's rows, or returns None if it can."""
+    if facts.text_width != model.width:
+        return (
+            f"{path.name} is for a model of width {facts.text_width}, but {model.path.name} has "
+            f"{model.width}."
+        )
+    is_other_family = not model.architecture.startswith(_FAMILIES.get(facts.type, ""))
+    is_deepstack = facts.type == "qwen3vl_merger"
+    if is_other_family or (
+        is_deepstack and facts.num_deepstack_layers != model.num_deepstack_layers
+    ):
+        return (
+            f"{path.name} is of the type {facts.type}, and is for another family than "
+            f"{model.path.name}, which is a {model.architecture}."
+        )
+    return None
+
+
+def _doubt(path: Path, facts: ProjectorFacts, model: _TextModel, others: list[Path]) -> str | None:
+    """Says why a projector that fits may be another model's, or returns None."""
+    label, names = _label(path.name), _names_of(path, facts)
+    if label == _label(model.path.name) != "":
+        return None
+    # A fine-tuned model often keeps the name of its base in its header, so files' names go first.
+    if label and (owner := next((p for p in others if _label(p.name) == label), None)):
+        return f"{path.name} is named after {owner.name}."
+    if names & model.names:
+        return None
+    rivals = [rival for rival in _readable(others) if not _misfit(path, facts, rival)]
+    if rival := next((each for each in rivals if not each.names & model.names), None):
+        return f"{path.name} may as well belong to {rival.path.name}."
+    is_contradicted = label or (names and model.names)
+    if is_contradicted and not _has_own_folder(model):
+        return f"{path.name} seems to be for {facts.model_name or label}, by its name."
+    return None
+
+
+def _has_own_folder(model: _TextModel) -> bool:
+    """Says whether the model lies in a folder that is named after it, as a repository's copy is."""
+    label = _label(model.path.name)
+    folders = (re.sub(r"^models--.+?--", "", each.name) for each in model.path.parents)
+    return label != "" and label in map(_label, list(folders)[:_NAMED_FOLDERS])
+
+
+def _names_of(path: Path, facts: ProjectorFacts) -> set[str]:
+    return {_label(path.name), _label(facts.model_name)} - {""}
+
+
+def _label(name: str) -> str:
+    """Returns the letters and digits of a name that tell one model from another."""
+    words = re.findall(r"[^\W_]+", without_quantisation(name).lower())
+    label = "".join(word for word in words if word not in _EMPTY_WORDS)
+    # Google's projectors have names such as mmproj-model-f16-4B.gguf.
+    return "" if _SIZE.fullmatch(label) else label
+
+
+def _readable(paths: list[Path]) -> Iterator[_TextModel]:
+    for path in paths:
+        try:
+            yield _text_model(path)
+        except UserError:
+            continue
+
+
+def _text_model(path: Path) -> _TextModel:
+    try:
+        return _read_text_model(path, stamps_of([path]))
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+@lru_cache(MAX_REMEMBERED_FILES)
+def _read_text_model(path: Path, stamps: tuple[FileStamp, ...]) -> _TextModel:
+    """`stamps` only makes a changed file be read again."""
+    metadata = read_header(path, with_vocabulary=False).metadata
+    architecture = str(metadata.get("general.architecture", ""))
+    return _TextModel(
+        path,
+        architecture,
+        str(metadata.get("general.name", "")),
+        metadata.get(f"{architecture}.embedding_length", 0),
+        metadata.get(f"{architecture}.n_deepstack_layers", 0),
+    )
