@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face checkpoint go into the GGUF file that is made from it."""
+"""Which files of a Hugging Face checkpoint go into the GGUF files that are made from it."""
 
 from pathlib import Path
 
@@ -9,6 +9,10 @@ SETTINGS_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    # In these, a model that sees says how its images are prepared, and where they go in a chat.
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
     # In these, sentence-transformers says how a text's tokens become one vector.
     "modules.json",
     f"{POOLING_FOLDER}/config.json",

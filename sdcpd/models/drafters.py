@@ -49,7 +49,7 @@ def stored_drafters(store: ModelStore, target: ModelFile) -> list[ModelFile]:
     for model in store.stored():
         # A file that is damaged, or is being removed, is only no candidate.
         with contextlib.suppress(UserError, OSError):
-            if not could_pay(model.num_bytes, target):
+            if not could_pay(model.model_bytes, target):
                 continue
             file = store.identify_file(model.parts[0], model.name)
             if file.kind == "chat" and file.tokenizer_digest == target.tokenizer_digest:

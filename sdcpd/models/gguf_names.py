@@ -1,4 +1,4 @@
-"""What the names of GGUF files tell: which are parts of one model, and which model to pull."""
+"""What the names of GGUF files tell: which are parts of one model, and which ones to pull."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -11,6 +11,11 @@ _QUANTISATION = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|BF16|FP?16|FP?32
 # A draft head is published under such a prefix, or in such a folder. Later in a name, "MTP" means
 # a whole model that has its head built in.
 _DRAFT_HEAD = re.compile(r"(^|/)(mtp|dflash|eagle3|dspark)([-_][^/]*$|/)", re.IGNORECASE)
+# A projector's precisions, the best first, where None is a name that gives none. Our kernels run
+# Q8_0 fastest, and not every GPU has BF16.
+_FULL_PRECISIONS = ("F16", "BF16", "F32", None)
+_FOR_QUANTISED_MODELS = ("Q8_0", *_FULL_PRECISIONS)
+_FOR_OTHER_MODELS = (*_FULL_PRECISIONS, "Q8_0")
 
 
 def parts_of(name: str) -> list[str]:
@@ -36,9 +41,14 @@ def choose_gguf(repository: str, files: list[str], tag: str) -> list[str]:
     """Returns the file, or all the parts, with this quantisation or `file_tag`.
 
     The list is empty if the repository is one to convert, or holds no GGUF model at all. Raises
-    UserError if it has only other quantisations, or lacks a part.
+    UserError if it has only other quantisations, or lacks a part, or the tag is a projector's.
     """
     if candidates := _files_with(tag, files):
+        if is_projector(candidates[0]):
+            raise UserError(
+                f"{candidates[0]} is a projector, which lets a model see, and is no model itself. "
+                f"Pull {repository}, and its projector comes with it."
+            )
         parts = parts_of(candidates[0])
         if missing := set(parts) - set(files):
             raise UserError(f"{repository} lacks {min(missing)}; choose another quantisation.")
@@ -49,6 +59,47 @@ def choose_gguf(repository: str, files: list[str], tag: str) -> list[str]:
             f"{', '.join(offered)}."
         )
     return []
+
+
+def choose_projector(files: list[str], model: str) -> str | None:
+    """Returns the projector that goes with a repository's model, if it has any.
+
+    A repository of several models keeps each one's projector in its folder, or names it after it.
+    """
+    if _is_side_file(model):
+        return None
+    folders = PurePosixPath(model).parents
+    others = {PurePosixPath(name).parent for name in _models_among(files)} - set(folders)
+    is_quantised = _precision_of(model) not in _FULL_PRECISIONS
+    precisions = _FOR_QUANTISED_MODELS if is_quantised else _FOR_OTHER_MODELS
+
+    def rank(name: str) -> tuple[int, int, int, str]:
+        folder, precision = PurePosixPath(name).parent, _precision_of(name)
+        return (
+            folders.index(folder) if folder in folders else len(folders),
+            len(_words_of(name) - _words_of(model) - {"MMPROJ", "MODEL"}),
+            precisions.index(precision) if precision in precisions else len(precisions),
+            name,
+        )
+
+    projectors = (name for name in files if is_projector(name) and parts_of(name) == [name])
+    usable = (name for name in projectors if PurePosixPath(name).parent not in others)
+    return min(usable, key=rank, default=None)
+
+
+def is_projector(path: str) -> bool:
+    """Returns whether this is a projector's name, in any of the styles that publishers have."""
+    return path.lower().endswith(".gguf") and "MMPROJ" in _stem(path)
+
+
+def as_stored_projector(path: str) -> str:
+    """Returns the name of a projector in the store, where its beginning tells it from a model."""
+    name = PurePosixPath(path).name
+    return name if is_stored_projector(name) else f"mmproj-{name}"
+
+
+def is_stored_projector(name: str) -> bool:
+    return name.lower().startswith("mmproj")
 
 
 def default_tag(files: list[str]) -> str:
@@ -63,7 +114,7 @@ def default_tag(files: list[str]) -> str:
 def _files_with(tag: str, files: list[str]) -> list[str]:
     """Lists the GGUF files that this tag may mean, the likeliest first."""
     ggufs = sorted((name for name in files if name.lower().endswith(".gguf")), key=len)
-    models = [name for name in ggufs if not _is_side_file(name)]
+    models = _models_among(ggufs)
     spelled = re.escape(tag).replace("F16", "FP?16")
     return [
         *(name for name in ggufs if file_tag(name) == tag),
@@ -77,8 +128,11 @@ def _offered_tags(files: list[str]) -> list[str]:
     """Lists the tags of a repository's GGUF models, or none if it has safetensors to convert."""
     if any(name.endswith(".safetensors") for name in files):
         return []
-    models = [name for name in files if name.lower().endswith(".gguf") and not _is_side_file(name)]
-    return sorted({_quantisation_of(name) or file_tag(name) for name in models})
+    return sorted({_quantisation_of(name) or file_tag(name) for name in _models_among(files)})
+
+
+def _models_among(files: list[str]) -> list[str]:
+    return [name for name in files if name.lower().endswith(".gguf") and not _is_side_file(name)]
 
 
 def has_quantisation(name: str) -> bool:
@@ -101,9 +155,20 @@ def _quantisation_of(path: str) -> str | None:
     return found[-1] if found else None
 
 
+def _precision_of(path: str) -> str | None:
+    """Returns its quantisation, with one spelling for F16 and for F32."""
+    quantisation = _quantisation_of(path)
+    return quantisation and re.sub("^FP", "F", quantisation)
+
+
+def _words_of(path: str) -> set[str]:
+    """Returns the words of a file's name, without its quantisation."""
+    return set(re.findall(r"[A-Z0-9]+", _QUANTISATION.sub("", _stem(path))))
+
+
 def _is_side_file(path: str) -> bool:
     """Returns whether this is no model but a vision projector, draft head or importance matrix."""
-    if "MMPROJ" in _stem(path) or _DRAFT_HEAD.search(path):
+    if is_projector(path) or _DRAFT_HEAD.search(path):
         return True
     # A model that was quantised with an importance matrix may say so, but it names its type too.
     return "IMATRIX" in _stem(path) and _quantisation_of(path) is None

@@ -22,6 +22,8 @@ class Provenance(Struct, frozen=True, kw_only=True):
     spellings: tuple[str, ...] = ()
     # The hub's tag for the content of each file that it was made from.
     etags: dict[str, str] = {}
+    # Whether it was stored with a projector, so that a pull can tell when that has gone.
+    has_projector: bool = False
 
     def with_spelling(self, spelling: str) -> "Provenance":
         if not spelling or spelling in self.spellings:

@@ -1,8 +1,9 @@
 """The folder where pulled models live.
 
-`v1/<owner>/<repo>/<QUANT>/` holds one model's GGUF file or files. It is filled under another name
-and renamed when whole, so a folder with that name is always complete. Converted folders have
-`.local/<hash>` for their owner and repository; imported files lie in `v1/.imported/<name>/`.
+`v1/<owner>/<repo>/<QUANT>/` holds one model's GGUF file or files, and its projector as `mmproj*` if
+it sees. It is filled under another name and renamed when whole, so a folder with that name is
+always complete. Converted folders have `.local/<hash>` for their owner and repository; imported
+files lie in `v1/.imported/<name>/`.
 
 Beside that folder, `.<QUANT>.partial` is the one being filled, `.<QUANT>.downloads` holds what was
 fetched so far, and `.<QUANT>.replaced` is an old version on its way out. Only the holder of
@@ -27,11 +28,11 @@ from filelock import FileLock, Timeout
 
 from sdcpd.errors import TransientError, UserError
 from sdcpd.models.checkpoint_files import files_to_convert
-from sdcpd.models.gguf_names import part_paths
+from sdcpd.models.gguf_names import as_stored_projector, is_stored_projector, part_paths
 from sdcpd.models.identity import ModelFile, identify
 from sdcpd.models.projector import ProjectorFile, identify_projector
 from sdcpd.models.provenance import Provenance, read_provenance, write_provenance
-from sdcpd.models.soundness import read_model_headers
+from sdcpd.models.soundness import read_model_headers, read_projector_header
 from sdcpd.models.spec import Folder, GgufFile, Repository, Spec, parse_hub_spec
 from sdcpd.models.stamps import FileStamp, stamps_of
 
@@ -51,6 +52,7 @@ class Stored:
     name: str
     parts: list[Path]
     provenance: Provenance
+    projector: Path | None = None
 
     @property
     def place(self) -> Path:
@@ -66,8 +68,12 @@ class Stored:
         return not self.is_imported and self.place.parent.parent.name != ".local"
 
     @property
-    def num_bytes(self) -> int:
+    def model_bytes(self) -> int:
         return sum(part.stat().st_size for part in self.parts)
+
+    @property
+    def num_bytes(self) -> int:
+        return self.model_bytes + (self.projector.stat().st_size if self.projector else 0)
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,14 @@ def _ggufs_in(folder: Path) -> list[Path]:
     return _matching(folder, "*.[gG][gG][uU][fF]")
 
 
+def _parts_in(folder: Path) -> list[Path]:
+    return [path for path in _ggufs_in(folder) if not is_stored_projector(path.name)]
+
+
+def _projectors_in(folder: Path) -> list[Path]:
+    return [path for path in _ggufs_in(folder) if is_stored_projector(path.name)]
+
+
 def _matching(folder: Path, pattern: str) -> list[Path]:
     """Lists the matches in order. Unlike `Path.glob`, it bears a folder's removal meanwhile."""
     return sorted(
@@ -103,7 +117,7 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def _stored_in(folder: Path) -> Stored | None:
-    if not (parts := _ggufs_in(folder)):
+    if not (parts := _parts_in(folder)):
         return None
     provenance = read_provenance(folder)
     owner, repository, quantisation = folder.parts[-3:]
@@ -111,7 +125,9 @@ def _stored_in(folder: Path) -> Stored | None:
         name = GgufFile(parts[0]).name
     else:
         name = parts[0].stem if owner == ".local" else f"{owner}/{repository}:{quantisation}"
-    return Stored(provenance.name or name, parts, provenance)
+    return Stored(
+        provenance.name or name, parts, provenance, min(_projectors_in(folder), default=None)
+    )
 
 
 class ModelStore:
@@ -143,7 +159,7 @@ class ModelStore:
         """Returns the model's first file, or None if it must be pulled. Never uses the network."""
         if isinstance(spec, GgufFile):
             return spec.path
-        return min(_ggufs_in(self._place(self.settled(spec))), default=None)
+        return min(_parts_in(self._place(self.settled(spec))), default=None)
 
     def recover(self, spec: Repository) -> None:
         """Puts a model back if a pull was killed between taking it away and adding the new one."""
@@ -217,8 +233,11 @@ class ModelStore:
                     folder.rename(unnamed / folder.name)
         return num_bytes
 
-    def add(self, parts: Mapping[str, BinaryIO]) -> str:
+    def add(self, parts: Mapping[str, BinaryIO], projector: BinaryIO | None = None) -> str:
         """Imports the open files of one model, by their names. Returns the model's name."""
+        files = dict(parts)
+        if projector:
+            files[as_stored_projector(projector.name)] = projector
         name = GgufFile(Path(min(parts))).name
         place = self._root / "v1" / ".imported" / name
         if not min(parts).endswith(".gguf") or name[:1] in ("", "."):
@@ -228,8 +247,8 @@ class ModelStore:
                 raise UserError(
                     f"{name} is stored already. `sdcpd models remove {name}` deletes it."
                 )
-            check_space(output, sum(os.fstat(file.fileno()).st_size for file in parts.values()))
-            for part, source in parts.items():
+            check_space(output, sum(os.fstat(file.fileno()).st_size for file in files.values()))
+            for part, source in files.items():
                 with (output / part).open("wb") as copy:
                     shutil.copyfileobj(source, copy)
             _finish(output, place, Provenance(arrival=self._next_arrival()))
@@ -267,6 +286,32 @@ class ModelStore:
                 new = Provenance(name=name, arrival=self._next_arrival())
                 provenance = old.provenance if old else new
                 _finish(output, place, msgspec.structs.replace(provenance, etags=etags))
+            shutil.rmtree(downloads, ignore_errors=True)
+
+    def fill_projector(
+        self, spec: Repository, write: Write, is_wanted: Callable[[Stored], bool]
+    ) -> None:
+        """Gives a stored model a projector, or a newer one, if that `is_wanted`. Raises UserError.
+
+        The model's own files are not touched, so their digest and saved KV stay valid.
+        """
+        place = self._place(spec)
+        downloads = _beside(place, "downloads")
+        with self._changing(place, spec.name, f"stored in {self._root}"):
+            old = _stored_in(place)
+            if not (old and is_wanted(old)):
+                return
+            with _filling(place) as output:
+                etags = write(downloads, output)
+                (written,) = _projectors_in(output)
+                with _naming_files_in(output):
+                    read_projector_header(written)
+                _flush(output)
+                new = written.replace(place / written.name)
+            for outdated in set(_projectors_in(place)) - {new}:
+                outdated.unlink()
+            noted = msgspec.structs.replace(old.provenance, etags=etags, has_projector=True)
+            write_provenance(place, noted)
             shutil.rmtree(downloads, ignore_errors=True)
 
     def note_spelling(self, spec: Repository, spelling: str) -> None:
@@ -323,21 +368,36 @@ def _filling(place: Path) -> Iterator[Path]:
 
 def _finish(output: Path, place: Path, provenance: Provenance) -> None:
     """Checks the model in `output`, and puts it in the place of any that was there."""
-    try:
-        read_model_headers(part_paths(_ggufs_in(output)[0]))
-    except UserError as error:
-        # The folder is about to go, and the user knows the file by its own name.
-        raise UserError(str(error).replace(f"{output}/", "")) from None
-    for path in output.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    write_provenance(output, provenance)
+    parts, projectors = _parts_in(output), _projectors_in(output)
+    with _naming_files_in(output):
+        read_model_headers(part_paths((parts or projectors)[0]))
+        if not parts:
+            raise UserError(f"{projectors[0]} is named as a projector is. Give it another name.")
+        for projector in projectors:
+            read_projector_header(projector)
+    _flush(output)
+    write_provenance(output, msgspec.structs.replace(provenance, has_projector=bool(projectors)))
     try:
         if place.exists():
             place.rename(_beside(place, "replaced"))
         output.rename(place)
     finally:
         _finish_replacing(place)
+
+
+@contextlib.contextmanager
+def _naming_files_in(output: Path) -> Iterator[None]:
+    """Takes the folder out of an error. It is about to go, and users know a file by its name."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(str(error).replace(f"{output}/", "")) from None
+
+
+def _flush(output: Path) -> None:
+    for path in output.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _finish_replacing(place: Path) -> None:

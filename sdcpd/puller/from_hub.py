@@ -7,8 +7,15 @@ from pathlib import Path
 
 from sdcpd.errors import UserError
 from sdcpd.models.checkpoint_files import SETTINGS_FILES, weight_files
-from sdcpd.models.gguf_names import choose_gguf, default_tag
+from sdcpd.models.gguf_names import (
+    as_stored_projector,
+    choose_gguf,
+    choose_projector,
+    default_tag,
+    is_projector,
+)
 from sdcpd.models.identity import read_outline
+from sdcpd.models.soundness import read_projector_header
 from sdcpd.models.spec import Repository
 from sdcpd.models.store import ModelStore, Stored, check_space
 from sdcpd.puller.conversion.convert import Converter, space_needed
@@ -26,12 +33,14 @@ def fetch(store: ModelStore, spec: Repository) -> None:
 def update(store: ModelStore, spec: Repository) -> None:
     """Replaces a stored model if it has changed on the hub, or is damaged here.
 
-    A sound model stays as it is while the hub cannot say, so that a pull works offline too.
+    A sound model stays as it is while the hub cannot say, so that a pull works offline too. If only
+    its projector is missing, damaged or outdated, only that is fetched.
     """
     stored = store.stored_as(spec)
     try:
         source = _Source(HubRepository(spec.id), spec, stored)
-        if stored and source.is_origin_of(stored):
+        is_current = stored is not None and source.is_origin_of(stored)
+        if stored and is_current and not source.has_projector_for(stored):
             return
     except UserError as error:
         if not (stored and read_outline(stored.parts[0])):
@@ -39,7 +48,27 @@ def update(store: ModelStore, spec: Repository) -> None:
         print(f"{spec.name} stays as it is, unchecked for changes. {error}", file=sys.stderr)
         return
     # Another pull may have brought the new version while this one waited for the lock.
-    store.fill(spec, source.write, lambda found: found != stored and source.is_origin_of(found))
+    if is_current:
+        store.fill_projector(
+            spec,
+            source.write_projector,
+            lambda found: (
+                found == stored or (source.is_origin_of(found) and source.has_projector_for(found))
+            ),
+        )
+    else:
+        store.fill(spec, source.write, lambda found: found != stored and source.is_origin_of(found))
+
+
+def _is_sound(projector: Path | None) -> bool:
+    try:
+        return projector is not None and bool(read_projector_header(projector))
+    except UserError:
+        return False
+
+
+def _without_projector(etags: dict[str, str]) -> dict[str, str]:
+    return {name: etag for name, etag in etags.items() if not is_projector(name)}
 
 
 class _Source:
@@ -53,6 +82,7 @@ class _Source:
         self._weights = weight_files(hub.files)
         same = self._ggufs_behind(stored) if stored else None
         self._ggufs = choose_gguf(spec.id, hub.files, spec.quantisation) if same is None else same
+        self._projector = self._projector_behind(stored) if self._ggufs else None
         self._settings = [name for name in SETTINGS_FILES if name in hub.files]
         if not (self._ggufs or self._weights):
             raise UserError(
@@ -61,7 +91,7 @@ class _Source:
 
     def _ggufs_behind(self, stored: Stored) -> list[str] | None:
         """Returns its files on the hub, none if it was converted, or None if they are gone."""
-        origin, files = stored.provenance.etags, self._hub.files
+        origin, files = _without_projector(stored.provenance.etags), self._hub.files
         if self._weights and weight_files(list(origin)):
             return []
         own = [part.name for part in stored.parts]
@@ -70,32 +100,64 @@ class _Source:
             return same
         return [] if self._weights and own[0].lower() == self._converted_name.lower() else None
 
+    def _projector_behind(self, stored: Stored | None) -> str | None:
+        """Returns the one that `stored` came with while the hub has it, or else the best."""
+        origin = stored.provenance.etags if stored else {}
+        same = (name for name in origin if is_projector(name) and name in self._hub.files)
+        return next(same, None) or choose_projector(self._hub.files, self._ggufs[0])
+
     def _etags(self) -> dict[str, str]:
         names = self._ggufs or self._settings + self._weights
+        if self._projector:
+            names = [*names, self._projector]
         return {name: self._hub.etag_of(name) for name in names}
 
     def is_origin_of(self, stored: Stored) -> bool:
         """Says whether the stored model is sound, and was made from these very files."""
         if read_outline(stored.parts[0]) is None:
             return False
+        # A converted projector cannot be fetched by itself, so it counts as a part of the model.
+        if not self._ggufs and stored.provenance.has_projector and not _is_sound(stored.projector):
+            return False
+        etags = _without_projector(self._etags())
         if stored.provenance.etags:
-            return stored.provenance.etags == self._etags()
+            return _without_projector(stored.provenance.etags) == etags
         # Nothing was noted when this model was stored, so its own files have to tell.
         if self._ggufs:
-            return list(self._etags().values()) == list(map(sha256_of, stored.parts))
+            return list(etags.values()) == list(map(sha256_of, stored.parts))
         return self._hub.changed_at < stored.parts[0].stat().st_mtime
+
+    def has_projector_for(self, stored: Stored) -> bool:
+        """Says whether the hub has a projector of which the stored model lacks a sound copy."""
+        if self._projector is None:
+            return False
+        is_same = stored.provenance.etags.get(self._projector) == self._hub.etag_of(self._projector)
+        return not (is_same and _is_sound(stored.projector))
 
     def write(self, downloads: Path, output: Path) -> dict[str, str]:
         print(f"Pulling {self._spec.name}", file=sys.stderr, flush=True)
         # huggingface_hub keeps partial files here when it is killed, and never uses them again.
         shutil.rmtree(downloads / ".cache", ignore_errors=True)
         if self._ggufs:
-            check_space(output, self._bytes_to_fetch(self._ggufs, downloads))
-            for path in [self._hub.download(name, downloads) for name in self._ggufs]:
-                path.rename(output / path.name)
+            self._fetch(self._ggufs, downloads, output)
         else:
             self._convert(downloads, output)
         return self._etags()
+
+    def write_projector(self, downloads: Path, output: Path) -> dict[str, str]:
+        print(f"Pulling the projector of {self._spec.name}", file=sys.stderr, flush=True)
+        self._fetch([], downloads, output)
+        return self._etags()
+
+    def _fetch(self, parts: list[str], downloads: Path, output: Path) -> None:
+        """Fetches these parts and the projector. None is moved until all are here, for a resume."""
+        targets = {name: name.rpartition("/")[2] for name in parts}
+        if self._projector:
+            targets[self._projector] = as_stored_projector(self._projector)
+        check_space(output, self._bytes_to_fetch(list(targets), downloads))
+        fetched = {name: self._hub.download(name, downloads) for name in targets}
+        for name, path in fetched.items():
+            path.rename(output / targets[name])
 
     def _convert(self, downloads: Path, output: Path) -> None:
         hub, spec = self._hub, self._spec

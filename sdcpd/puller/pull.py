@@ -6,7 +6,12 @@ from pathlib import Path
 
 from sdcpd.errors import UserError
 from sdcpd.models.checkpoint_files import files_to_convert
-from sdcpd.models.drafters import GENERAL_DRAFTER, is_general_drafter
+from sdcpd.models.drafters import (
+    GENERAL_DRAFTER,
+    GENERAL_DRAFTER_BYTES,
+    could_pay,
+    is_general_drafter,
+)
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import Folder, Repository, Spec, parse_spec
 from sdcpd.models.store import ModelStore, check_space
@@ -20,7 +25,7 @@ def pull(
 
     `spelling` is the name that the user gave, if the pull was asked for in so many words. Only
     then is the hub asked whether a stored model has changed. With `with_drafter`, a new chat model
-    from the hub brings the general drafter with it.
+    from the hub brings the general drafter with it, unless it sees and is too small to gain by it.
     """
     if isinstance(spec, Repository):
         store.recover(spec)
@@ -42,7 +47,9 @@ def pull(
         except UserError as error:  # A store that cannot be written still holds the model.
             print(error, file=sys.stderr)
     model = store.identify(spec)
-    if with_drafter and is_new and model.kind == "chat":
+    stored = store.stored_as(spec)
+    is_in_vain = stored and stored.projector and not could_pay(GENERAL_DRAFTER_BYTES, model)
+    if with_drafter and is_new and model.kind == "chat" and not is_in_vain:
         try:
             if not any(map(is_general_drafter, store.stored())):
                 pull(store, parse_spec(GENERAL_DRAFTER))

@@ -1,8 +1,6 @@
 import random
 import shutil
 import struct
-import threading
-from pathlib import Path
 from urllib.parse import quote
 
 import gguf
@@ -17,43 +15,11 @@ from sdcpd.models.gguf_names import choose_gguf, default_tag
 from sdcpd.models.spec import GgufFile, Repository, parse_spec
 from sdcpd.models.store import ModelStore
 from tests.support.daemon import sdcpd, start_sdcpd, wait_for
+from tests.support.pulls import files_of, is_stored, path_of
 from tests.support.real_engine import all_logits, in_new_process
-from tests.support.stand_in_hub import REVISION, StandInHub
+from tests.support.stand_in_hub import REVISION
 from tests.support.tiny_checkpoint import write_checkpoint
 from tests.support.tiny_gguf import write_gguf
-
-
-@pytest.fixture
-def hub(tmp_path, tiny_model):
-    with StandInHub() as server:
-        server.settings = {
-            "HF_ENDPOINT": server.url,
-            "HF_HOME": tmp_path / "hf",
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": 1,
-            "models_dir": tmp_path / "store",
-        }
-        server.pull = lambda spec, status=0: sdcpd("pull", spec, status=status, **server.settings)
-        server.repositories["own/gguf"] = {
-            "Tiny-Q4_0.gguf": tiny_model.read_bytes(),
-            "Tiny-Q4_0_4_4.gguf": b"another",
-            "Tiny-Q8_0.gguf": tiny_model.read_bytes()[:-100],
-        }
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.may_finish.set()
-        server.shutdown()
-
-
-def path_of(done):
-    return Path(done.stdout.splitlines()[-1])
-
-
-def is_stored(tmp_path, spec):
-    return ModelStore(tmp_path / "store").find(parse_spec(spec)) is not None
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_gguf_is_chosen_by_name_and_then_needs_no_network(hub, tiny_model):

@@ -1,4 +1,4 @@
-"""Turns a safetensors checkpoint into a GGUF file."""
+"""Turns a safetensors checkpoint into a GGUF file, and a second for a model that sees."""
 
 import contextlib
 import math
@@ -8,22 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
 from numpy.typing import NDArray
 
 from sdcpd.engine.library import quantise
 from sdcpd.errors import UserError
 from sdcpd.models.checkpoint_files import weight_files
 from sdcpd.models.progress import progress
+from sdcpd.puller.conversion import idefics3
 from sdcpd.puller.conversion.bert import Bert
-from sdcpd.puller.conversion.checkpoint import StoredTensor, list_tensors, read_json
+from sdcpd.puller.conversion.checkpoint import list_tensors, read_json
 from sdcpd.puller.conversion.decoder import Decoder
 from sdcpd.puller.conversion.recipe import USE_GGUF, Recipe
 
 # Each with an upper bound on its size, as a share of the 16-bit weights.
 QUANTISATIONS = {"F16": 1.0, "Q8_0": 0.55, "Q4_0": 0.4, "Q4_K_M": 0.45}
 # llama.cpp adds rows of these to 32-bit floats as they are stored.
-_FULL_PRECISION = ("position_embd.weight", "token_types.weight")
+_FULL_PRECISION = ("position_embd.weight", "token_types.weight", "v.position_embd.weight")
 _FOUR_BIT_ADVICE = (
     "In {}, a model this small gives results that differ a little from the original's. To get the "
     "same ones, as an index that was built elsewhere needs, end the model's name with :F16."
@@ -60,58 +61,79 @@ class Converter:
         self._folder = folder
         self._quantisation = quantisation
         config = read_json(folder / "config.json")
+        self._recipe: Recipe
+        self._projector: Recipe | None = None
         with _reading_settings():
-            recipe = Bert if config.get("model_type") == "bert" else Decoder
-            self._recipe: Recipe = recipe(folder, config)
+            if config.get("model_type") in idefics3.MODEL_TYPES:
+                self._recipe = idefics3.Idefics3Text(folder, config)
+                self._projector = idefics3.Idefics3Projector(folder, config)
+            else:
+                recipe = Bert if config.get("model_type") == "bert" else Decoder
+                self._recipe = recipe(folder, config)
 
     def convert(self, target: Path) -> None:
+        """Writes the model to `target`, and its projector, if it has one, beside it."""
+        self._convert_model(target)
+        if self._projector:
+            # An encoder's errors reach every row of an image, so it never gets fewer than 8 bits.
+            precision = "F16" if self._quantisation == "F16" else "Q8_0"
+            stem = target.stem.removesuffix(f"-{self._quantisation}")
+            projector = target.with_name(f"mmproj-{stem}-{precision}.gguf")
+            self._write(self._projector, projector, precision, "Converting the projector")
+
+    def _convert_model(self, target: Path) -> None:
         if self._quantisation == "F16":
-            self._write_f16(target)
+            self._write(self._recipe, target, "F16", "Converting")
             return
         if isinstance(self._recipe, Bert) and self._quantisation.startswith("Q4"):
             print(_FOUR_BIT_ADVICE.format(self._quantisation), file=sys.stderr, flush=True)
         f16 = target.with_suffix(".f16")
         try:
-            self._write_f16(f16)
+            self._write(self._recipe, f16, "F16", "Converting")
             with progress(f"Quantising to {self._quantisation}") as report:
                 quantise(f16, target, self._quantisation, report)
         finally:
             f16.unlink(missing_ok=True)
 
-    def _write_f16(self, target: Path) -> None:
+    def _write(self, recipe: Recipe, target: Path, precision: str, step: str) -> None:
         files = weight_files([path.name for path in self._folder.iterdir()])
-        tensors = self._recipe.named(t for file in files for t in list_tensors(self._folder / file))
-        with contextlib.closing(GGUFWriter(target, self._recipe.architecture)) as writer:
+        tensors = recipe.named(t for file in files for t in list_tensors(self._folder / file))
+        types = {name: _stored_type(name, t.shape, precision) for name, t in tensors.items()}
+        with contextlib.closing(GGUFWriter(target, recipe.architecture)) as writer:
             with _reading_settings():
-                writer.add_file_type(LlamaFileType.MOSTLY_F16)
-                self._recipe.write(writer, tensors)
-                computed = self._recipe.computed_tensors()
+                writer.add_file_type(LlamaFileType[f"MOSTLY_{precision}"])
+                recipe.write(writer, tensors)
+                computed = recipe.computed_tensors()
             for name, values in computed.items():
                 writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
             for name, tensor in tensors.items():
-                dtype = _stored_type(name, tensor)
-                writer.add_tensor_info(
-                    name, tensor.shape, dtype, math.prod(tensor.shape) * dtype.itemsize
-                )
+                block_len, block_bytes = GGML_QUANT_SIZES[types[name]]
+                num_bytes = math.prod(tensor.shape) // block_len * block_bytes
+                writer.add_tensor_info(name, tensor.shape, np.dtype("f4"), num_bytes, types[name])
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for values in computed.values():
                 writer.write_tensor_data(values)
-            with progress("Converting") as report:
+            with progress(step) as report:
                 for done, (name, tensor) in enumerate(tensors.items(), 1):
-                    writer.write_tensor_data(self._converted(name, tensor))
+                    values = recipe.arranged(name, tensor.load())
+                    writer.write_tensor_data(_converted(name, values, types[name]))
                     report(done, len(tensors))
 
-    def _converted(self, name: str, tensor: StoredTensor) -> NDArray[Any]:
-        values = self._recipe.arranged(name, tensor.load())
-        with np.errstate(over="ignore"):
-            converted = values.astype(_stored_type(name, tensor))
-        if not np.isfinite(converted).all():
-            raise UserError(f"The tensor {name} does not fit in 16-bit floats. {USE_GGUF}")
-        return converted
+
+def _converted(name: str, values: NDArray[np.float32], kind: GGMLQuantizationType) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        converted = values if kind == GGMLQuantizationType.F32 else values.astype(np.float16)
+    if not np.isfinite(converted).all():
+        raise UserError(f"The tensor {name} does not fit in 16-bit floats. {USE_GGUF}")
+    return quants.quantize(values, kind) if kind == GGMLQuantizationType.Q8_0 else converted
 
 
-def _stored_type(name: str, tensor: StoredTensor) -> np.dtype[Any]:
-    is_halved = len(tensor.shape) > 1 and name not in _FULL_PRECISION
-    return np.dtype(np.float16 if is_halved else np.float32)
+def _stored_type(name: str, shape: tuple[int, ...], precision: str) -> GGMLQuantizationType:
+    """Only a matrix whose rows are whole blocks can be quantised. Any other stays in F16."""
+    if len(shape) <= 1 or name in _FULL_PRECISION:
+        return GGMLQuantizationType.F32
+    wanted = GGMLQuantizationType[precision]
+    fits = len(shape) == 2 and shape[-1] % GGML_QUANT_SIZES[wanted][0] == 0
+    return wanted if fits else GGMLQuantizationType.F16

@@ -76,7 +76,7 @@ class Decoder(Recipe):
     or the like for settings that are missing or malformed.
     """
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], template: str | None = None) -> None:
         self._model_type = str(config.get("model_type"))
         if (family := _FAMILIES.get(self._model_type)) is None:
             raise UserError(
@@ -95,7 +95,7 @@ class Decoder(Recipe):
         self._theta = float(self._rope.get("rope_theta") or config.get("rope_theta", 10000))
         if feature := self._unsupported_feature(family):
             raise cannot_convert(feature)
-        self._vocabulary = DecoderVocabulary(folder, config)
+        self._vocabulary = DecoderVocabulary(folder, config, template)
         self._generation = read_json(folder / "generation_config.json", required=False)
 
     def _unsupported_feature(self, family: _Family) -> str | None:

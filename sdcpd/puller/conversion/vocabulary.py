@@ -64,13 +64,15 @@ def _listed(setting: int | list[int] | None) -> list[int]:
 class DecoderVocabulary:
     """A checkpoint's BPE tokenizer, either byte-level or in SentencePiece's style.
 
-    The constructor raises UserError for a tokenizer that llama.cpp would not reproduce.
+    The constructor raises UserError for a tokenizer that llama.cpp would not reproduce. A
+    `template` takes the place of the tokenizer's own chat template.
     """
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], template: str | None) -> None:
         definition = read_json(folder / "tokenizer.json")
         self._folder = folder
         self._config = config
+        self._template = template
         self._definition = definition
         self._settings = read_json(folder / "tokenizer_config.json", required=False)
         model = definition["model"]
@@ -113,7 +115,7 @@ class DecoderVocabulary:
             writer.add_tokenizer_pre(str(self._splitter))
             writer.add_token_merges([" ".join(pair) for pair in merges])
         self._write_special_tokens(writer)
-        if template := self._chat_template():
+        if template := self._template or self._chat_template():
             writer.add_chat_template(template)
 
     def _type_of(self, token: int, spelling: str | None) -> TokenType:
