@@ -5,7 +5,7 @@
 export ARCH GPU DESTDIR WHEELS
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
-PACKAGE := pyproject.toml setup.py scripts/set-up.sh $(wildcard sdcpd/engine/kernels/*.[ch])
+PACKAGE := pyproject.toml setup.py scripts/set-up.sh scripts/llama-cpp-build.sh $(wildcard sdcpd/engine/kernels/*.[ch])
 
 .PHONY: run test test-gpu test-arm check lint figures dist install uninstall install-user uninstall-user clean
 

@@ -28,7 +28,7 @@ sed -E -i "/ggml_add_cpu_backend_variant\(($spared)[ )]/d" "$work/source/vendor/
 # The variants are modules, which ggml installs among its programs. The engine looks beside libllama.
 variants="-DGGML_NATIVE=OFF -DGGML_BACKEND_DL=ON -DGGML_CPU_ALL_VARIANTS=ON"
 variants="$variants -DCMAKE_INSTALL_BINDIR=llama_cpp/lib -DCMAKE_INSTALL_RPATH=\$ORIGIN"
-echo "Building llama.cpp for every kind of processor takes about 10 minutes on two cores."
+echo "Building llama.cpp for every kind of processor takes about 12 minutes on two cores."
 CMAKE_ARGS=$variants SKBUILD_BUILD_DIR=$work/build build_wheel --wheel-dir "$work/built" "$work/source"
 build_wheel --wheel-dir "$work/built" "$scripts/.."
 

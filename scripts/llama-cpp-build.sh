@@ -2,8 +2,10 @@
 # parts of it that sdcpd loads, and holds the steps that those scripts share.
 scripts=$(cd "$(dirname "$0")" && pwd)
 pinned=$(grep -o 'llama-cpp-python==[0-9.]*' "$scripts/../pyproject.toml")
+# LLAVA_BUILD adds libmtmd, which encodes images. For a video it would start ffmpeg.
+parts="LLAVA_BUILD=ON;MTMD_VIDEO=OFF"
 # Unlike CMAKE_ARGS, this variable is not split at spaces, which the path may hold.
-export SKBUILD_CMAKE_DEFINE="LLAVA_BUILD=ON;MTMD_VIDEO=OFF;CMAKE_PROJECT_llama.cpp_INCLUDE=$scripts/llama-cpp-only.cmake"
+export SKBUILD_CMAKE_DEFINE="$parts;CMAKE_PROJECT_llama.cpp_INCLUDE=$scripts/llama-cpp-only.cmake"
 
 fail() {
     echo "$*" >&2

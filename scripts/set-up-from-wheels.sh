@@ -10,6 +10,8 @@ need_python "$python"
 set -- "$wheels/llama_cpp_python-${pinned#*==}"-*.whl "$wheels"/sdcpd-*.whl
 [ -e "$1" ] && [ -e "$2" ] ||
     fail "$wheels lacks the wheel of sdcpd or of $pinned. Run make dist with this version of sdcpd."
+"$python" -m zipfile --list "$1" | grep -q libmtmd ||
+    fail "The wheels in $wheels lack llama.cpp's library for images. Run make dist with this version of sdcpd."
 
 gpu=${GPU:-$(cat "$venv/gpu" 2>/dev/null || echo none)}
 case $gpu in

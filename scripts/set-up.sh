@@ -27,12 +27,16 @@ if [ "$kept" = none ] && [ "$(uname)" != Darwin ]; then unrecorded=cpu; else unr
 built=$(cat "$venv/llama-cpp" 2>/dev/null || echo $unrecorded)
 
 open_environment "$python" "$venv"
+# Nor did they build the library for images.
+ls "$libraries"/libmtmd.* >/dev/null 2>&1 || built=incomplete
 if [ "$built" != "$wanted" ] || ! pip list --format freeze | tr _ - | grep -qx "$pinned"; then
-    echo "Building llama.cpp takes about 6 minutes on two cores."
+    echo "Building llama.cpp takes about 8 minutes on two cores."
     [ "$wanted" = metal ] || SKBUILD_CMAKE_DEFINE="$SKBUILD_CMAKE_DEFINE;SDCPD_WITHOUT_METAL=ON"
-    # pip's cache cannot tell a build with Metal from one without.
-    if [ "$(uname)" = Darwin ]; then cache=--no-cache-dir; else cache=; fi
-    pip install --no-deps --force-reinstall $cache "$pinned"
+    # pip keeps one wheel for a source, however that was built, so each recipe gets a cache of its
+    # own. It lies where `pip cache purge` finds its wheel.
+    recipe=$(echo "$wanted $parts ${CMAKE_ARGS:-}" | cat - "$scripts/llama-cpp-only.cmake" | cksum | cut -d ' ' -f 1)
+    if usual=$(pip cache dir 2>/dev/null); then cache=--cache-dir=$usual/wheels/sdcpd-$recipe; else cache=--no-cache-dir; fi
+    pip install --no-deps --force-reinstall "$cache" "$pinned"
 fi
 echo "$wanted" >"$venv/llama-cpp"
 

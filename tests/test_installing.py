@@ -15,6 +15,18 @@ ROOT = Path(__file__).parents[1]
 PYTHON = sys._base_executable
 PINNED = version("llama-cpp-python")
 LIBLLAMA, VULKAN = "llama_cpp/lib/libllama.so", "llama_cpp/lib/libggml-vulkan.so"
+MTMD = "llama_cpp/lib/libmtmd.so"
+# It stands in for llama-cpp-python's build, by handing over one of two wheels.
+BACKEND = """
+import glob, os, shutil
+
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    has_mtmd = "LLAVA_BUILD=ON" in os.environ.get("SKBUILD_CMAKE_DEFINE", "")
+    (wheel,) = glob.glob(os.environ["NEW" if has_mtmd else "OLD"] + "/llama*")
+    with open(os.environ["BUILDS"], "a") as builds:
+        builds.write(".")
+    return os.path.basename(shutil.copy(wheel, folder))
+"""
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="modules and units are Linux's")
 
@@ -96,8 +108,8 @@ def test_wheels_that_cannot_be_built_here_are_refused_at_once(run, tmp_path):
 @pytest.mark.slow
 def test_a_linked_gpu_is_replaced_once_and_then_only_the_module_changes(run, kept_module, tmp_path):
     venv = tmp_path / "venv"
-    linked = write_wheels(tmp_path / "linked", LIBLLAMA, VULKAN, f"{VULKAN}.1")
-    plain = write_wheels(tmp_path / "plain", LIBLLAMA)
+    linked = write_wheels(tmp_path / "linked", LIBLLAMA, MTMD, VULKAN, f"{VULKAN}.1")
+    plain = write_wheels(tmp_path / "plain", LIBLLAMA, MTMD)
 
     def libraries_after(wheels, **environment):
         run("set-up.sh", PYTHON, venv, "sdcpd", PIP_FIND_LINKS=wheels, **environment)
@@ -108,14 +120,47 @@ def test_a_linked_gpu_is_replaced_once_and_then_only_the_module_changes(run, kep
     subprocess.run([venv / "bin/pip", "install", "--no-index", *linked.iterdir()], check=True)
     (venv / "gpu").write_text("vulkan\n")
 
-    assert libraries_after(plain) == {"libllama.so": "plain", "libggml-vulkan.so": "kept"}
-    assert libraries_after(linked, GPU="none") == {"libllama.so": "plain"}
+    rebuilt = {"libllama.so": "plain", "libmtmd.so": "plain"}
+    assert libraries_after(plain) == rebuilt | {"libggml-vulkan.so": "kept"}
+    assert libraries_after(linked, GPU="none") == rebuilt
+
+
+@pytest.mark.slow
+def test_a_build_without_mtmd_is_replaced_and_not_taken_from_pips_cache(run, tmp_path):
+    venv, builds = tmp_path / "venv", tmp_path / "builds"
+    old = write_wheels(tmp_path / "old", LIBLLAMA)
+    new = write_wheels(tmp_path / "new", LIBLLAMA, MTMD)
+    (sources := tmp_path / "sources").mkdir()
+    name = f"llama_cpp_python-{PINNED}"
+    (tmp_path / name).mkdir()
+    (tmp_path / name / "backend.py").write_text(BACKEND)
+    (tmp_path / name / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    )
+    shutil.make_archive(sources / name, "gztar", tmp_path, name)
+    settings = {"PIP_FIND_LINKS": sources, "OLD": old, "NEW": new, "BUILDS": builds}
+
+    # This is how the last release left its environment, and pip's cache.
+    subprocess.run([PYTHON, "-m", "venv", venv], check=True)
+    install = [venv / "bin/pip", "install", "--no-index", "llama-cpp-python"]
+    subprocess.run(install, env=settings | {"HOME": tmp_path}, check=True)
+    (venv / "llama-cpp").write_text("cpu\n")
+    assert list(tmp_path.glob(".cache/pip/wheels/**/*.whl"))
+
+    def set_up():
+        run("set-up.sh", PYTHON, venv, *old.glob("sdcpd*"), **settings)
+        (library,) = venv.glob(f"lib/*/*/{MTMD}")
+        return library
+
+    set_up().unlink()
+    num_builds = len(builds.read_text())
+    assert set_up().read_text() == "new" and len(builds.read_text()) == num_builds
 
 
 @pytest.mark.slow
 def test_the_services_are_installed_from_wheels_without_a_compiler(run, tmp_path):
-    root, cpu = tmp_path / "root", write_wheels(tmp_path / "cpu", LIBLLAMA)
-    vulkan = write_wheels(tmp_path / "vulkan", LIBLLAMA, VULKAN)
+    root, cpu = tmp_path / "root", write_wheels(tmp_path / "cpu", LIBLLAMA, MTMD)
+    vulkan = write_wheels(tmp_path / "vulkan", LIBLLAMA, MTMD, VULKAN)
     venv = root / "opt/sdcpd"
 
     def install(kind, wheels, **others):
@@ -127,6 +172,7 @@ def test_the_services_are_installed_from_wheels_without_a_compiler(run, tmp_path
         return {line for path in files for line in path.read_text().splitlines()}
 
     assert "Run make dist" in install("system", tmp_path, fails=True)
+    assert "for images" in install("system", write_wheels(tmp_path / "old", LIBLLAMA), fails=True)
     assert "cannot use a GPU" in install("system", cpu, fails=True, GPU="vulkan")
     assert "GPU=cuda" in install("system", vulkan, fails=True, GPU="cuda")
     assert not root.exists()
@@ -136,7 +182,7 @@ def test_the_services_are_installed_from_wheels_without_a_compiler(run, tmp_path
     assert "PrivateDevices=no" in drop_ins("system") and required not in drop_ins("system")
     install("system", cpu)
     assert not drop_ins("system")
-    assert [path.read_text() for path in venv.glob("lib/*/*/llama_cpp/lib/*")] == ["cpu"]
+    assert [path.read_text() for path in venv.glob("lib/*/*/llama_cpp/lib/*")] == ["cpu", "cpu"]
 
     # Both kinds share one environment here, which spares making a second.
     (root / tmp_path.relative_to("/") / ".local/lib").mkdir(parents=True)
