@@ -20,10 +20,12 @@ from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
 from sdcpd.engine.library import degradations
 from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.projector import Projector
 from sdcpd.engine.text.tokenizer import Tokenizer
 from sdcpd.errors import UserError
 from sdcpd.models.drafters import advice_to_pull, auto_drafters, kind_of, stored_drafters
 from sdcpd.models.identity import ModelFile
+from sdcpd.models.pairing import pair
 from sdcpd.models.spec import parse_spec
 from sdcpd.models.store import ModelStore
 from sdcpd.objects.shared_memory import create_arena
@@ -35,13 +37,16 @@ from sdcpd.planning.kernel_choice import KernelChoice, favour_ours, is_clear
 from sdcpd.planning.kernel_trial import PASS_ROWS, PassTimes
 from sdcpd.planning.layout import Layout, lay_out
 from sdcpd.planning.probing import find_gpus
+from sdcpd.planning.projector_placement import ProjectorPlacement, place_projector
 from sdcpd.planning.worker_plan import CANNOT_GO_BACK
+from sdcpd.processes.image_wire import Tile
 from sdcpd.sizes import show_size
 from sdcpd.worker.loaded_model import LoadedModel, load_model
 
 # Below this the rounds' own overhead eats the gain.
 PAYING_SPEED_UP = 1.1
 ESTIMATE_CONTEXT = 256
+PHOTO_SIZE = (4032, 3024)
 
 
 def examine(
@@ -70,6 +75,7 @@ def examine(
             config = replace(config, kernels=choice.variant if are_ours else SLOWER)
     try:
         yield from _models(config, measures, threads)
+        yield from _others_that_see(config)
     except UserError as error:
         yield Finding("model", "problem", str(error))
 
@@ -178,7 +184,11 @@ def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
     if entry.drafts == "auto":
         drafters = auto_drafters(store, target)
     free_bytes = available_bytes()
-    layout = lay_out(config, entry, [target, *drafters], free_bytes)
+    pairing = pair(Path(target.path), entry.projector)
+    projector = None
+    if pairing.path:
+        projector = place_projector(entry, store.identify_projector(pairing.path))
+    layout = lay_out(config, entry, [target, *drafters], free_bytes, projector=projector)
     yield Finding(
         "memory",
         "ok",
@@ -207,6 +217,36 @@ def _models(config: Config, measures: bool, threads: int) -> Iterator[Finding]:
     else:
         for file in candidates:
             yield Finding("drafter", "ok", f"{_describe_drafter(file, layout)} could draft")
+    # This is last, since the kernels would count the projector's operations as the target's.
+    if layout.projector:
+        yield _images(layout.projector, target, kernels if measures else None)
+    elif why_blind := layout.why_blind or pairing.why_none:
+        yield Finding("images", "note", f"{target.name} takes none. {why_blind}")
+
+
+def _images(
+    projector: ProjectorPlacement, target: ModelFile, kernels: KernelPath | None
+) -> Finding:
+    """Says how a model sees. Given `kernels`, it also loads the projector."""
+    device = "GPU" if projector.uses_gpu else "CPU"
+    detail = f"{target.name} sees with {projector.file.name}, on the {device}"
+    if kernels is None:
+        return Finding("images", "ok", detail)
+    paths = Path(projector.file.path), Path(target.path)
+    try:
+        loaded = Projector(*paths, kernels, projector.uses_gpu, 1, projector.max_tokens)
+    except UserError as error:
+        return Finding("images", "problem", str(error))
+    with contextlib.closing(loaded):
+        parts = loaded.lay_out(*PHOTO_SIZE)
+    num_tokens = sum(part.num_rows if isinstance(part, Tile) else 1 for part in parts)
+    return Finding("images", "ok", f"{detail}; a phone's photo takes {num_tokens} tokens")
+
+
+def _others_that_see(config: Config) -> Iterator[Finding]:
+    _, *others = Catalogue(config).listed()
+    if names := [model.name for model in others if model.sees]:
+        yield Finding("images", "ok", f"other models that see: {', '.join(names)}")
 
 
 def _describe_drafter(file: ModelFile, layout: Layout) -> str:

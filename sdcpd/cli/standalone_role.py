@@ -35,8 +35,8 @@ async def run_role(
 def _projector_of(config: Config, file: ModelFile) -> ProjectorPlacement | None:
     """Finds the projector that tells a verifier how many of an image's rows a pass must take."""
     pairing = pair(Path(file.path), config.projector)
-    for reason in pairing.passed_over:
-        log.warning("This verifier takes no images. %s", reason)
+    if pairing.why_none:
+        log.warning("This verifier takes no images. %s", pairing.why_none)
     if pairing.path is None:
         return None
     projector = ModelStore(config.models_path).identify_projector(pairing.path)

@@ -71,6 +71,8 @@ def _describe_model(model: dict[str, Any], is_default: bool) -> str:
         f"context {model['context']}",
         memory,
     ]
+    if model.get("sees"):
+        facts.append("sees images")
     if model["state"] not in ("loading", "unloading"):
         facts.append(_describe_stay(model))
     return f"{model['name']}{' (default)' if is_default else ''}: {'; '.join(facts)}"
@@ -96,7 +98,7 @@ def _describe_worker(worker: dict[str, Any]) -> str:
         facts.append(f"{acceptance:.0%} accepted")
     if restarts := worker.get("restarts"):
         facts.append(f"{restarts} restarts")
-    return f"{worker['role']:<9}{worker['state']:<9}{'; '.join(facts)}"
+    return f"{worker['role']:<8} {worker['state']:<9}{'; '.join(facts)}"
 
 
 @click.command()

@@ -14,6 +14,7 @@ from sdcpd.config.settings import ANY_STORED_MODEL, DEFAULT_DRAFTS, Config, Mode
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models.gguf_names import DEFAULT_QUANTISATION
 from sdcpd.models.identity import ModelKind, Outline, read_outline
+from sdcpd.models.pairing import pair
 from sdcpd.models.provenance import Provenance
 from sdcpd.models.spec import Spec, parse_spec
 from sdcpd.models.stamps import FileStamp
@@ -53,6 +54,14 @@ class Listed:
     @property
     def kind(self) -> ModelKind | None:
         return outline.kind if (outline := self.outline) else None
+
+    @property
+    def sees(self) -> bool:
+        """Whether it is a chat model with a projector. A first reading may take a while."""
+        with contextlib.suppress(UserError):  # Loading it will say what is wrong.
+            if self.path and self.kind == "chat":
+                return pair(self.path, self.entry.projector).path is not None
+        return False
 
     @property
     def names_in_tags(self) -> tuple[str, ...]:

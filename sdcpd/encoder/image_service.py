@@ -10,6 +10,7 @@ from sdcpd.engine.kernels.choice import KernelPath, attach_kernels
 from sdcpd.engine.library import build_description
 from sdcpd.engine.model import ModelFailed
 from sdcpd.engine.projector import OpenImage, Projector
+from sdcpd.errors import GpuUnavailable
 from sdcpd.planning.image_encoder_plan import ImageEncoderPlan
 from sdcpd.processes.core_share import CoreShare
 from sdcpd.processes.environment import llama_cpp_variables
@@ -49,6 +50,9 @@ class ImageService:
         except ValueError as error:
             return ImageReply(refusal=ApiError(str(error), code="invalid_image"))
         except ModelFailed as error:
+            if self._plan.projector.uses_gpu:
+                # A GPU may be full, or overflow in half precision, where the CPU would do.
+                raise GpuUnavailable(f"On the GPU, {error}.") from None
             message = (
                 f"{self._plan.name} could not read an image: {error}. If that happens with others "
                 "too, fetch its projector again, or try another precision."
@@ -74,7 +78,10 @@ class ImageService:
                 return ImageReply()
             self._open[call.key] = self._projector.open(call.pixels)
         self._projector.use_threads(self._cores.of(self._plan.threads))
-        rows = self._open[call.key].encode(call.index)
+        image = self._open[call.key]
+        rows = image.encode(call.index)
+        if call.index + 1 == sum(isinstance(part, Tile) for part in image.parts):
+            self._open.pop(call.key).close()  # The next call may be hours away.
         return ImageReply(tile=EncodedTile(rows.tobytes(), self._fingerprint))
 
 

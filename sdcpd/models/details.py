@@ -79,11 +79,11 @@ def _read(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...]) -> ModelDetail
         summary=summarise(headers),
         chat_template=str(metadata.get(_TEMPLATE, "")),
         can_infill=_can_infill(metadata),
-        metadata={key: value for key, value in metadata.items() if _is_setting(key, value)},
+        metadata={key: value for key, value in metadata.items() if is_setting(key, value)},
     )
 
 
-def _is_setting(key: str, value: object) -> bool:
+def is_setting(key: str, value: object) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)  # JSON has no other numbers
     is_text = key.startswith((_TEMPLATE, "tokenizer.huggingface"))

@@ -21,6 +21,7 @@ from sdcpd.models.stamps import FileStamp, stamps_of
 
 # The values of the setting `projector` that are not paths.
 AUTO, NONE = "auto", "none"
+MAX_REASONS = 4
 # How the architectures begin that go with a type of projector, where only one family has that type.
 _FAMILIES = {
     "gemma3": ("gemma3",),
@@ -46,6 +47,14 @@ class Pairing:
     # If there is none, a sentence for each projector that was passed over.
     passed_over: tuple[str, ...] = ()
 
+    @property
+    def why_none(self) -> str | None:
+        """Explains to a user who may have expected the model to see."""
+        if not self.passed_over:
+            return None
+        reasons = " ".join(self.passed_over[:MAX_REASONS])
+        return f"{reasons} If the model has a projector, name that file as its `projector`."
+
 
 @dataclass(frozen=True)
 class _TextModel:
@@ -60,6 +69,10 @@ class _TextModel:
     @property
     def names(self) -> set[str]:
         return {_label(self.path.name), _label(self.name)} - {""}
+
+    def is_same_model(self, other: "_TextModel") -> bool:
+        """Says whether the two seem to differ only in their quantisation."""
+        return self.names == other.names or _label(self.path.name) in other.names
 
 
 def pair(model_path: Path, setting: str) -> Pairing:
@@ -82,15 +95,13 @@ def pair(model_path: Path, setting: str) -> Pairing:
         names = sorted(os.listdir(model_path.parent))
     except OSError:
         return Pairing()
-    files = [model_path.with_name(name) for name in names if name.lower().endswith(".gguf")]
+    ggufs = (name for name in names if name.lower().endswith(".gguf"))
+    own = parts_of(model_path.name)
+    files = [model_path.with_name(name) for name in ggufs if name not in own]
     projectors = [path for path in files if "mmproj" in path.name.lower()]
     if not projectors:
         return Pairing()
-    others = [
-        path
-        for path in files
-        if path not in projectors and parts_of(path.name)[0] == path.name and path != model_path
-    ]
+    others = [p for p in files if p not in projectors and parts_of(p.name)[0] == p.name]
     return _choose(model_path, projectors, others, provenance.FILE_NAME in names)
 
 
@@ -113,8 +124,12 @@ def _choose(
             fitting[path] = facts
     if not fitting:
         return Pairing(None, tuple(passed_over))
-    # One that bears the model's name goes before one that bears none.
-    named = [p for p, facts in fitting.items() if _names_of(p, facts) & model.names]
+    # One that is named after the model's file goes first, and one without the model's name last.
+    by_file = [p for p in fitting if _label(p.name) == _label(model_path.name) != ""]
+    named = by_file or [p for p, facts in fitting.items() if _names_of(p, facts) & model.names]
+    if not named and len({frozenset(_names_of(*each)) for each in fitting.items()}) > 1:
+        names = ", ".join(path.name for path in fitting)
+        return Pairing(None, (f"{names} all fit it, and seem to be for different models.",))
     return Pairing(min(named or fitting, key=_rank_of_precision))
 
 
@@ -152,7 +167,7 @@ def _doubt(path: Path, facts: ProjectorFacts, model: _TextModel, others: list[Pa
     if names & model.names:
         return None
     rivals = [rival for rival in _readable(others) if not _misfit(path, facts, rival)]
-    if rival := next((each for each in rivals if not each.names & model.names), None):
+    if rival := next((each for each in rivals if not each.is_same_model(model)), None):
         return f"{path.name} may as well belong to {rival.path.name}."
     is_contradicted = label or (names and model.names)
     if is_contradicted and not _has_own_folder(model):

@@ -8,9 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from sdcpd.errors import UserError
-from sdcpd.models.details import MAX_REMEMBERED_FILES
-from sdcpd.models.gguf_header import GgufHeader, read_header
+from sdcpd.models.details import MAX_REMEMBERED_FILES, is_setting
+from sdcpd.models.gguf_header import GgufHeader
 from sdcpd.models.identity import file_digest
+from sdcpd.models.soundness import read_projector_header
 from sdcpd.models.stamps import FileStamp, stamps_of
 
 # These are by the projector's type, and follow llama.cpp's tools/mtmd/mtmd-model.cpp. For a type
@@ -59,6 +60,8 @@ class ProjectorFacts(Struct, frozen=True, kw_only=True):
     patch_size: int
     hidden_size: int
     feed_forward_size: int
+    # The file's settings, for its description.
+    metadata: dict[str, Any] = {}
 
 
 class ProjectorFile(Struct, frozen=True):
@@ -93,9 +96,7 @@ def read_facts(path: Path) -> ProjectorFacts:
 @lru_cache(MAX_REMEMBERED_FILES)
 def _read_facts(path: Path, stamps: tuple[FileStamp, ...]) -> ProjectorFacts:
     """`stamps` only makes a changed file be read again."""
-    header = read_header(path, with_vocabulary=False)
-    if header.metadata.get("general.architecture") != "clip":
-        raise UserError(f"{path} is not a projector.")
+    header = read_projector_header(path)
     if not header.metadata.get("clip.has_vision_encoder"):
         raise UserError(f"{path} has no encoder for images. sdcpd takes no audio.")
     try:
@@ -132,6 +133,7 @@ def _facts_of(header: GgufHeader) -> ProjectorFacts:
         patch_size=patch_size,
         hidden_size=_number(metadata, "embedding_length"),
         feed_forward_size=_number(metadata, "feed_forward_length"),
+        metadata={key: value for key, value in metadata.items() if is_setting(key, value)},
     )
 
 

@@ -116,3 +116,12 @@ def test_a_file_is_read_as_editors_save_it(load, data):
 def test_a_mistake_is_named(load, content, message):
     with pytest.raises(ConfigurationError, match=message):
         load(content)
+
+
+def test_a_projector_goes_with_the_model_beside_which_it_was_named(tmp_path):
+    file = tmp_path / "sdcpd.toml"
+    file.write_text('model = "a.gguf"\nprojector = "eye.gguf"\nimage_tokens = 70')
+    assert load_config(file, {"model": "a.gguf"}, {}).projector == "eye.gguf"
+    other = load_config(file, {"model": "b.gguf"}, {})
+    assert (other.projector, other.image_tokens) == ("auto", 70)
+    assert load_config(file, {"model": "b.gguf"}, {"SDCPD_PROJECTOR": "none"}).projector == "none"

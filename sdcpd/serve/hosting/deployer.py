@@ -107,10 +107,9 @@ class Deployer:
         layout = self._layouts[entry.name] = await asyncio.to_thread(
             lay_out, self._config, entry, files, *memory, self._encoder_needs, earlier, projector
         )
-        if version.passed_over:
-            why_blind = " ".join([*version.passed_over, "Its own can be named as its `projector`."])
-            log.warning("%s takes no images. %s", entry.name, why_blind)
-            layout = replace(layout, why_blind=why_blind)
+        if version.why_blind:
+            log.warning("%s takes no images. %s", entry.name, version.why_blind)
+            layout = replace(layout, why_blind=version.why_blind)
         return DeploymentPlan(**asdict(layout), entry=entry, defaults=defaults)
 
     async def _drafters(self, entry: ModelSettings, target: ModelFile) -> list[ModelFile]:

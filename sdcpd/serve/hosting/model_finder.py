@@ -46,8 +46,8 @@ class ModelVersion:
     file: ModelFile = field(compare=False)
     projector_digest: bytes | None = None
     projector: ProjectorFile | None = field(default=None, compare=False)
-    # If it has no projector, why each one that lies beside it is not taken.
-    passed_over: tuple[str, ...] = field(default=(), compare=False)
+    # Why it has no projector, although some lie beside it.
+    why_blind: str | None = field(default=None, compare=False)
 
 
 class ModelFinder:
@@ -148,7 +148,7 @@ class ModelFinder:
         with contextlib.suppress(UserError):  # Whoever asks for the version next is told.
             pairing = _pairing(model.entry, file)
             if pairing.path is None:
-                return _version(model.entry, file, None, pairing.passed_over)
+                return _version(model.entry, file, None, pairing.why_none)
             known = self._projectors.get((path, model.entry.projector))
             if known and known.path == str(pairing.path) and is_unchanged(known):
                 return _version(model.entry, file, known)
@@ -164,7 +164,7 @@ class ModelFinder:
             self._files[path] = file
         pairing = await asyncio.to_thread(_pairing, model.entry, file)
         if (found := pairing.path) is None:
-            return _version(model.entry, file, None, pairing.passed_over)
+            return _version(model.entry, file, None, pairing.why_none)
         try:
             projector = await self._read(
                 (ProjectorFile, found), lambda: self._store.identify_projector(found)
@@ -172,7 +172,7 @@ class ModelFinder:
         except UserError as error:
             if model.entry.projector != AUTO:
                 raise
-            return _version(model.entry, file, None, (str(error),))
+            return _version(model.entry, file, None, str(error))
         self._projectors[path, model.entry.projector] = projector
         return _version(model.entry, file, projector)
 
@@ -208,10 +208,10 @@ def _version(
     entry: ModelSettings,
     file: ModelFile,
     projector: ProjectorFile | None,
-    passed_over: tuple[str, ...] = (),
+    why_blind: str | None = None,
 ) -> ModelVersion:
     digest = projector.digest if projector else None
-    return ModelVersion(entry, file.digest, file, digest, projector, passed_over)
+    return ModelVersion(entry, file.digest, file, digest, projector, why_blind)
 
 
 def not_found(name: str, nearest: list[str]) -> ApiError:

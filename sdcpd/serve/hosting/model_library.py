@@ -15,7 +15,6 @@ from sdcpd.config.model_names import LOCAL, is_local
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.models.details import read_details
-from sdcpd.models.pairing import pair
 from sdcpd.models.spec import Repository, parse_hub_spec
 from sdcpd.models.store import ModelStore
 from sdcpd.planning.encoder_plan import context_for
@@ -94,8 +93,7 @@ class ModelLibrary:
         if outline is None:
             return ModelListing(model.name, None, model.entry.context or None)
         context = self._loaded_context(model) or context_for(model.entry, outline)
-        is_able = outline.kind == "chat" and not self._is_loaded_blind(model)
-        sees = is_able and await asyncio.to_thread(_has_projector, model)
+        sees = await asyncio.to_thread(lambda: model.sees) and not self._is_loaded_blind(model)
         return ModelListing(model.name, outline.kind, context, sees)
 
     def _is_loaded_blind(self, model: Listed) -> bool:
@@ -209,12 +207,6 @@ class ModelLibrary:
         for model in self._loader.in_memory:
             if model.version.file.path == str(stored.parts[0]):
                 await self._loader.unload(model)
-
-
-def _has_projector(model: Listed) -> bool:
-    with contextlib.suppress(UserError):
-        return bool(model.path and pair(model.path, model.entry.projector).path)
-    return False
 
 
 def _on_the_hub(name: str) -> Repository | None:

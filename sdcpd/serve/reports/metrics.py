@@ -68,6 +68,7 @@ class Scrape:
             "sdcpd_failovers", "Sessions resumed under a new epoch.", self.faults.failovers
         )
         yield from _cache(self.status)
+        yield from _images(self.status)
         restarts = CounterMetricFamily("sdcpd_restarts", "Of a worker.", labels=["worker"])
         for name, count in self.faults.restarts.items():
             restarts.add_metric([name], count)
@@ -98,6 +99,16 @@ def _cache(status: StatusReport) -> Iterator[Metric]:
         budgets.add_metric([name], tier.budget_bytes)
         hits.add_metric([name], tier.hits)
     yield from (held, budgets, hits)
+
+
+def _images(status: StatusReport) -> Iterator[Metric]:
+    tiles = CounterMetricFamily("sdcpd_encoded_tiles", "Parts of images.", labels=["model"])
+    queued = GaugeMetricFamily("sdcpd_queued_images", "Waiting to be encoded.", labels=["model"])
+    for each in status.instances:
+        if each.role == "image encoder":
+            tiles.add_metric([str(each.serves)], each.encoded_tiles or 0)
+            queued.add_metric([str(each.serves)], each.queue or 0)
+    yield from (tiles, queued)
 
 
 def _speculation(by_verifier: dict[str, Totals]) -> Iterator[Metric]:

@@ -43,7 +43,7 @@ class InstanceReport(Struct, frozen=True, kw_only=True):
     pid: int | None
     uri: str
     model: str | None
-    state: Literal["starting", "ready"]
+    state: Literal["starting", "ready", "failing"]
     # The name of the model that a worker works for.
     serves: str | UnsetType = UNSET
     # Known for the workers that this daemon runs.
@@ -272,12 +272,13 @@ def _workers(deployment: Deployment) -> list[InstanceReport]:
 
 def _image_encoder(supervisor: ImageEncoderSupervisor) -> InstanceReport:
     file = supervisor.plan.projector.file
+    unready: Literal["starting", "failing"] = "failing" if supervisor.problem else "starting"
     return InstanceReport(
         role="image encoder",
         pid=supervisor.pid,
         uri="",  # it is no party to SDCP
         model=file.name,
-        state="ready" if supervisor.is_ready else "starting",
+        state="ready" if supervisor.is_ready else unready,
         restarts=supervisor.num_restarts,
         file_bytes=file.file_bytes,
         kv_bytes=0,

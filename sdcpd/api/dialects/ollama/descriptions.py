@@ -21,7 +21,9 @@ def as_shown(card: ModelCard) -> Json:
         "general.parameter_count": details.summary.num_parameters,
         f"{details.summary.architecture}.context_length": card.context,
     }
+    seeing = {"projector_info": card.projector.facts.metadata} if card.projector else {}
     return _in_brief(card) | {
+        **seeing,
         "modelfile": f"FROM {card.name}\n",
         "parameters": f"num_ctx {card.context}",
         "template": details.chat_template,
