@@ -105,6 +105,9 @@ class MtpHead:
         self._sequences[empty] = self._sequences[source].start(length)
         return length
 
+    def images_in(self, sequence: int) -> tuple[()]:
+        return ()
+
     def wipe(self) -> None:
         self._layer.wipe()
 

@@ -27,8 +27,16 @@ from sdcpd.engine.scheduler import NoRoom, Scheduler
 from sdcpd.objects.client import ObjectClient
 from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.protocol.digests import extend_digest, prompt_digest
+from sdcpd.protocol.images import text_of
 from sdcpd.protocol.logit_processor import GrammarFailed, LogitProcessor, fits
-from sdcpd.protocol.messages import Assignment, Contract, LogitOptions, Rule, Status
+from sdcpd.protocol.messages import (
+    MAX_LIST_LENGTH,
+    Assignment,
+    Contract,
+    LogitOptions,
+    Rule,
+    Status,
+)
 from sdcpd.protocol.problems import Code, Problem, from_base64url
 from sdcpd.protocol.references import scope_of
 from sdcpd.protocol.speed import PassCosts
@@ -77,7 +85,8 @@ class Drafter:
         vocabularies: Vocabularies | None = None,
     ) -> None:
         self._vocabularies = vocabularies
-        self._base_status = base_status
+        # It reads only the text around images, and so takes any.
+        self._base_status = replace(base_status, x_image_rows=MAX_LIST_LENGTH)
         self._scheduler = scheduler
         self._prefix_cache = prefix_cache
         self._objects = objects
@@ -173,6 +182,7 @@ class Drafter:
         prompt = await self._objects.tokens(assignment.prompt, scope)
         committed = await self._objects.tokens(assignment.committed_tokens or (), scope)
         digest = extend_digest(prompt_digest(contract, prompt), committed)
+        prompt = tuple(text_of(prompt))
         if not prompt or (len(committed), digest) != (assignment.committed, assignment.digest):
             raise Problem(Code.UNUSABLE, "the prompt and committed tokens do not give the digest")
 

@@ -29,6 +29,7 @@ from sdcpd.models.kv_sizes import (
     num_window_cells,
 )
 from sdcpd.models.mtp import COMMON_TOKENS
+from sdcpd.protocol.messages import ImageSpan
 from sdcpd.protocol.sampling import Logits
 
 # What our kernels leave to ggml in such a pass takes less time than starting its threads would.
@@ -71,13 +72,14 @@ class LlamaModel:
         as_head: bool = False,
         window_only: bool = False,
         cpu_expert_layers: Sequence[int] = (),
+        image_rows: int = 0,
     ) -> None:
         """Loads the model and gives it KV memory, or raises UserError.
 
         `share_of` is asked before each pass how many of the threads it may use. `num_snapshots` is
         how many tokens a recurrent state should be able to go back by itself. With `as_head` only
         the file's MTP head runs, on the rows in `hidden_inputs`. With `window_only`, layers with a
-        sliding window keep no more KV than that.
+        sliding window keep no more KV than that. `image_rows` is for a SeeingModel.
         """
         self._ours = ours = kernels.ours
         # Weights that llama.cpp has repacked for itself would be out of our kernels' reach.
@@ -113,13 +115,14 @@ class LlamaModel:
         params.n_rs_seq = num_snapshots
         if as_head:
             params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP
-        params.n_batch = params.n_ubatch = MAX_PASS_ROWS
+        params.n_batch = params.n_ubatch = max(MAX_PASS_ROWS, image_rows)
+        params.n_outputs_max = MAX_PASS_ROWS
         # The sequences, then a spare one, then any twins.
         params.n_seq_max = 1 if is_alone else num_sequences * (1 + self._has_twins) + 1
         if window_only:
             params.n_seq_max = num_sequence_ids(self.window, num_sequences)
             # llama.cpp never gives the windows more cells than the context has.
-            params.n_ctx = max(capacity, num_window_cells(self.window, num_sequences))
+            params.n_ctx = max(capacity, num_window_cells(self.window, num_sequences, image_rows))
         params.n_threads = params.n_threads_batch = threads
         params.swa_full = not window_only and architecture not in OWN_WINDOWS
         params.kv_unified = params.no_perf = True
@@ -146,6 +149,7 @@ class LlamaModel:
             raise UserError(f"{path} is an embedding model, not one that generates text.")
         self._batch = Batch()
         self.hidden_size: int = llama.llama_model_n_embd_out(model)
+        self.row_width: int = llama.llama_model_n_embd_inp(model)
         self.hidden_inputs = np.zeros((MAX_PASS_ROWS * as_head, self.hidden_size), np.float32)
         if as_head:
             floats = ctypes.POINTER(ctypes.c_float)
@@ -180,15 +184,9 @@ class LlamaModel:
         """Runs one pass. It pads shorter chunks to `width`, with rows that the caller removes."""
         if len(chunks) > 1 and self.architecture in ONE_SEQUENCE_A_CALL:
             return [self.forward([chunk.owning_logits()], width)[0] for chunk in chunks]
-        num_rows = self._batch.fill(chunks, width)
-        self._choose_threads(num_rows)
+        num_rows = self._batch.fill(chunks, width, self._position)
         shortlists = self._shortlister.begin_pass(chunks) if self._shortlister else ()
-        started = time.perf_counter()
-        status = llama.llama_decode(self._context, self._batch.native)
-        address = logits_address(self._context)
-        self.busy_s += time.perf_counter() - started
-        if status:
-            raise ModelFailed(f"llama_decode returned {status}: {last_errors()}")
+        address = self._decode(self._batch.native, num_rows)
         if self._has_twins:
             for chunk in chunks:
                 end = chunk.start + max(width, len(chunk.tokens))
@@ -204,6 +202,28 @@ class LlamaModel:
                 self._on_hidden_rows(chunk, rows[: len(chunk.tokens)])
                 rows = rows[max(width, len(chunk.tokens)) :]
         return results
+
+    def _decode(self, batch: object, num_rows: int) -> int:
+        """Makes one call of llama.cpp, and returns the address of its logits."""
+        self._choose_threads(num_rows)
+        started = time.perf_counter()
+        status = llama.llama_decode(self._context, batch)
+        address: int = logits_address(self._context)
+        self.busy_s += time.perf_counter() - started
+        if status:
+            raise ModelFailed(f"llama_decode returned {status}: {last_errors()}")
+        return address
+
+    def _position(self, sequence: int, index: int) -> int:
+        """Returns llama.cpp's position for a cell. Only an image makes it differ from the index."""
+        return index
+
+    def images_in(self, sequence: int) -> tuple[ImageSpan, ...]:
+        return ()
+
+    def can_cut_at(self, sequence: int, length: int) -> bool:
+        """Says whether llama.cpp could later part the sequence's cells at this length."""
+        return True
 
     def _choose_threads(self, num_rows: int) -> None:
         threads = self._share_of(self._threads)
@@ -241,12 +261,12 @@ class LlamaModel:
     def wipe(self) -> None:
         llama.llama_memory_clear(self._memory, True)
 
-    def remove_from(self, sequence: int, position: int) -> bool:
-        """Drops a sequence's KV from `position` on, or all for -1. Returns whether it could."""
-        if not llama.llama_memory_seq_rm(self._memory, sequence, position, -1):
+    def remove_from(self, sequence: int, length: int) -> bool:
+        """Drops a sequence's KV beyond `length`, or all for -1. Returns whether it could."""
+        if not llama.llama_memory_seq_rm(self._memory, sequence, length, -1):
             return False
         twin = self._twin_of(sequence)
-        return twin is None or bool(llama.llama_memory_seq_rm(self._memory, twin, position, -1))
+        return twin is None or bool(llama.llama_memory_seq_rm(self._memory, twin, length, -1))
 
     def _twin_of(self, sequence: int) -> int | None:
         has_twin = self._has_twins and sequence < self._scratch
@@ -299,7 +319,7 @@ class LlamaModel:
                 return data[: -cell_bytes - COUNT_BYTES] + bytes(COUNT_BYTES)
             return data or None
 
-    def load(self, sequence: int, data: bytes | bytearray) -> bool:
+    def load(self, sequence: int, data: bytes | bytearray | memoryview) -> bool:
         is_read = self._write(self._scratch, data, WHOLE_SEQUENCE)
         if is_read:
             llama.llama_memory_seq_cp(self._memory, self._scratch, sequence, -1, -1)
@@ -339,7 +359,7 @@ class LlamaModel:
         written = llama.llama_state_seq_get_data_ext(self._context, data, size, sequence, flags)
         return bytes(data) if written == size else b""
 
-    def _write(self, sequence: int, data: bytes | bytearray, flags: int) -> bool:
+    def _write(self, sequence: int, data: bytes | bytearray | memoryview, flags: int) -> bool:
         source = np.frombuffer(data, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
         return bool(
             llama.llama_state_seq_set_data_ext(self._context, source, len(data), sequence, flags)

@@ -4,7 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcpd.protocol.messages import ImageSpan
 from sdcpd.protocol.sampling import Logits
+
+Rows = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class ImageRows:
+    """All the rows of one tile of an image, and where it lies in a prompt."""
+
+    span: ImageSpan
+    rows: Rows
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,8 @@ class Chunk:
     text: Sequence[int] = field(default=(), compare=False, repr=False)
     # Whether its logits may lie in the model's own memory, which the next pass overwrites.
     borrows_logits: bool = False
+    # The tile that all of its tokens stand for a part of. Such a chunk gets no logits.
+    image: ImageRows | None = None
 
     def owning_logits(self) -> "Chunk":
         """Returns the chunk for a call of the model that others follow within the same pass."""
@@ -63,8 +79,12 @@ class Model(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
         """Runs one pass of at most MAX_PASS_ROWS tokens. Returns a 2-D array for each chunk.
 
-        That of a chunk which `borrows_logits` is good only until the next call of any method.
+        A tile that is not causal may come on top of those.
+        The array of a chunk which `borrows_logits` is good only until the next call of any method.
         """
+
+    def images_in(self, sequence: int) -> tuple[ImageSpan, ...]:
+        """Returns the spans of which a sequence holds at least a part. Safe during a pass."""
 
     def truncate(self, sequence: int, length: int) -> int:
         """Keeps the longest prefix that it can, of at most `length`, and returns its length."""

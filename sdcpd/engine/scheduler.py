@@ -11,11 +11,13 @@ import numpy as np
 
 from sdcpd.clock import now
 from sdcpd.engine.failed_passes import FailedPasses
+from sdcpd.engine.kv.images import SessionImages
 from sdcpd.engine.kv.pool import Claim, KvPool, Slot
 from sdcpd.engine.logit_check import UnusableLogits, check_logits
 from sdcpd.engine.model import Chunk, Model, ModelFailed
 from sdcpd.errors import InvariantBroken
 from sdcpd.models.kv_sizes import MAX_PASS_ROWS
+from sdcpd.protocol.messages import ImageSpan
 from sdcpd.protocol.sampling import Logits
 
 # Chunked prefill. A pass takes many prompt tokens when no stream is waiting for it, and few when
@@ -47,6 +49,13 @@ class ClaimClosed(Exception):
 
 class _Placed(Exception):
     """The claim has been given a slot, and its work has been handed back."""
+
+
+class _NeedsRows(Exception):
+    """The claim's work has reached an image, and has been handed back to fetch its rows."""
+
+    def __init__(self, images: SessionImages, span: ImageSpan) -> None:
+        self.images, self.span = images, span
 
 
 @dataclass(eq=False)
@@ -190,12 +199,13 @@ class Scheduler:
             try:
                 return await done
             except _Placed:
-                pass
+                if restore:
+                    await restore()
+            except _NeedsRows as need:
+                await need.images.fetch(need.span)
             finally:
                 if self._waiting.get(claim) is work:
                     del self._waiting[claim]
-            if restore:
-                await restore()
 
     def _submit(self, work: _Work) -> None:
         claim, length = work.claim, len(work.tokens)
@@ -275,13 +285,16 @@ class Scheduler:
             if work.pauses_when_placed and not had_slot and not is_suspect(claim):
                 self._finish(work, _Placed())
                 continue
+            if need := _missing_rows(claim, len(slot.tokens)):
+                self._finish(work, need)
+                continue
             checkpoint = self.pool.next_checkpoint(claim, slot)
             chunk = _next_chunk(work, slot, prefill_rows, free_rows, *checkpoint)
             if chunk.tokens:
                 batch.append(_BatchEntry(work, slot, chunk))
                 if is_suspect(claim):
                     break
-                free_rows -= len(chunk.tokens)
+                free_rows -= 0 if chunk.image else len(chunk.tokens)
                 prefill_rows -= len(chunk.tokens) - chunk.num_logits
             elif len(slot.tokens) == len(work.tokens):
                 self._finish(work, np.empty((0, self.model.vocabulary_size), np.float32))
@@ -312,6 +325,8 @@ class Scheduler:
         self._note_pass_time(chunks, now() - started)
         for entry, logits in zip(batch, results, strict=True):
             self.pool.extend(entry.work.claim, entry.slot, entry.chunk.tokens)
+            if (images := entry.work.claim.images) and not entry.chunk.image:
+                images.release()
             if entry.chunk.num_logits:
                 self._failures.forget(entry.work.claim)
             if len(entry.slot.tokens) == len(entry.work.tokens):
@@ -372,6 +387,14 @@ class Scheduler:
             work.done.set_exception(error)
 
 
+def _missing_rows(claim: Claim, index: int) -> _NeedsRows | None:
+    """Says which tile's rows the claim must fetch before it can go on from `index`, if any."""
+    images = claim.images
+    if images is None or (span := images.next_span(index)) is None or index < span.start:
+        return None
+    return None if images.fetched and images.fetched.span == span else _NeedsRows(images, span)
+
+
 def _next_chunk(
     work: _Work,
     slot: Slot,
@@ -380,14 +403,24 @@ def _next_chunk(
     takes_checkpoint: bool,
     next_checkpoint: int,
 ) -> Chunk:
-    """Returns all that the slot lacks if the pass has room, or else the next part of the prompt."""
+    """Returns all that the slot lacks if the pass has room, or else the next part of the prompt.
+
+    A chunk has either tokens, or rows of one tile.
+    """
     start = len(slot.tokens)
+    images, image, stop = work.claim.images, None, next_checkpoint
+    if images and (span := images.next_span(start)):
+        image = images.fetched if span.start <= start else None
+        stop = min(stop, span.end if image else span.start)
     backlog = work.first_with_logits - start
     fits = backlog <= max(prefill_rows, ROUND_BACKLOG) and backlog + work.num_logits <= free_rows
-    if fits and next_checkpoint > work.first_with_logits:
+    if fits and stop > work.first_with_logits:
         tokens, num_logits = work.tokens[start:], work.num_logits
     else:
-        count = max(0, min(backlog, prefill_rows, free_rows, next_checkpoint - start))
+        count = max(0, min(backlog, prefill_rows, free_rows, stop - start))
+        if count and image and not image.span.is_causal:
+            # Each row sees the later ones. Any first ones that the slot kept have done so already.
+            count = image.span.end - start
         tokens, num_logits = work.tokens[start : start + count], 0
     return Chunk(
         slot.index,
@@ -398,4 +431,5 @@ def _next_chunk(
         takes_checkpoint,
         work.tokens,
         borrows_logits=True,
+        image=image,
     )

@@ -95,6 +95,29 @@ class FixedDraft(Message, frozen=True, kw_only=True):
     length: Annotated[int, Meta(ge=1, le=MAX_DRAFT_TOKENS)]
 
 
+class ImageSpan(Message, frozen=True, kw_only=True):
+    """Our extension: a run of a prompt's ids that stands for the rows of one tile of an image."""
+
+    # A hash of all that the rows depend on.
+    name: Hash
+    start: Uint32
+    num_rows: Annotated[int, Meta(ge=1, le=MAX_LIST_LENGTH)]
+    # With M-RoPE, the width of the grid in which the rows lie. Otherwise each takes one position.
+    columns: Positive | None = None
+    # If not, each row attends to the later ones too, so all must be in one pass.
+    is_causal: bool = True
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_rows
+
+    @property
+    def num_positions(self) -> int:
+        """How many positions after its start the text goes on."""
+        columns = self.columns or 1
+        return max(columns, -(-self.num_rows // columns))
+
+
 class Logprob(Message, frozen=True, kw_only=True):
     value: float
     top: tuple[tuple[Uint32, float], ...] = ()
@@ -145,6 +168,7 @@ class SessionOpen(Message, frozen=True, kw_only=True):
     x_shaping: LogitOptions | None = None
     # Whether the commit log takes several records in one append.
     x_groups: bool = False
+    x_images: Annotated[tuple[ImageSpan, ...], Meta(max_length=MAX_LIST_LENGTH)] = ()
 
 
 class Counts(Message, frozen=True, kw_only=True):
@@ -232,6 +256,8 @@ class Status(Message, frozen=True, kw_only=True):
     # A sentence for each way in which its model is served less well than others are.
     x_caveats: Annotated[tuple[Uri, ...], Meta(max_length=MAX_CAVEATS)] = ()
     x_context: Uint32 | None = None
+    # If it takes prompts with images, the most rows that a tile which is not causal may have.
+    x_image_rows: Uint32 = 0
     # The KV fingerprint: a hash of all that its KV depends on. Absent if it saves none.
     x_binding: Hash | None = None
     # The tokens in its own KV memory, and the sessions that have reused some.

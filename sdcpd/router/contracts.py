@@ -2,11 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from typing import Protocol
 
 from msgspec.structs import replace
 
+from sdcpd.protocol.images import pass_rows_for
 from sdcpd.protocol.ladder import M_MAX
-from sdcpd.protocol.messages import Action, Contract, FixedDraft, LogitOptions, Rule, Sampling
+from sdcpd.protocol.messages import (
+    Action,
+    Contract,
+    FixedDraft,
+    ImageSpan,
+    LogitOptions,
+    Rule,
+    Sampling,
+)
 from sdcpd.protocol.sampling import is_greedy
 
 # The length of a draft is really decided by the drafter's Controller. The ladder is a safety net
@@ -23,6 +33,15 @@ class Target:
     vocabulary_size: int
 
 
+class PromptImages(Protocol):
+    """The images in a prompt. For as long as its session runs, their rows can be had again."""
+
+    spans: tuple[ImageSpan, ...]
+
+    async def piece_of_rows(self, span: ImageSpan, piece: int) -> bytes:
+        """Returns one piece of a tile's rows, which may take long. Raises Problem."""
+
+
 @dataclass(frozen=True)
 class Job:
     """What the front end asks the router to generate."""
@@ -37,6 +56,16 @@ class Job:
     fixed_draft: FixedDraft | None = None
     prediction: tuple[int, ...] = ()
     logit_options: LogitOptions | None = None
+    images: PromptImages | None = None
+
+    @property
+    def spans(self) -> tuple[ImageSpan, ...]:
+        return self.images.spans if self.images else ()
+
+    @property
+    def image_rows(self) -> int:
+        """The `x_image_rows` that a worker needs for it."""
+        return pass_rows_for(self.spans)
 
 
 def choose_rule(job: Job, forced: Rule | None) -> Rule:

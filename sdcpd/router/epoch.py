@@ -58,7 +58,7 @@ class EpochRunner:
             verifier, network, generation.id, generation.epoch, generation.log_reader
         )
         self._can_decode_alone = verifier.has_extensions
-        self._generation = generation
+        self.generation = generation
         self.number = generation.epoch
         self._registry = registry
         self._network = network
@@ -82,7 +82,7 @@ class EpochRunner:
             self._has_unknown_event.set()
         # The spec does not say which kind of event ends self-decoding, so we take either.
         needs_drafter = event.kind in (Action.SWITCH, Action.SELF_DECODE, Action.CONTINUE)
-        if needs_drafter and event.x_seq in (None, self._generation.assignment_seq):
+        if needs_drafter and event.x_seq in (None, self.generation.assignment_seq):
             self._wants_another_drafter = event.kind == Action.SWITCH
             self._is_drafter_dismissed.set()
 
@@ -93,7 +93,7 @@ class EpochRunner:
 
     async def _withdraw_drafter(self) -> None:
         if self._drafter and self._drafter.has_extensions:
-            path = f"assignments/{to_base64url(self._generation.id)}"
+            path = f"assignments/{to_base64url(self.generation.id)}"
             with contextlib.suppress(Problem):  # its next proposal will be refused instead
                 await Peer(self._network, self._drafter.uri).call("DELETE", path, attempts=2)
 
@@ -106,7 +106,7 @@ class EpochRunner:
         raise Problem(Code.INTERNAL, "the verifier sent an event of an unknown kind")
 
     async def _serve(self, resume: Resume | None) -> None:
-        generation = self._generation
+        generation = self.generation
         saved_kv = await generation.saved_kv(self.verifier.instance.status.x_binding)
         request = SessionOpen(
             session=generation.id,
@@ -116,6 +116,7 @@ class EpochRunner:
             commit_log=str(generation.commit_log),
             x_shaping=generation.job.logit_options,
             x_groups=True,
+            x_images=generation.job.spans,
             prompt_kv=None if resume else saved_kv,
             resume=replace(resume, target_kv=saved_kv) if resume else None,
         )
@@ -133,19 +134,19 @@ class EpochRunner:
             await first_of(self._poll_for_end(), self._assign_drafters(state))
 
     async def _poll_for_output(self) -> None:
-        while self._generation.stage not in ENDS:
-            self._deliver(await self.verifier.poll(len(self._generation.delivered)))
+        while self.generation.stage not in ENDS:
+            self._deliver(await self.verifier.poll(len(self.generation.delivered)))
 
     async def _poll_for_end(self) -> None:
         """Polls quietly, which keeps the session from idling, until it ends or is given up."""
-        while self._generation.stage not in ENDS:
+        while self.generation.stage not in ENDS:
             self._deliver(await self.verifier.poll_quietly(self._num_confirmed))
 
     def _deliver(self, output: Output) -> None:
         if output.tokens:
             self._on_progress()
         self._num_confirmed = output.start + len(output.tokens)
-        self._generation.deliver(output)
+        self.generation.deliver(output)
 
     async def _assign_drafters(self, state: SessionState) -> None:
         """Keeps somebody working on the session until it ends."""
@@ -165,12 +166,13 @@ class EpochRunner:
                 passed_over = None
             is_first = False
         # The verifier is done, but its last output may still be on the way.
-        await self._generation.until_ended()
+        await self.generation.until_ended()
 
     def _choose_drafter(self, passed_over: str | None) -> Instance | None:
-        generation = self._generation
+        generation = self.generation
         status = self.verifier.instance.status
         excluded = {passed_over} if passed_over else set()
+        excluded |= {each.uri for each in self._registry.unable_to_see(generation.job.image_rows)}
         # A verifier that cannot decode alone has to make do with any drafter.
         if self._can_decode_alone:
             if not (generation.job.speculative and status.x_takes_drafts):
@@ -183,7 +185,7 @@ class EpochRunner:
 
     async def _draft_with(self, drafter: Instance, state: SessionState) -> SessionState:
         """Assigns a drafter, and waits until the session has ended or needs another assignment."""
-        generation = self._generation
+        generation = self.generation
         generation.next_assignment()
         self._is_drafter_dismissed.clear()
         self._wants_another_drafter = True
@@ -221,7 +223,7 @@ class EpochRunner:
         return latest
 
     def _assignment(self, drafter: Instance, state: SessionState) -> Assignment:
-        generation = self._generation
+        generation = self.generation
         verifier = self.verifier.instance
         return Assignment(
             session=generation.id,
@@ -254,7 +256,7 @@ class EpochRunner:
             return
         while True:
             await self._until_stalled(drafter)
-            num_delivered = len(self._generation.delivered)
+            num_delivered = len(self.generation.delivered)
             state = await self.verifier.inspect()
             if state and state.x_state == Phase.WAITING:  # its event was lost
                 self._is_drafter_dismissed.set()
@@ -264,7 +266,7 @@ class EpochRunner:
 
     async def _until_stalled(self, drafter: Instance) -> None:
         """Waits until there has been neither output nor any sign of drafting for a while."""
-        generation = self._generation
+        generation = self.generation
         both_say_if_busy = drafter.has_extensions and self._can_decode_alone
         limit_s = STALL_S if both_say_if_busy else SILENT_DRAFTER_STALL_S
         quiet_s = 0.0

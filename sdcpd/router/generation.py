@@ -238,6 +238,19 @@ class Generation:
         tokens = [*self.job.prompt, *self.delivered]
         return await cache.target_kv(kv_fingerprint, self.contract.scope, tokens)
 
+    async def piece_of_rows(self, start: str, piece: int) -> bytes:
+        """Returns a piece of the tile that starts at this index of the prompt. Raises Problem."""
+        images = self.job.images
+        span = next((each for each in self.job.spans if str(each.start) == start), None)
+        if images is None or span is None:
+            raise Problem(Code.UNUSABLE, "no image starts there")
+
+        async def refuse_at_end() -> bytes:
+            await self.until_ended()
+            raise Problem(Code.SESSION_CLOSED, "the request has ended")
+
+        return await first_of(images.piece_of_rows(span, piece), refuse_at_end())
+
     async def committed_tokens(self, count: int) -> str:
         """Publishes the first `count` output tokens, and returns a reference to them."""
         tokens = self.delivered

@@ -126,6 +126,10 @@ class Registry:
     def of_role(self, role: StatusRole) -> list[Instance]:
         return [instance for instance in self.instances.values() if instance.status.role == role]
 
+    def unable_to_see(self, image_rows: int) -> set[Instance]:
+        """Returns those that a session with such images must not be given to."""
+        return {each for each in self.instances.values() if each.status.x_image_rows < image_rows}
+
     def choose_verifier(
         self, contract: Contract, context: int, preferred: str, excluded: Container[Instance]
     ) -> Instance | None:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 
 from sdcpd.protocol.messages import Action, Event, Rule, Status, StatusRole
-from sdcpd.protocol.problems import Code, Problem
+from sdcpd.protocol.problems import Code, Problem, from_base64url
 from sdcpd.protocol.records import Ending
 from sdcpd.router.contracts import Job, Target, choose_rule, make_contract
 from sdcpd.router.epoch import EpochRunner
@@ -86,6 +86,7 @@ class Router:
         return [
             Route("PUT", "instances/*/status", set(ROLES), self._take_status, Status),
             Route("POST", "events", {Role.VERIFIER}, self._take_event, Event),
+            Route("GET", "sessions/*/images/*", {Role.VERIFIER}, self._give_rows),
         ]
 
     async def run(self) -> None:
@@ -215,10 +216,12 @@ class Router:
 
     async def _find_verifier(self, generation: Generation, ruled_out: set[Instance]) -> Instance:
         context = len(generation.job.prompt) + generation.job.max_new
+        image_rows = generation.job.image_rows
 
         def choice() -> Instance | None:
             preferred = self._preferred_verifier
-            return self.registry.choose_verifier(generation.contract, context, preferred, ruled_out)
+            excluded = ruled_out | self.registry.unable_to_see(image_rows)
+            return self.registry.choose_verifier(generation.contract, context, preferred, excluded)
 
         async def give_up() -> None:
             waited_s = 0.0
@@ -257,6 +260,13 @@ class Router:
             if call.caller.uri != epoch.verifier.instance.uri:
                 raise Problem(Code.FORBIDDEN, "only a session's verifier may send its events")
             epoch.on_event(event)
+
+    async def _give_rows(self, call: Call) -> bytes:
+        session, start = call.names
+        epoch = self._epochs.get(from_base64url(session))
+        if epoch is None or call.caller.uri != epoch.verifier.instance.uri:
+            raise Problem(Code.FORBIDDEN, "only a session's verifier may read its images")
+        return await epoch.generation.piece_of_rows(start, call.number("piece"))
 
 
 def _as_failure(error: Exception) -> GenerationFailed:

@@ -23,6 +23,8 @@ class VerifierContext:
     random_bytes: Callable[[int], bytes]
     # The verifier's load in percent, leaving out the session that asks.
     other_load: Callable[[], int]
+    # The count of floats in one row of an image.
+    row_width: int
     tally: Tally = field(default_factory=Tally)
     background: set[asyncio.Task[None]] = field(default_factory=set)
     # A bug that makes the verifier's state untrustworthy. The verifier stops, and is replaced.

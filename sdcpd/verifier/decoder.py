@@ -8,14 +8,22 @@ from typing import TypeVar
 import numpy as np
 
 from sdcpd.clock import now
-from sdcpd.engine.model import ModelFailed
+from sdcpd.engine.kv.images import SessionImages
+from sdcpd.engine.model import ModelFailed, Rows
+from sdcpd.engine.scheduler import ClaimClosed
 from sdcpd.protocol import ladder
+from sdcpd.protocol.images import num_pieces
 from sdcpd.protocol.logit_processor import GRAMMAR_FAILED, GrammarFailed
-from sdcpd.protocol.messages import Proposal, SessionOpen
+from sdcpd.protocol.messages import ImageSpan, Proposal, SessionOpen
+from sdcpd.protocol.problems import Problem, to_base64url
 from sdcpd.protocol.records import Record
 from sdcpd.protocol.sampling import Logits, SparseRow
 from sdcpd.verifier.context import VerifierContext
 from sdcpd.verifier.session import Session
+
+# The rows of an image are nearly always at hand, but encoding one again may take minutes.
+ROWS_ATTEMPTS = 10
+ROWS_TIMEOUT_S = 1800
 
 T = TypeVar("T")
 
@@ -33,7 +41,8 @@ class Decoder:
     def __init__(self, session: Session, context: VerifierContext) -> None:
         self._session = session
         self._context = context
-        self._claim = context.scheduler.pool.open_claim(session.contract.scope)
+        images = SessionImages(session.images, self._fetch_rows) if session.images else None
+        self._claim = context.scheduler.pool.open_claim(session.contract.scope, images)
         # The router's reference to saved KV, which spares the first placement a search.
         self._saved_kv: str | None = None
         self._has_been_placed = False
@@ -63,6 +72,24 @@ class Decoder:
         elif prefix_cache and self._saved_kv:
             await prefix_cache.restore(self._claim, tokens, self._saved_kv)
         self._has_been_placed = True
+
+    async def _fetch_rows(self, span: ImageSpan) -> Rows:
+        """Gets a tile's rows from the router, which may have to have it encoded again."""
+        path = f"sessions/{to_base64url(self._session.id)}/images/{span.start}"
+        num_bytes = 4 * span.num_rows * self._context.row_width
+        data = bytearray()
+        try:
+            for piece in range(num_pieces(num_bytes)):
+                data += await self._context.router.call(
+                    "GET", f"{path}?piece={piece}", attempts=ROWS_ATTEMPTS, timeout_s=ROWS_TIMEOUT_S
+                )
+        except Problem as problem:
+            if self._claim.is_closed:
+                raise ClaimClosed from None
+            raise CannotGoOn(f"an image could not be had: {problem}") from None
+        if len(data) != num_bytes:
+            raise CannotGoOn("an image's rows are not as wide as this model's")
+        return np.frombuffer(data, "<f4").reshape(span.num_rows, -1)
 
     async def judge(self, proposal: Proposal, q: list[SparseRow]) -> Record:
         """Scores a draft and decides the round: steps 6 and 7 of section 6.3."""

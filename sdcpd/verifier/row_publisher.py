@@ -1,10 +1,12 @@
 """Puts the hidden rows of a verifier's passes where an MTP drafter finds them."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from sdcpd.engine.kv.pool import Slot
 from sdcpd.engine.model import Chunk
 from sdcpd.objects.hidden_rows import KEY_TOKENS, HiddenRows, Rows, keys_of
+from sdcpd.protocol.images import FIRST_IMAGE_ID
 
 
 class RowPublisher:
@@ -23,6 +25,12 @@ class RowPublisher:
         slot = self._slots[chunk.sequence]
         # A model with checkpoints may compute a chunk in parts, of which the slot knows only later.
         is_later_part = chunk.start > len(slot.tokens)
-        before = self._latest_tokens[chunk.sequence] if is_later_part else slot.tokens[-KEY_TOKENS:]
+        before = self._latest_tokens[chunk.sequence] if is_later_part else _latest_text(slot.tokens)
         self._table.put(keys_of(slot.scope, before, chunk.tokens)[1:], rows)
         self._latest_tokens[chunk.sequence] = [*before, *chunk.tokens][-KEY_TOKENS:]
+
+
+def _latest_text(tokens: Sequence[int]) -> list[int]:
+    """Returns the tokens that a key covers. The drafter reads no images, so they are left out."""
+    text = (token for token in reversed(tokens) if token < FIRST_IMAGE_ID)
+    return list(islice(text, KEY_TOKENS))[::-1]

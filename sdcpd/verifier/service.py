@@ -12,10 +12,12 @@ from sdcpd.engine.scheduler import Scheduler
 from sdcpd.objects.client import ObjectClient
 from sdcpd.prefix_cache.client.client import PrefixCacheClient
 from sdcpd.protocol.digests import prompt_digest
+from sdcpd.protocol.images import pass_rows_for, text_around
 from sdcpd.protocol.logit_processor import CompileGrammar, GrammarFailed, LogitProcessor, fits
 from sdcpd.protocol.messages import (
     Action,
     Assignment,
+    ImageSpan,
     Output,
     Policy,
     Proposal,
@@ -60,6 +62,7 @@ class Verifier:
         random_bytes: Callable[[int], bytes],
         prefix_cache: PrefixCacheClient | None = None,
         compile_grammar: CompileGrammar | None = None,
+        row_width: int = 0,
     ) -> None:
         self._compile_grammar = compile_grammar
         self._base_status = base_status
@@ -73,6 +76,7 @@ class Verifier:
             router=router,
             random_bytes=random_bytes,
             other_load=lambda: self._load_of(self._count_active() - 1),
+            row_width=row_width,
         )
         self._sessions: dict[bytes, SessionRunner] = {}
         self._active: set[SessionRunner] = set()
@@ -162,7 +166,8 @@ class Verifier:
         scope = scope_of(request.session, contract)
         commit_log = Reference.parse(request.commit_log, scope)
         prompt = await self._context.objects.tokens(request.prompt, scope)
-        if not prompt or max(prompt) >= self._model.vocabulary_size:
+        text = self._text_of(prompt, request.x_images)
+        if not text or max(text) >= self._model.vocabulary_size:
             raise Problem(
                 Code.UNUSABLE, "the prompt is empty or holds an id outside the vocabulary"
             )
@@ -172,7 +177,7 @@ class Verifier:
         # Before compiling any grammar, since the router repeats its request during a long prefill.
         if known := self._already_open(request, prompt):
             return await known.open(request)
-        processor = await self._make_processor(request, prompt)
+        processor = await self._make_processor(request, text)
         if known := self._already_open(request, prompt):
             return await known.open(request)
         if deposed := self._sessions.get(request.session):
@@ -180,11 +185,22 @@ class Verifier:
         # Twice the limit, because the router admits a request while another's cancel is under way.
         if self._count_active() >= 2 * self._max_sessions:
             raise Problem(Code.UNAVAILABLE, "the verifier has no room for another session")
-        session = Session(request.session, request.epoch, contract, prompt, processor)
+        session = Session(
+            request.session, request.epoch, contract, prompt, processor, request.x_images
+        )
         runner = SessionRunner(session, commit_log, request.x_groups, self._context)
         self._sessions[session.id] = runner
         self._active.add(runner)
         return await runner.open(request)
+
+    def _text_of(self, prompt: Sequence[int], images: Sequence[ImageSpan]) -> Sequence[int]:
+        """Returns the prompt without its images. Raises Problem if this model cannot take them."""
+        if pass_rows_for(images) > self._base_status.x_image_rows:
+            raise Problem(Code.UNUSABLE, "this verifier takes no images, or none of that size")
+        try:
+            return text_around(images, prompt)
+        except ValueError as error:
+            raise Problem(Code.UNUSABLE, str(error)) from None
 
     def _already_open(self, request: SessionOpen, prompt: Sequence[int]) -> SessionRunner | None:
         """Returns the session if `request` is a repeat. Raises Problem if it contradicts it."""

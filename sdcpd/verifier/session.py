@@ -16,6 +16,7 @@ from sdcpd.protocol.messages import (
     Contract,
     Counts,
     Event,
+    ImageSpan,
     Logprob,
     Output,
     Phase,
@@ -63,6 +64,7 @@ class Session:
         contract: Contract,
         prompt: Sequence[int],
         processor: LogitProcessor | None = None,
+        images: Sequence[ImageSpan] = (),
     ) -> None:
         self.logit_options = processor.options if processor else None
         self._processor = processor
@@ -71,6 +73,7 @@ class Session:
         self.id = id
         self.epoch = epoch
         self.contract = contract
+        self.images = images
         self.prompt_length = len(prompt)
         self.tokens = list(prompt)  # the committed prefix
         self.first_digest = self.digest = prompt_digest(contract, prompt)

@@ -32,6 +32,7 @@ def kv_fingerprint(model: ModelPlacement, kernels: KernelPath, context: int) -> 
         model.cpu_expert_layers,
         model.kv_type,
         model.window_only,
+        model.image_rows > 0,  # The saved KV of a model that sees lists its images.
         _has_long_rope(model, context),
         llama_cpp_variables(),
     ]

@@ -11,6 +11,7 @@ from sdcpd.engine.logit_check import DAMAGED_WEIGHTS, is_usable
 from sdcpd.engine.model import Chunk
 from sdcpd.engine.rollback.recurrent import RecurrentModel
 from sdcpd.engine.rollback.windowed import WindowedModel
+from sdcpd.engine.seeing import SeeingModel
 from sdcpd.errors import UserError
 from sdcpd.planning.placement import ModelPlacement
 from sdcpd.planning.worker_plan import CANNOT_GO_BACK
@@ -56,7 +57,8 @@ def load_model(
     threads: int,
     share_of: Callable[[int], int] = lambda threads: threads,
 ) -> LoadedModel:
-    llama = LlamaModel(
+    kind = SeeingModel if placement.image_rows else LlamaModel
+    llama = kind(
         Path(placement.file.path),
         kernels,
         context,
@@ -68,11 +70,12 @@ def load_model(
         placement.num_snapshots,
         window_only=placement.window_only,
         cpu_expert_layers=placement.cpu_expert_layers,
+        image_rows=placement.image_rows,
     )
     _check_weights(llama, placement.file.path)  # this first pass also packs them
     if not llama.capabilities.can_cut_back:
-        kind = RecurrentModel if llama.is_recurrent else WindowedModel
-        model = kind(llama, placement.max_checkpoints(sessions))
+        keeper = RecurrentModel if llama.is_recurrent else WindowedModel
+        model = keeper(llama, placement.max_checkpoints(sessions))
         if model.passes_self_check():
             return LoadedModel(llama, model, kernels)
     return LoadedModel(llama, llama, kernels)

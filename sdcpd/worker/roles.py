@@ -128,6 +128,7 @@ class WorkerBuilder:
             table = HiddenRows(plan.inherited.hidden_rows, is_writer=True)
             loaded.llama.hand_out_hidden_rows(RowPublisher(table, scheduler.pool.slots).publish)
         prefix_cache = self._prefix_cache(placement, loaded, status, scheduler)
+        status = replace(status, x_image_rows=placement.image_rows)
         verifier = Verifier(
             replace(status, x_pass_us=pass_us, x_takes_drafts=loaded.can_go_back),
             scheduler,
@@ -137,6 +138,7 @@ class WorkerBuilder:
             secrets.token_bytes,
             prefix_cache,
             self._vocabulary(placement.file).grammars.compile,
+            loaded.llama.row_width,
         )
         return Worker(verifier, prefix_cache)
 

@@ -43,14 +43,14 @@ def engine_process():
         yield process
 
 
-def run_mixes(path, branches, **options):
+def run_mixes(path, branches, mix=MixedLoad, **options):
     """Runs NUM_SEEDS mixes, and a few more if one of the `branches` has yet to be taken."""
     seen = Counter()
     for seed in range(NUM_SEEDS + SPARE_SEEDS):
         if seed >= NUM_SEEDS and seen.keys() >= branches:
             break
         try:
-            seen += MixedLoad(path, attach_once("auto"), seed, **options).run()
+            seen += mix(path, attach_once("auto"), seed, **options).run()
         except BaseException as error:
             error.add_note(f"seed {seed}")
             raise

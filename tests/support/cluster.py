@@ -27,7 +27,7 @@ from sdcpd.transport.identity import Role
 from sdcpd.transport.routes import Routes
 from sdcpd.verifier.service import Verifier
 from tests.support.networks import SimulatedWorld
-from tests.support.toy_model import WIDTH, ToyModel
+from tests.support.toy_model import ROW_WIDTH, WIDTH, ToyModel
 
 TARGET, TOKENIZER, DRAFT_MODEL = b"t" * 32, b"k" * 32, b"d" * 32
 BLOCK_TOKENS = 16
@@ -191,6 +191,7 @@ class Cluster:
         memory=None,
         compile_grammar=None,
         kind=Verifier,
+        image_rows=0,
     ):
         node = node or self.world.add_node(Role.VERIFIER)
         model = model or ToyModel()
@@ -200,6 +201,7 @@ class Cluster:
             TARGET,
             x_tokenizer=TOKENIZER,
             x_pass_us=pass_us,
+            x_image_rows=image_rows,
             x_takes_drafts=model.capabilities.can_cut_back or isinstance(model, CheckpointedModel),
         )
         router = Peer(node.network, self.node.uri)
@@ -225,6 +227,7 @@ class Cluster:
                 random_bytes,
                 node.prefix_cache,
                 compile_grammar,
+                ROW_WIDTH,
             ),
         )
 

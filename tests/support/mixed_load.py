@@ -10,7 +10,6 @@ from unittest import mock
 import numpy as np
 
 from sdcpd.engine.library import llama
-from sdcpd.engine.llama import LlamaModel
 from sdcpd.models.identity import identify
 from sdcpd.planning.placement import ModelPlacement
 from sdcpd.prefix_cache.memory_tier import PAGE_BYTES, MemoryTier
@@ -39,6 +38,8 @@ class MixedLoad:
     A session's text is chosen beforehand, so one pass of a lone model gives all of its logits.
     """
 
+    image_rows = 0
+
     def __init__(self, path, kernels, seed, window_only=False, tolerance=0, gpu_layers=0):
         self.seen = Counter()
         self._tolerance = tolerance
@@ -50,9 +51,11 @@ class MixedLoad:
             kv_type="f16",
             num_snapshots=(7, 3, 0)[seed % 3],
             window_only=window_only,
+            image_rows=self.image_rows,
         )
         self._loaded = load_model(placement, kernels, CONTEXTS[seed % 2], chance.choice((2, 3)), 1)
-        self._alone = LlamaModel(path, kernels, LONGEST_TEXT, 1, 1, gpu_layers)
+        kind = type(self._loaded.llama)
+        self._alone = kind(path, kernels, 256, 1, 1, gpu_layers, image_rows=self.image_rows)
         self._texts = [self._message(60)]
         self._passes_until_failure = math.inf
 
@@ -134,13 +137,16 @@ class MixedLoad:
         self._texts += [prompt, prompt + answer]
         return prompt, answer
 
-    async def _session(self, prompt, answer):
+    def _logits_alone(self, text, images):
+        return feed(self._alone, text, LONGEST_TEXT)
+
+    async def _session(self, prompt, answer, images=None):
         """Asks of the scheduler what a verifier does, or at times what a drafter does."""
         chance, scheduler, cache = self._random, self._worker.scheduler, self._worker.prefix_cache
         text, settled = prompt + answer, list(prompt)
         self._alone.truncate(0, 0)
-        expected = feed(self._alone, text, LONGEST_TEXT)
-        claim = scheduler.pool.open_claim(chance.choice((SCOPE, SCOPE, SCOPE, SCOPE, None)))
+        expected = self._logits_alone(text, images)
+        claim = scheduler.pool.open_claim(chance.choice((SCOPE, SCOPE, SCOPE, SCOPE, None)), images)
         longest_draft = chance.choice((0, 3, 7, 7, 16))
         takes_back_at_once = chance.random() < 0.5
 

@@ -13,6 +13,8 @@ from tests.support import plain_sampling
 WIDTH = 16
 STOP = 0
 STATES = 4093
+# A row of an image counts as the token that is its first number.
+ROW_WIDTH = 2
 
 
 @functools.cache
@@ -109,7 +111,7 @@ class ToyModel:
             states = self._states[chunk.sequence]
             assert chunk.start == len(states)
             rows = []
-            for token in chunk.tokens:
+            for token in self._read(chunk):
                 assert 0 <= token < self.vocabulary_size
                 self._fail_if_due()
                 states.append(state_of([token], states[-1] if states else 1))
@@ -118,6 +120,12 @@ class ToyModel:
             wanted = rows[len(rows) - chunk.num_logits :]
             results.append(np.array(wanted, np.float32).reshape(-1, self.vocabulary_size))
         return results
+
+    def _read(self, chunk):
+        if chunk.image is None:
+            return chunk.tokens
+        first = chunk.start - chunk.image.span.start
+        return chunk.image.rows[first : first + len(chunk.tokens), 0].astype(int).tolist()
 
     def _fail_if_due(self):
         if self.rows_until_failure == 0:
@@ -143,6 +151,9 @@ class ToyModel:
         self._states[empty] = self._states[source][: length if self.capabilities.can_share else 0]
         self._cells[empty] = self._cells[source][: len(self._states[empty])]
         return len(self._states[empty])
+
+    def images_in(self, sequence):
+        return ()
 
     def wipe(self):
         assert not any(self._states)

@@ -60,6 +60,10 @@ class KvPlanner:
             return 0
         known = claim.num_agreed if is_own and tokens is claim.text else 0
         length = min(common_length(slot.tokens, tokens, known), limit)
+        if claim.images and known < claim.images.spans[-1].end:
+            # The first ids of two images may be the same, so their whole names are compared.
+            foreign = claim.images.first_foreign(self._model.images_in(slot.index))
+            length = min(length, foreign.start) if foreign else length
         if self._checkpointed:
             return self._checkpointed.reachable(slot.index, length)
         return length if abilities.can_cut_back or length == len(slot.tokens) else 0

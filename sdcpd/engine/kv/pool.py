@@ -17,6 +17,7 @@ import asyncio
 import itertools
 from collections.abc import Sequence
 
+from sdcpd.engine.kv.images import SessionImages
 from sdcpd.engine.kv.planner import KvPlanner
 from sdcpd.engine.kv.shared_prefixes import clipped, lending
 from sdcpd.engine.kv.slots import Claim, SavedBlock, Slot
@@ -54,10 +55,10 @@ class KvPool(KvPlanner):
         # At least this many positions are neither reserved nor idle. None if that is not known.
         self._num_free: int | None = None
 
-    def open_claim(self, scope: bytes | None) -> Claim:
+    def open_claim(self, scope: bytes | None, images: SessionImages | None = None) -> Claim:
         """Returns a claim that ranks after all earlier ones. It has no slot until it is placed."""
         self.num_claims += 1
-        return Claim(scope, next(self._counter))
+        return Claim(scope, next(self._counter), images)
 
     def close_claim(self, claim: Claim) -> None:
         """Leaves the claim's KV in an idle slot. It is safe to repeat, and safe during a pass."""
@@ -141,6 +142,8 @@ class KvPool(KvPlanner):
         More texts may leave at the same place, so a claim that has yet to get there is asked too.
         """
         claim.wanted_checkpoints = parting_points(tokens, end_of_turn)
+        if claim.images:  # for another question about them
+            claim.wanted_checkpoints.add(claim.images.spans[-1].end)
         forks = {
             slot: min(limit, common_length(_text_of(slot), tokens))
             for slot in self.slots

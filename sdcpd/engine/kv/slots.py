@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sdcpd.engine.kv.images import SessionImages
 from sdcpd.engine.kv.shared_prefixes import Spans
 
 
@@ -48,6 +49,7 @@ class Claim:
     scope: bytes | None
     # The order of arrival. When room is short the earlier claim wins, so that one can finish.
     rank: int
+    images: SessionImages | None = None
     slot: Slot | None = None
     # The tokens that the slot has room set aside for. They may not all be computed yet.
     reserved_tokens: list[int] = field(default_factory=list)

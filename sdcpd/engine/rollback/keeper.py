@@ -10,6 +10,7 @@ from sdcpd.engine.llama import LlamaModel
 from sdcpd.engine.model import Capabilities, Chunk, ModelFailed
 from sdcpd.engine.rollback.checkpoints import CheckpointedModel
 from sdcpd.engine.rollback.kept_states import Checkpoint, KeptStates
+from sdcpd.protocol.messages import ImageSpan
 from sdcpd.protocol.sampling import Logits
 
 # A saved checkpoint is this length of its attention KV, then that KV, and then the state.
@@ -48,12 +49,16 @@ class CheckpointKeeper(CheckpointedModel):
     def busy_s(self) -> float:
         return self._model.busy_s
 
+    def images_in(self, sequence: int) -> tuple[ImageSpan, ...]:
+        return self._model.images_in(sequence)
+
     def checkpoints(self, sequence: int) -> Collection[int]:
         return self._lasting.positions(sequence)
 
     def keep_end(self, sequence: int) -> None:
         length = self._length(sequence)
-        if length and length not in self.checkpoints(sequence):
+        is_new = length and length not in self.checkpoints(sequence)
+        if is_new and self._model.can_cut_at(sequence, length):
             self._lasting.keep(sequence, length, self._take_checkpoint(sequence))
 
     def wipe(self) -> None:

@@ -98,7 +98,7 @@ class RecurrentModel(CheckpointKeeper):
             sequence = self._sequences[chunk.sequence]
             sequence.length = chunk.start + len(chunk.tokens)
             sequence.num_padded = width - len(chunk.tokens)
-            has_snapshots = width <= self._model.num_snapshots + 1
+            has_snapshots = width <= self._model.num_snapshots + 1 and not chunk.image
             sequence.snapshots_from = chunk.start + 1 if has_snapshots else None
         return results
 

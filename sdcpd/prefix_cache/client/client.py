@@ -182,8 +182,12 @@ class PrefixCacheClient:
             if data is None:
                 return
             async with self._pool.lock:
-                if not self._pool.import_kv(claim, [*tokens[:start], *block.tokens], start, data):
-                    return
+                is_in = self._pool.import_kv(claim, [*tokens[:start], *block.tokens], start, data)
+            if not is_in:
+                # A block that begins inside an image may have cost the slot all of that image.
+                if self._pool.usable_length(claim, tokens) < min(held, start):
+                    await self._load_chain(claim, scope, tokens, chain)
+                return
 
     def _expected_load_s(self, num_bytes: int) -> float:
         """Estimates how long loading `num_bytes` takes once the store has them in memory.

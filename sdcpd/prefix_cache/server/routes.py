@@ -8,6 +8,7 @@ from sdcpd.clock import now
 from sdcpd.prefix_cache.blocks import Block, Lease, Offer, Search, root_name
 from sdcpd.prefix_cache.server.disk_files import Entry
 from sdcpd.prefix_cache.server.index import PrefixIndex
+from sdcpd.prefix_cache.server.saved_rows import SavedRows
 from sdcpd.prefix_cache.server.threads import CacheThreads
 from sdcpd.protocol.problems import Code, Problem, from_base64url, to_base64url
 from sdcpd.protocol.references import Reference
@@ -28,6 +29,7 @@ class PrefixCacheServer:
     def __init__(self, index: PrefixIndex) -> None:
         self.index = index
         self._threads = CacheThreads(index)
+        self.image_rows = SavedRows(index, self._threads)
 
     def routes(self, read_object: Callable[[Reference], bytes]) -> list[Route]:
         async def add(call: Call, offer: Offer) -> None:
