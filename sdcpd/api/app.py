@@ -28,7 +28,7 @@ from sdcpd.api.page_files import PAGE_PATHS, page_routes
 from sdcpd.api.request_log import describe_request, logged_encoding
 from sdcpd.api.streams import EARLY_STREAM
 from sdcpd.api_errors import ApiError, internal_error, unsupported
-from sdcpd.prompting.images import without_images
+from sdcpd.prompting.images import images_in, without_images
 from sdcpd.prompting.request import GenerationRequest, Json
 
 # llama-server also answers without the /v1, so some clients' base URLs lack it. Anthropic's
@@ -145,8 +145,14 @@ class FrontEnd:
     async def _count_tokens(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, MessagesCall)
         call.log_dropped()
-        async with self._backend.use_text(call.model) as preparer:
-            count = await preparer.count_tokens(without_images(call.requests[0]))
+        (counted,) = call.requests
+        if images_in(counted) and (await self._library.listing(call.model or "", False)).sees:
+            # Only its projector can tell how many tokens an image takes, so the model is loaded.
+            async with self._backend.use(call.model) as served:
+                count = await served.count_tokens(counted, self._access.scope_of(request))
+        else:
+            async with self._backend.use_text(call.model) as preparer:
+                count = await preparer.count_tokens(without_images(counted))
         return web.json_response({"input_tokens": count})
 
     async def _apply_template(self, request: web.Request) -> web.Response:

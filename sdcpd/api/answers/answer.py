@@ -57,6 +57,8 @@ class Answer:
     parser: OutputParser
     stops: StopFilter
     observer: Observer
+    # The time that its images took before the session began, which counts as the prompt's.
+    encoding_s: float = 0
 
     def __post_init__(self) -> None:
         self.id = secrets.token_hex(12)
@@ -67,6 +69,7 @@ class Answer:
         self._has_called = False
         self._failure = ""
         self._started = self._first_token_at = self._last_token_at = time.perf_counter()
+        self._started -= self.encoding_s
         self._num_in_first_round = 0
 
     async def steps(self) -> AsyncIterator[Step]:

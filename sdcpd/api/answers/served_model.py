@@ -1,16 +1,17 @@
 """A loaded model as the front end sees it: requests go in, and answers come out."""
 
 import contextlib
+import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from sdcpd.api.answers.answer import Answer, Observer
-from sdcpd.api.answers.image_encoder_client import ImageEncoderClient
 from sdcpd.api.answers.preparer_client import PreparerClient
+from sdcpd.api.answers.sight import RequestImages, Sight
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.formats.parser import OutputParser
-from sdcpd.prompting.images import without_images
+from sdcpd.prompting.images import images_in, without_images
 from sdcpd.prompting.marks import StopFilter
 from sdcpd.prompting.prepared_request import PreparedRequest
 from sdcpd.prompting.request import GenerationRequest, sampling_of_choice
@@ -19,6 +20,15 @@ from sdcpd.protocol.problems import Problem
 from sdcpd.router.contracts import Job
 from sdcpd.router.generation import Generation
 from sdcpd.router.service import Overloaded, Router
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    """A prepared request, whose new images have been encoded."""
+
+    prepared: PreparedRequest
+    images: RequestImages | None = None
+    encoding_s: float = 0
 
 
 class ServedModel:
@@ -30,11 +40,11 @@ class ServedModel:
         router: Router,
         preparer: PreparerClient,
         observer: Observer,
-        image_encoder: ImageEncoderClient | None = None,
+        sight: Sight | None = None,
         why_blind: str | None = None,
     ) -> None:
-        """`why_blind` says why there is no `image_encoder`, if the model might have had one."""
-        self._image_encoder = image_encoder
+        """`why_blind` says why there is no `sight`, if the model might have had one."""
+        self._sight = sight
         self._why_blind = why_blind
         self.name = name
         self.preparer = preparer
@@ -54,36 +64,50 @@ class ServedModel:
         # Neighbours that differ in their sampling alone are prepared only once.
         alike = groupby(requests, lambda request: replace(request, sampling=Sampling()))
         groups = [list(map(self.preparer.with_defaults, choices)) for _, choices in alike]
-        prompts = [
-            await self.preparer.prepare(without_images(choices[0], self._why_blind))
-            for choices in groups
-        ]
+        prompts = [await self._prompt_of(choices[0], scope) for choices in groups]
         with contextlib.ExitStack() as stack:
             first_by_prompt: dict[tuple[int, ...], Generation] = {}
             started: list[list[Answer]] = []
-            for choices, prepared in zip(groups, prompts, strict=True):
+            for choices, prompt in zip(groups, prompts, strict=True):
                 started.append([])
                 for choice in choices:
                     # A later choice for a prompt waits until it can share the first one's KV.
-                    first = first_by_prompt.get(prepared.prompt)
-                    answer = self._start(choice, prepared, scope, first, stack)
+                    first = first_by_prompt.get(prompt.prepared.prompt)
+                    answer = self._start(choice, prompt, scope, first, stack)
                     stack.callback(answer.write_to_log, self.name, asker)
-                    first_by_prompt.setdefault(prepared.prompt, answer.generation)
+                    first_by_prompt.setdefault(prompt.prepared.prompt, answer.generation)
                     started[-1].append(answer)
             answers = [answer for choices in started for answer in choices]
             self._running[answers[0].id] = scope, started
             stack.callback(self._running.pop, answers[0].id)
             yield answers
 
+    async def _prompt_of(self, request: GenerationRequest, scope: bytes) -> _Prompt:
+        if not (self._sight and images_in(request)):
+            return _Prompt(await self.preparer.prepare(without_images(request, self._why_blind)))
+        started = time.perf_counter()
+        images = await self._sight.look_at(request, scope)
+        # A prompt that is refused, as for its length, costs no encoding.
+        prepared = await self.preparer.prepare(images.laid_out)
+        await images.encode_for(prepared.prompt)
+        return _Prompt(prepared, images, time.perf_counter() - started)
+
+    async def count_tokens(self, request: GenerationRequest, scope: bytes) -> int:
+        """Counts a prompt's tokens with those of its images, of which it encodes none."""
+        if self._sight is None:
+            return await self.preparer.count_tokens(without_images(request, self._why_blind))
+        images = await self._sight.look_at(request, scope)
+        return await self.preparer.count_tokens(images.laid_out)
+
     def _start(
         self,
         request: GenerationRequest,
-        prepared: PreparedRequest,
+        prompt: _Prompt,
         scope: bytes,
         after: Generation | None,
         stack: contextlib.ExitStack,
     ) -> Answer:
-        vocabulary = self.preparer.vocabulary
+        prepared, vocabulary = prompt.prepared, self.preparer.vocabulary
         room = self.preparer.context - len(prepared.prompt)
         job = Job(
             prepared.prompt,
@@ -95,6 +119,7 @@ class ServedModel:
             fixed_draft=request.fixed_draft,
             prediction=prepared.prediction,
             logit_options=prepared.logit_options,
+            images=prompt.images,
         )
         try:
             generation = stack.enter_context(self._router.start(job, after=after))
@@ -102,7 +127,7 @@ class ServedModel:
             raise ApiError(str(error), status=429) from None
         stops = StopFilter(request.stop_strings, prepared.output.stop_markers)
         parser = OutputParser(prepared.output)
-        return Answer(job, generation, vocabulary, parser, stops, self._observer)
+        return Answer(job, generation, vocabulary, parser, stops, self._observer, prompt.encoding_s)
 
     def is_answering(self, answer_id: str) -> bool:
         return answer_id in self._running

@@ -17,6 +17,7 @@ from msgspec.structs import asdict, replace
 from sdcpd.api.answers.answer import Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.served_model import ServedModel
+from sdcpd.api.answers.sight import Sight
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.model_defaults import defaults_of
 from sdcpd.config.settings import ModelSettings
@@ -201,14 +202,10 @@ class Deployer:
             routes = store.routes() + router.routes() + vocabulary.routes()
             exit_stack.enter_context(resources.dispatcher.serving(Routes(routes), workers.include))
             images = self._image_encoder(plan, target_file, router, exit_stack)
-            served = ServedModel(
-                plan.entry.name,
-                router,
-                preparer,
-                self._observer,
-                image_encoder=images.client if images else None,
-                why_blind=plan.why_blind,
-            )
+            saved_rows = resources.prefix_cache.image_rows
+            sight = Sight(preparer, images.client, saved_rows) if images else None
+            name = plan.entry.name
+            served = ServedModel(name, router, preparer, self._observer, sight, plan.why_blind)
             yield Deployment(plan, served, router, verifier, drafters, images)
 
     def _image_encoder(

@@ -1,0 +1,227 @@
+"""Takes a request's images to the ids that stand for them in its prompt, and to their rows."""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import NamedTuple
+
+from sdcpd.api.answers.image_encoder_client import ImageEncoderClient
+from sdcpd.api.answers.preparer_client import PreparerClient
+from sdcpd.api_errors import ApiError
+from sdcpd.planning.projector_placement import SIGHT_BYTES
+from sdcpd.prefix_cache.server.saved_rows import SavedRows
+from sdcpd.processes.image_wire import ImageLayout, Tile
+from sdcpd.prompting.images import images_in, with_images, without_faulty_images
+from sdcpd.prompting.request import GenerationRequest, Image
+from sdcpd.protocol.images import FIRST_IMAGE_ID, PIECE_BYTES, ids_of
+from sdcpd.protocol.messages import ImageSpan
+from sdcpd.protocol.problems import Code, Problem
+
+# Clients send all of a chat's images with every turn. So many need not be checked again.
+MAX_KNOWN_IMAGES = 1024
+FLOAT_BYTES = 4
+
+
+@dataclass(eq=False)
+class _KnownImage:
+    """A sound file that one scope has sent, without its bytes."""
+
+    scope: bytes
+    digest: bytes
+    layout: ImageLayout
+    # Whether its rows may go to the prefix cache.
+    is_saved: bool
+    was_encoded: bool = False
+    # Held while it is encoded, so that requests which bring it together share that work.
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @cached_property
+    def tiles(self) -> dict[bytes, Tile]:
+        """Its tiles in order, by their names."""
+        tiles = (part for part in self.layout.parts if isinstance(part, Tile))
+        source = self.layout.fingerprint + self.digest
+        return {sha256(source + n.to_bytes(4)).digest(): tile for n, tile in enumerate(tiles)}
+
+    def tokens(self) -> tuple[int, ...]:
+        names = iter(self.tiles)
+        tokens: list[int] = []
+        for part in self.layout.parts:
+            tokens += ids_of(next(names), part.num_rows) if isinstance(part, Tile) else [part]
+        return tuple(tokens)
+
+
+class _File(NamedTuple):
+    """An image with its bytes, as a request holds it."""
+
+    known: _KnownImage
+    data: bytes
+
+
+class _RecentRows:
+    """The rows that were encoded last, by scope and name. The very last stay however large."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self._free_bytes = budget_bytes
+        self._rows: OrderedDict[tuple[bytes, bytes], bytes] = OrderedDict()
+
+    def get(self, scope: bytes, name: bytes) -> bytes | None:
+        return self._rows.get((scope, name))
+
+    def put(self, scope: bytes, name: bytes, rows: bytes) -> None:
+        self._free_bytes += len(self._rows.pop((scope, name), b"")) - len(rows)
+        while self._free_bytes < 0 and self._rows:
+            self._free_bytes += len(self._rows.popitem(last=False)[1])
+        self._rows[scope, name] = rows
+
+
+class Sight:
+    """One model's images. It has each encoded once, and keeps the rows by content and scope.
+
+    Rows lie in memory for a while, and in the prefix cache for as long as KV would. A session pins
+    none: it holds only the files, and a tile that has gone is encoded again, to the same bits.
+    """
+
+    def __init__(
+        self,
+        preparer: PreparerClient,
+        encoder: ImageEncoderClient,
+        saved: SavedRows,
+        budget_bytes: int = SIGHT_BYTES,
+    ) -> None:
+        self._preparer = preparer
+        self._encoder = encoder
+        self._saved = saved
+        self._recent = _RecentRows(budget_bytes)
+        self._known: OrderedDict[tuple[bytes, bytes], _KnownImage] = OrderedDict()
+
+    async def look_at(self, request: GenerationRequest, scope: bytes) -> "RequestImages":
+        """Checks and lays out the request's images, but encodes none. Raises ApiError."""
+        # A request that uses no cache gets a scope of its own.
+        scope = scope if request.uses_cache else secrets.token_bytes(len(scope))
+        files: dict[bytes, _File] = {}
+        faults: dict[bytes, str] = {}
+        for image in images_in(request):
+            if image.fault or image.digest in files or image.digest in faults:
+                continue
+            try:
+                known = await self._know(image, scope, request.uses_cache)
+            except ApiError as error:
+                if error.status != 400:
+                    raise
+                faults[image.digest] = str(error)
+            else:
+                files[image.digest] = _File(known, image.data)
+        checked = with_images(request, lambda i: replace(i, fault=faults.get(i.digest, i.fault)))
+        return RequestImages(self, without_faulty_images(checked), files)
+
+    async def _know(self, image: Image, scope: bytes, is_saved: bool) -> _KnownImage:
+        key = scope, image.digest
+        if key not in self._known:
+            layout = await self._encoder.lay_out(*await self._preparer.measure_image(image.data))
+            self._known.setdefault(key, _KnownImage(*key, layout, is_saved))
+        self._known.move_to_end(key)
+        if len(self._known) > MAX_KNOWN_IMAGES:
+            self._known.popitem(last=False)
+        return self._known[key]
+
+    async def encode_if_new(self, known: _KnownImage, data: bytes) -> None:
+        """Encodes what the cache lacks of an image, unless its KV may well be there instead."""
+        async with known.lock:
+            if not known.was_encoded:
+                width = FLOAT_BYTES * known.layout.row_width
+                missing = [
+                    name
+                    for name, tile in known.tiles.items()
+                    if not self._recent.get(known.scope, name)
+                    and not self._saved.has(known.scope, name, width * tile.num_rows)
+                ]
+                await self._encode(known, data, missing)
+                known.was_encoded = True
+
+    async def piece_of_rows(
+        self, known: _KnownImage, data: bytes, name: bytes, piece: int
+    ) -> bytes:
+        async with known.lock:
+            if (rows := self._recent.get(known.scope, name)) is None:
+                if saved := await self._saved.read(known.scope, name, piece):
+                    return saved
+                rows = await self._encode(known, data, [name])
+        return rows[piece * PIECE_BYTES : (piece + 1) * PIECE_BYTES]
+
+    async def _encode(self, known: _KnownImage, data: bytes, names: list[bytes]) -> bytes:
+        """Encodes and keeps the named tiles, and returns the rows of the last."""
+        if not names:
+            return b""
+        pixels = partial(self._preparer.decode_image, data)
+        async with self._encoder.opened(known.scope + known.digest, pixels) as encode:
+            for name in names:
+                tile = await encode(list(known.tiles).index(name))
+                self._recent.put(known.scope, name, tile.rows)
+                # An encoder that has had to leave the GPU gives other bits than the name is for.
+                if known.is_saved and tile.fingerprint == known.layout.fingerprint:
+                    await self._saved.save(known.scope, name, tile.rows)
+        return tile.rows
+
+
+class RequestImages:
+    """One request's images, for the length of its sessions. It is the router's PromptImages."""
+
+    def __init__(
+        self,
+        sight: Sight,
+        request: GenerationRequest,
+        files: dict[bytes, _File],
+    ) -> None:
+        """`files` has each different image by its digest."""
+        self._sight = sight
+        self._by_tile = {name: file for file in files.values() for name in file.known.tiles}
+        tokens = {digest: known.tokens() for digest, (known, _) in files.items()}
+        # What the preparer gets in place of the request.
+        self.laid_out = with_images(
+            request, lambda image: replace(image, data=b"", tokens=tokens[image.digest])
+        )
+        self.spans: tuple[ImageSpan, ...] = ()
+
+    async def encode_for(self, prompt: tuple[int, ...]) -> None:
+        """Finds the images in the prepared prompt, and encodes the new ones. Raises ApiError.
+
+        This comes before the session is admitted, so that it holds no place that others wait for.
+        """
+        tiles = {name: known.tiles[name] for name, (known, _) in self._by_tile.items()}
+        self.spans = tuple(_spans_in(prompt, tiles))
+        if self.spans and self.spans[-1].end == len(prompt):
+            raise ApiError("A prompt cannot end in an image. Add some text after it.", "messages")
+        for span in self.spans:
+            await self._sight.encode_if_new(*self._by_tile[span.name])
+
+    async def piece_of_rows(self, span: ImageSpan, piece: int) -> bytes:
+        try:
+            return await self._sight.piece_of_rows(*self._by_tile[span.name], span.name, piece)
+        except ApiError as error:
+            code = Code.UNAVAILABLE if error.status in (429, 503) else Code.UNUSABLE
+            raise Problem(code, str(error)) from None
+
+
+def _spans_in(prompt: tuple[int, ...], tiles: dict[bytes, Tile]) -> Iterator[ImageSpan]:
+    """Finds each tile's run of ids, wherever and however often the template has put it."""
+    by_first_id: dict[int, list[bytes]] = {}
+    for name in tiles:
+        by_first_id.setdefault(ids_of(name, 1)[0], []).append(name)
+    end = 0
+    for start, token in enumerate(prompt):
+        if start >= end and token >= FIRST_IMAGE_ID:
+            runs = ((name, ids_of(name, tiles[name].num_rows)) for name in by_first_id[token])
+            name = next(name for name, ids in runs if prompt[start : start + len(ids)] == ids)
+            tile = tiles[name]
+            end = start + tile.num_rows
+            yield ImageSpan(
+                name=name,
+                start=start,
+                num_rows=tile.num_rows,
+                columns=tile.columns,
+                is_causal=tile.is_causal,
+            )
