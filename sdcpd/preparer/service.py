@@ -19,6 +19,7 @@ from sdcpd.processes.forking.limits import Activity, doing, extra_time, refund
 from sdcpd.processes.forking.wire import NeedsWarmUp
 from sdcpd.processes.image_wire import Pixels
 from sdcpd.prompting.formats.parser import OutputSpec
+from sdcpd.prompting.images import images_in
 from sdcpd.prompting.prepared_request import PreparedRequest, RawText
 from sdcpd.prompting.request import Chat, GenerationRequest, Json
 from sdcpd.prompting.token_pieces import TokenPieces
@@ -145,7 +146,8 @@ class Preparer:
             with self._tokenizer.limited_to(self._context + EXACT_EXCESS):
                 prompt, output = self._encoder.encode(request)
         except TooManyTokens as excess:
-            overflow = context_overflow(self._context, excess.estimate, param)
+            estimate = excess.estimate + sum(len(image.tokens) for image in images_in(request))
+            overflow = context_overflow(self._context, estimate, param)
             message = f"{overflow} The count is an estimate from the start of the prompt."
             raise ApiError(message, param, code=overflow.code) from None
         if len(prompt) >= self._context:

@@ -27,6 +27,8 @@ class ChatTemplate:
 
     def __init__(self, source: str, bos: str, eos: str) -> None:
         self.source = source
+        # If so, a turn's text is handed over as a list of one typed part.
+        self.reads_only_parts = False
         self._defaults = {"bos_token": bos, "eos_token": eos, "add_generation_prompt": True}
 
     @cached_property
@@ -40,6 +42,7 @@ class ChatTemplate:
 
     def render(self, turns: Sequence[Json], /, **arguments: Any) -> str:
         """Renders a conversation. The template gets copies, so it cannot change the caller's."""
+        turns = list(map(_with_parts, turns)) if self.reads_only_parts else turns
         variables = json.loads(json.dumps({**self._defaults, **arguments, "messages": turns}))
         with doing(Activity.RENDERING):
             try:
@@ -62,6 +65,12 @@ class _GenerationBlock(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _with_parts(turn: Json) -> Json:
+    if not isinstance(turn["content"], str):
+        return turn
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
 def _failure(reason: str) -> ApiError:

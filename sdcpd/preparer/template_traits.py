@@ -77,6 +77,9 @@ class TemplateTraits:
     def __init__(self, template: ChatTemplate, special_tokens: Container[str]) -> None:
         self.template = template
         self._renderings: list[str] = []
+        as_parts = _USER | {"content": [{"type": "text", "text": _USER["content"]}]}
+        if _USER["content"] not in self._render([_USER]):
+            template.reads_only_parts = _USER["content"] in self._render([as_parts])
         self.shows_system = _SYSTEM["content"] in self._render([_SYSTEM, _USER])
         # Beside a first one, since some templates keep only the last.
         late = self._render([_SYSTEM, _USER, _ANSWER, _SYSTEM | {"content": "probe note"}, _USER])

@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 
 from sdcpd.api.answers.answer import new_call_id
 from sdcpd.prompting.formats.base import DecodedCall, Start
-from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Tool, ToolCall
+from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Image, Tool, ToolCall
 from tests.support import llama_cpp_files
 from tests.support.chat_models import ChatModel, Vocabulary, vocabulary_for
 
@@ -641,3 +641,19 @@ def test_lfm_calls_are_python_whichever_way_the_model_quotes(models):
     assert asked.allows(output)
     expected = {"text": "a'\"\nA猫\\d", "spans": [{"at": 1, "tag": "'"}], "dry": False}
     assert json.loads(asked.parse(output)[2][0].arguments) == expected
+
+
+def test_every_template_shows_the_images_of_a_question_and_of_a_result(models):
+    def with_image(message, token):
+        return replace(message, images=(Image(1, b"", b"", (token,)),))
+
+    first, second, third = range(1 << 31, (1 << 31) + 3)
+    chat = after_calls(CALLS[:1])
+    system, question, call, result = chat.messages
+    round_of_tools = (system, with_image(question, first), call, with_image(result, second))
+    later = (ChatMessage("assistant", "Done."), with_image(question, third))
+    for name in chat_names():
+        for messages in (round_of_tools, round_of_tools + later):
+            tokens = models(name).ask(replace(chat, messages=messages)).tokens
+            expected = [image.tokens[0] for message in messages for image in message.images]
+            assert [token for token in tokens if token >= first] == expected, name
