@@ -9,7 +9,7 @@ from aiohttp import web
 
 from sdcpd.api.access import Access
 from sdcpd.api.backend import Backend, Library
-from sdcpd.api.body_reader import MAX_BODY_BYTES, BodyReader
+from sdcpd.api.body_reader import BodyReader
 from sdcpd.api.dialects.anthropic.messages import MessagesCall
 from sdcpd.api.dialects.common.bodies import read_json
 from sdcpd.api.dialects.common.call import ApiCall
@@ -57,11 +57,11 @@ class FrontEnd:
         self._backend = backend
         self._library = library
         self._access = access
-        self._bodies = BodyReader(backend.call_memory)
+        self._bodies = BodyReader(backend.call_memory, parsers=__name__)
         self._model_routes = ModelRoutes(backend, library)
 
     def application(self) -> web.Application:
-        application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._guard])
+        application = web.Application(middlewares=[self._guard])
         application.on_response_prepare.append(self._access.add_cors_headers)
         application.on_cleanup.append(lambda _: self._bodies.close())
         for base in BASES:
@@ -105,7 +105,8 @@ class FrontEnd:
                 return web.Response(status=204)
             if request.path not in HEALTH_PATHS and request.path not in PAGE_PATHS:
                 self._access.scope_of(request)
-            return await handler(request)
+            with self._bodies.holding(request):
+                return await handler(request)
         except ApiError as refusal:
             error = refusal
         except web.HTTPClientError as refusal:
@@ -124,10 +125,8 @@ class FrontEnd:
             headers={"Retry-After": "2"} if error.status in (429, 503) else None,
         )
 
-    async def _generate(
-        self, adapter: Callable[[bytes], ApiCall], request: web.Request
-    ) -> web.StreamResponse:
-        call = await self._bodies.read(request, adapter)
+    async def _generate(self, adapter: type[ApiCall], request: web.Request) -> web.StreamResponse:
+        call = await self._bodies.read(request, adapter, adapter.takes_images)
         return await call.run(request, self._backend, self._access.scope_of(request))
 
     async def _embed(self, kind: type[EmbeddingsCall], request: web.Request) -> web.StreamResponse:
@@ -143,7 +142,7 @@ class FrontEnd:
                 return await call.reply(request, encoder)
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
-        call = await self._bodies.read(request, MessagesCall)
+        call = await self._bodies.read(request, MessagesCall, takes_images=True)
         call.log_dropped()
         (counted,) = call.requests
         if images_in(counted) and (await self._library.listing(call.model or "", False)).sees:
@@ -156,13 +155,13 @@ class FrontEnd:
         return web.json_response({"input_tokens": count})
 
     async def _apply_template(self, request: web.Request) -> web.Response:
-        call = await self._bodies.read(request, ChatCompletion)
+        call = await self._bodies.read(request, ChatCompletion, takes_images=True)
         call.log_dropped()
         async with self._backend.use_text(call.model) as preparer:
             return _json(await preparer.apply_template(without_images(call.requests[0])))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        call = await self._bodies.read(request, Tokenize)
+        call = await self._bodies.read(request, Tokenize, takes_images=True)
         async with self._backend.use_text(call.model) as preparer:
             source = call.source
             if isinstance(source, GenerationRequest):
@@ -202,7 +201,7 @@ class FrontEnd:
 
 
 async def _not_served(request: web.Request) -> web.Response:
-    raise unsupported(f"sdcpd works on text only: {request.match_info['kind']}", None)
+    raise unsupported(f"sdcpd makes only text: {request.match_info['kind']}", None)
 
 
 def _routing_error(request: web.Request, refusal: web.HTTPClientError) -> ApiError:

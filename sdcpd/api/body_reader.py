@@ -3,24 +3,35 @@
 import asyncio
 import contextlib
 import gc
-import io
+import importlib
 import pickle
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from sdcpd.api_errors import ApiError
 from sdcpd.processes.forking.call_memory import CallMemory
-from sdcpd.processes.forking.limits import Activity, doing
+from sdcpd.processes.forking.limits import Activity, doing, extra_time
 from sdcpd.processes.forking.pool import ProcessPool
+from sdcpd.processes.large_frames import PIECE_BYTES
+from sdcpd.prompting.request import Image
 
 MAX_BODY_BYTES = 8 << 20
+# For a route that takes images. What is kept of a body beside them still has the limit above.
+MAX_BODY_WITH_IMAGES_BYTES = 256 << 20
+# For the large bodies of all running requests. Reading one takes up to three times its size.
+MAX_HELD_BYTES = 320 << 20
 BODY_TIMEOUT_S = 120
 # Parsing this much takes about a millisecond, and some tens of them at worst.
 SMALL_BODY_BYTES = 128 << 10
+# A body full of images may need more than the time limit, so work at this pace is not counted.
+PARSING_S_PER_BYTE = 30e-9
 # Whatever is kept of a body has to be built again inside `serve`, one object after another.
 MAX_OBJECTS = 500_000
+
+_HELD_BYTES = web.RequestKey("held_bytes", int)
 
 T = TypeVar("T")
 
@@ -31,49 +42,111 @@ class BodyReader:
     They are not a `PreparerClient`'s, because only the parsed body says which model it is for.
     """
 
-    def __init__(self, memory: CallMemory) -> None:
+    def __init__(self, memory: CallMemory, parsers: str) -> None:
+        """`parsers` names a module that imports all the parsers which `read` will be given."""
         service = f"{__name__}:BodyParser"
-        self._pool = ProcessPool(service, lambda: contextlib.nullcontext(()), memory)
+        self._pool = ProcessPool(service, lambda: contextlib.nullcontext((parsers,)), memory)
+        self._held_bytes = 0
 
-    async def read(self, request: web.Request, parse: Callable[[bytes], T]) -> T:
-        """Receives a body and parses it. Raises ApiError. `parse` and its result must pickle."""
+    @contextlib.contextmanager
+    def holding(self, request: web.Request) -> Iterator[None]:
+        """Counts a request's body until the block ends, since its images are kept that long."""
+        request[_HELD_BYTES] = 0
+        try:
+            yield
+        finally:
+            self._held_bytes -= request[_HELD_BYTES]
+
+    async def read(
+        self, request: web.Request, parse: Callable[[bytes], T], takes_images: bool = False
+    ) -> T:
+        """Receives a body and parses it, within the block of `holding`. Raises ApiError.
+
+        `parse` and its result must pickle.
+        """
+        limit = MAX_BODY_WITH_IMAGES_BYTES if takes_images else MAX_BODY_BYTES
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
-                data = await request.read()
+                data = await self._receive(request, limit)
         except TimeoutError:
             message = f"The body did not arrive within {BODY_TIMEOUT_S} s."
             raise ApiError(message, status=408) from None
-        except web.HTTPRequestEntityTooLarge:
-            raise ApiError(
-                f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", status=413
-            ) from None
         except web.RequestPayloadError:
             raise ApiError("The body's encoding cannot be read.") from None
         if len(data) <= SMALL_BODY_BYTES:
             return parse(data)
-        parsed: T = pickle.loads(await self._pool.call("parse", parse, data))
+        parsed: T = await self._pool.call("parse", parse, data)
         return parsed
+
+    async def _receive(self, request: web.Request, limit: int) -> bytes:
+        _check_size(request.content_length or 0, limit)
+        pieces: list[bytes] = []
+        latest = bytearray()
+        size = 0
+        while chunk := await request.content.readany():
+            size += len(chunk)
+            _check_size(size, limit)
+            if size > SMALL_BODY_BYTES:
+                self._hold(request, size)
+            latest += chunk
+            if len(latest) >= PIECE_BYTES:
+                pieces.append(bytes(latest))
+                latest.clear()
+                await asyncio.sleep(0)  # reading a compressed body may not yield by itself
+        if not pieces:
+            return bytes(latest)
+        # Joining large `bytes` lets other threads run.
+        return await asyncio.to_thread(b"".join, [*pieces, bytes(latest)])
+
+    def _hold(self, request: web.Request, size: int) -> None:
+        """Counts what has arrived, so a client that only announces a body takes no room."""
+        self._held_bytes += size - request[_HELD_BYTES]
+        request[_HELD_BYTES] = size
+        if self._held_bytes > MAX_HELD_BYTES:
+            held = f"{MAX_HELD_BYTES >> 20} MiB"
+            raise ApiError(f"The server is busy: its requests' bodies hold {held}.", status=429)
 
     async def close(self) -> None:
         await self._pool.close()
 
 
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(f"The body is larger than {limit >> 20} MiB.", status=413)
+
+
 class BodyParser:
     """The service in the child processes."""
 
-    def __init__(self) -> None:
+    def __init__(self, parsers: str) -> None:
+        # Or each new child would, which takes ten times as long as parsing a photo.
+        importlib.import_module(parsers)
         # Searching millions of new lists for cycles would take longer than parsing them. JSON has
         # no cycles, and a child that grows is replaced.
         gc.disable()
 
-    def parse(self, parse: Callable[[bytes], object], data: bytes) -> bytes:
-        pickled = io.BytesIO()
-        pickler = pickle.Pickler(pickled)
-        with doing(Activity.PARSING):
-            pickler.dump(parse(data))
+    def parse(self, parse: Callable[[bytes], object], data: bytes) -> object:
+        with doing(Activity.PARSING), extra_time(PARSING_S_PER_BYTE * len(data)):
+            parsed = parse(data)
+            gauge = _Gauge()
+            gauge.dump(parsed)
+        if len(data) > MAX_BODY_BYTES and sum(gauge.sizes) > MAX_BODY_BYTES:
+            message = f"The body holds more than {MAX_BODY_BYTES >> 20} MiB besides its images."
+            raise ApiError(message, status=413)
         # A pickler notes every string and container that it has written.
-        if len(pickler.memo.copy()) > MAX_OBJECTS:
+        if len(gauge.memo.copy()) > MAX_OBJECTS:
             raise ApiError(
                 f"The request holds more than {MAX_OBJECTS:,} strings, arrays and objects."
             )
-        return pickled.getvalue()
+        return parsed
+
+
+class _Gauge(pickle.Pickler):
+    """Measures what is kept of a body, without its images, by pickling it to nowhere."""
+
+    def __init__(self) -> None:
+        self.sizes = sizes = list[int]()
+        super().__init__(SimpleNamespace(write=lambda data: sizes.append(len(data))))
+
+    def reducer_override(self, value: object) -> Any:
+        return (object, ()) if isinstance(value, Image) else NotImplemented

@@ -8,17 +8,17 @@ import asyncio
 import socket
 import struct
 
-_LENGTH = struct.Struct("!Q")
+LENGTH = struct.Struct("!Q")
 
 
 def framed(data: bytes) -> bytes:
-    return _LENGTH.pack(len(data)) + data
+    return LENGTH.pack(len(data)) + data
 
 
 async def receive_frame(reader: asyncio.StreamReader) -> bytes:
     """Waits for the next message. Raises EOFError if the other end has closed or died."""
     try:
-        (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+        (length,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
         return await reader.readexactly(length)
     except ConnectionError:
         raise EOFError from None
@@ -26,7 +26,7 @@ async def receive_frame(reader: asyncio.StreamReader) -> bytes:
 
 def read_frame(connection: socket.socket) -> bytearray:
     """Does the same as `receive_frame` in a process without a loop. It never reads ahead."""
-    (length,) = _LENGTH.unpack(_read_exactly(connection, _LENGTH.size))
+    (length,) = LENGTH.unpack(_read_exactly(connection, LENGTH.size))
     return _read_exactly(connection, length)
 
 

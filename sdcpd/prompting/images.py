@@ -31,8 +31,9 @@ def without_images(request: GenerationRequest, why_blind: str | None = None) -> 
     """Returns the request for a model that does not see. Raises ApiError for the newest turn."""
     images = images_in(request)
     if refused := [image for image in images if image.is_in_newest_turn]:
-        error = unsupported(f"Content of type {refused[-1].kind!r}", refused[-1].param)
-        raise ApiError(f"{error} {why_blind}", error.param, code=error.code) if why_blind else error
+        kind, param = refused[-1].kind, refused[-1].param
+        error = unsupported("`images`" if param == "images" else f"Content of type {kind!r}", param)
+        raise ApiError(f"{error} {why_blind}", param, code=error.code) if why_blind else error
     if kinds := dict.fromkeys(f"content of type {image.kind!r}" for image in images):
         log.info("Left out of a request: %s", "; ".join(kinds))
     return _with_messages(request, as_text)

@@ -17,8 +17,9 @@ from sdcpd.api_errors import ApiError
 from sdcpd.processes.forking import limits
 from sdcpd.processes.forking.limits import Activity, doing
 from sdcpd.processes.forking.wire import CallFailed, NeedsWarmUp, Reply
-from sdcpd.processes.framing import framed, read_frame
+from sdcpd.processes.framing import read_frame
 from sdcpd.processes.in_child import processor_time_limit
+from sdcpd.processes.large_frames import Pickled
 from sdcpd.processes.watching import private_bytes
 
 # An idle child is outside the account of memory, so one that has grown by more is ended.
@@ -55,23 +56,26 @@ def _answer_calls(service: object, connection: socket.socket) -> None:
             call = read_frame(connection)
         except EOFError:
             return
+        most_bytes = len(call) + limits.MAX_RESULT_BYTES
         with processor_time_limit(limits.TIME_LIMIT_S):
             reply = _answer(service, call)
         reply.log_lines = log.lines
         log.lines = []
         reply.is_last = private_bytes(os.getpid()) > at_first + MAX_GROWTH_BYTES
-        data = pickle.dumps(reply)
-        if len(data) > limits.MAX_RESULT_BYTES:
+        pickled = Pickled(reply)
+        if pickled.num_bytes > most_bytes:
             cause = f"gave more than {limits.MAX_RESULT_BYTES >> 20} MiB"
             error = limits.exceeded(Activity.PREPARING, cause)
-            data = pickle.dumps(Reply(error=error, is_last=True))
-        connection.sendall(framed(data))
+            pickled = Pickled(Reply(error=error, is_last=True))
+        for piece in pickled.frame():
+            connection.sendall(piece)
 
 
 def _answer(service: object, call: bytearray) -> Reply:
     try:
         with doing(Activity.PREPARING):
             method, arguments = pickle.loads(call)
+            call.clear()  # it may be hundreds of megabytes
             return Reply(getattr(service, method)(*arguments))
     except (ApiError, NeedsWarmUp) as error:
         return Reply(error=error)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import pickle
 import signal
 import socket
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from sdcpd.processes.child import Child, ChildEnded, Launch, started
 from sdcpd.processes.environment import NO_GPU
 from sdcpd.processes.forking.limits import Activity
 from sdcpd.processes.forking.wire import BIRTH, DEATH, ORDER, Reply
-from sdcpd.processes.framing import framed, receive_frame
+from sdcpd.processes.large_frames import Pickled, receive_message
 from sdcpd.processes.watching import FROZEN_LOAD_S, FROZEN_S, private_bytes, watching
 
 # For a fork server to end its children and collect them.
@@ -136,12 +135,12 @@ class ForkedChild:
         """Whether it still runs, as far as we have heard, and its fork server too."""
         return not (self._replies.at_eof() or self._news.at_eof())
 
-    async def call(self, call: bytes) -> Reply:
-        """Sends a pickled call, and waits for the reply. Raises ChildDied or ForkServerGone."""
+    async def call(self, call: Pickled) -> Reply:
+        """Sends a call, and waits for the reply. Raises ChildDied or ForkServerGone."""
         try:
-            self._calls.write(framed(call))
             with watching(self._pid, lambda hang: self._kill(), FROZEN_S):
-                reply: Reply = pickle.loads(await receive_frame(self._replies))
+                await call.send(self._calls)
+                reply: Reply = await receive_message(self._replies)
         except EOFError:
             raise await self._cause_of_death() from None
         return reply

@@ -16,6 +16,7 @@ MEMORY_LIMIT_BYTES = 1 << 30
 # A quarter of the stack on which verifiers and drafters compile the same grammars, so a grammar
 # that gets through here cannot overflow theirs.
 STACK_BYTES = 2 << 20
+# Beyond the size of the call, since the images in a body come back.
 MAX_RESULT_BYTES = 64 << 20
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import pickle
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -15,6 +14,7 @@ from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.processes.forking.handles import ChildDied, ForkedChild, ForkServer, ForkServerGone
 from sdcpd.processes.forking.limits import explain_death, explain_shortage
 from sdcpd.processes.forking.wire import NeedsWarmUp, Reply
+from sdcpd.processes.large_frames import Pickled
 from sdcpd.processes.watching import private_bytes
 from sdcpd.tasks import uninterrupted
 
@@ -86,8 +86,8 @@ class ProcessPool:
 
     async def call(self, method: str, *arguments: object) -> Any:
         """Calls a method in a child. Raises its ApiError, or one that names a limit it exceeded."""
-        call = pickle.dumps((method, arguments))
-        async with self._place(is_large=len(call) > LARGE_CALL_BYTES):
+        call = Pickled((method, arguments))
+        async with self._place(is_large=call.num_bytes > LARGE_CALL_BYTES):
             try:
                 reply = await self._call_until_answered(call)
             except (UserError, OSError) as error:
@@ -111,7 +111,7 @@ class ProcessPool:
         finally:
             self._num_calls -= 1
 
-    async def _call_until_answered(self, call: bytes) -> Reply:
+    async def _call_until_answered(self, call: Pickled) -> Reply:
         was_killed = has_turn = False
         async with contextlib.AsyncExitStack() as turn:
             for _ in range(MAX_ATTEMPTS):
@@ -136,7 +136,7 @@ class ProcessPool:
                 self._warm_ups |= reply.error.flag
         raise UserError("the processes that do so keep dying.")
 
-    async def _call_once(self, call: bytes, has_turn: bool) -> Reply:
+    async def _call_once(self, call: Pickled, has_turn: bool) -> Reply:
         child = self._take_idle_child()
         if child is None:
             server = await self._running_server()

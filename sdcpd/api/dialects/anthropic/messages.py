@@ -30,6 +30,8 @@ _DELTAS = {
 class MessagesCall(ApiCall):
     """A request to /v1/messages, and its reply."""
 
+    takes_images = True
+
     def __init__(self, data: bytes) -> None:
         body = read_json(data, MessagesBody, {**TURN_CONTROLS, "mcp_servers": ([],)})
         self.model = body.model

@@ -31,7 +31,8 @@ class _Message(Struct):
             return
         uses = [block for block in own if block.type == "tool_use"]
         calls = tuple(ToolCall.of(use.id, use.name or "", use.input) for use in uses)
-        text = transcript.text_of([b for b in own if b.type != "tool_use" and b.text != ""])
+        shown = [b for b in own if b.type != "tool_use" and (b.text != "" or b.is_image)]
+        text = transcript.text_of(shown)
         transcript.add(ChatMessage(self.role, text, calls, reasoning=transcript.reasoning_in(own)))
 
 

@@ -51,8 +51,7 @@ T = TypeVar("T")
 def read_json(data: bytes, kind: type[T], refused: Refusals | None = None) -> T:
     """Parses a body as `kind`. Raises ApiError, also for a field in `refused` or UNSUPPORTED."""
     try:
-        # Python's parser, because it takes a BOM and the half surrogates that cut-off logs hold.
-        fields = _mended(json.loads(data), MAX_DEPTH)
+        fields = _mended(_decoded(data), MAX_DEPTH)
     except (ValueError, RecursionError) as error:
         raise ApiError(f"The body is not valid JSON: {error}") from None
     if isinstance(fields, dict):
@@ -62,6 +61,15 @@ def read_json(data: bytes, kind: type[T], refused: Refusals | None = None) -> T:
     body = checked(fields, kind)
     refuse_unsupported(fields, refused or {})
     return body
+
+
+def _decoded(data: bytes) -> Any:
+    try:
+        # This needs no copy of the body as text, which one emoji would make four times as large.
+        return msgspec.json.decode(data)
+    except ValueError:
+        # Python's parser also takes a BOM, and the half surrogates that cut-off logs hold.
+        return json.loads(data)
 
 
 def checked(fields: object, kind: type[T]) -> T:
@@ -83,7 +91,7 @@ def _mended(value: Any, depth: int) -> Any:
     if depth < 0:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
-        return _LONE_SURROGATE.sub("\ufffd", value)
+        return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict):
         return {_mended(key, depth): _mended(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list):

@@ -25,6 +25,7 @@ class ApiCall(ABC):
     another process, so a call holds only plain data that can be pickled.
     """
 
+    takes_images = False
     model: str | None
     requests: list[GenerationRequest]
     # What the request held that the model will not get. These name kinds of things, never text.

@@ -14,8 +14,8 @@ from sdcpd.prompting.images import as_text, note_on_unread
 from sdcpd.prompting.request import ChatMessage, Image, Json, write_json
 
 MAX_MESSAGES = 10_000
+MAX_IMAGES = 1000
 
-_IMAGE_TYPES = ("image", "image_url", "input_image")
 # Until its message is added, an image is its number between two lone surrogates, which `read_json`
 # leaves in no text of a request.
 _EDGE = "\ud800"
@@ -52,6 +52,10 @@ class Part(Struct):
     tool_use_id: str | None = None
     is_error: bool | None = None
     tool_name: str | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in ("image", "image_url", "input_image")
 
     def image_text(self) -> str | None:
         """Returns an image's URL or base64, or None if it has neither."""
@@ -102,12 +106,11 @@ class ChatTranscript:
         return "".join(self.text_of(p.thinking or p.reasoning or p.text) for p in thoughts)
 
     def _text_of_part(self, part: Part) -> str:
+        if part.is_image:
+            return self.text_of_image(part.image_text(), part.type)
         if part.text is not None or part.refusal is not None:
             return part.text or part.refusal or ""
         match part.type, part.source:
-            case kind, _ if kind in _IMAGE_TYPES:
-                self._images.append(image_from(part.image_text(), kind, self._param))
-                return f"{_EDGE}{len(self._images) - 1}{_EDGE}"
             case "tool_reference", _:
                 return self._toolbox.load(part.tool_name or "")
             case "document", _Source(type="text" | "content") as source:
@@ -119,6 +122,13 @@ class ChatTranscript:
                 self._dropped.append(f"content of type {kind!r}")
                 return note_on_unread(kind)
         return _lines([line for line in lines if line])
+
+    def text_of_image(self, given: str | None, kind: str) -> str:
+        """Returns what keeps an image's place in a text, until that is given to `add`."""
+        if len(self._images) == MAX_IMAGES:
+            raise ApiError(f"The request holds more than {MAX_IMAGES:,} images.", self._param)
+        self._images.append(image_from(given, kind, self._param))
+        return f"{_EDGE}{len(self._images) - 1}{_EDGE}"
 
     def add_thought(self, text: str) -> None:
         """Takes a message with the role `thinking`, as the reasoning of the answer after it."""

@@ -14,7 +14,7 @@ from sdcpd.api.dialects.common.constraints import ResponseFormat
 from sdcpd.api.dialects.common.fields import CommonFields, StopStrings
 from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import Toolbox, ToolChoice
-from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript, Part
+from sdcpd.api.dialects.common.transcript import MAX_MESSAGES, ChatTranscript
 from sdcpd.api.dialects.openai.chat import ChatTool
 from sdcpd.api.dialects.openai.choices import Alternatives
 from sdcpd.api_errors import ApiError, unsupported
@@ -107,15 +107,27 @@ class GenerateBody(GeneratingBody, kw_only=True):
     images: list[str] | None = None
 
     def read_prompt(self, dropped: list[str]) -> Prompt | None:
-        for name in ("template", "context", "images"):
+        for name in ("template", "context"):
             if getattr(self, name):
                 raise unsupported(f"`{name}`", name)
+        if self.images and (self.raw or self.suffix):
+            raise unsupported("`images` with `raw` or `suffix`", "images")
         if self.suffix:
             return Infill(self.prompt or "", self.suffix)
-        if self.raw or not self.prompt:
+        if self.raw or not (self.prompt or self.images):
             return self.prompt or None
         system = (ChatMessage("system", self.system),) if self.system else ()
-        return Chat((*system, ChatMessage("user", self.prompt)))
+        transcript = ChatTranscript("images", Toolbox(), dropped)
+        transcript.add(ChatMessage("user", _text(self.prompt, self.images, transcript)))
+        return Chat((*system, *transcript.messages()))
+
+
+def _text(content: str | None, images: list[str] | None, transcript: ChatTranscript) -> str:
+    """Places images as Ollama does: each at the next `[img]`, and any others before the text."""
+    shown = [transcript.text_of_image(image, "image") for image in images or ()]
+    first, *rest = (content or "").split("[img]", len(shown))
+    placed = [image + text for image, text in zip(shown, rest, strict=False)]
+    return "".join([*shown[len(rest) :], first, *placed])
 
 
 class _Function(Struct):
@@ -136,10 +148,6 @@ class _Message(Struct):
     tool_calls: list[_Call] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
-
-    def text(self, transcript: ChatTranscript) -> str:
-        images = [Part("image", source=image) for image in self.images or ()]
-        return transcript.text_of([*images, Part("text", self.content or "")])
 
 
 class _Calls:
@@ -190,7 +198,8 @@ class ChatBody(GeneratingBody, kw_only=True):
             if message.role.lower() == "thinking":
                 transcript.add_thought(message.content or message.thinking or "")
             else:
-                transcript.add(_read(message, message.text(transcript), calls))
+                text = _text(message.content, message.images, transcript)
+                transcript.add(_read(message, text, calls))
         messages = transcript.messages()
         chat = Chat(tuple(messages))
         # As on Ollama, a last message from the assistant is continued. A format is for a whole

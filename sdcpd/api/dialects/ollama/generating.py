@@ -23,6 +23,7 @@ NANOSECONDS_PER_MS = 1_000_000
 class OllamaCall(ApiCall):
     """A call to /api/chat or /api/generate. One that only loads or unloads has no `requests`."""
 
+    takes_images = True
     model: str
     body_type: type[GeneratingBody]
 

@@ -48,7 +48,7 @@ class OllamaRoutes:
         ]
 
     async def _generate(self, kind: type[OllamaCall], request: web.Request) -> web.StreamResponse:
-        call = await self.bodies.read(request, kind)
+        call = await self.bodies.read(request, kind, kind.takes_images)
         if not call.requests and call.keep_s == 0:
             await self.library.unload(call.model)
             return web.json_response(call.only_done("unload"))

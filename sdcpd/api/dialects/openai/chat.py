@@ -126,6 +126,7 @@ class _Progress:
 class ChatCompletion(Choices):
     """A request to /v1/chat/completions, and its reply."""
 
+    takes_images = True
     id_prefix = "chatcmpl-"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"

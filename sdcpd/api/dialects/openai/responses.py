@@ -32,6 +32,8 @@ _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "custom_tool_call": "ctc"}
 class ResponsesCall(ApiCall):
     """A request to /v1/responses, and its reply."""
 
+    takes_images = True
+
     def __init__(self, data: bytes) -> None:
         body = read_json(data, ResponsesBody, _REFUSED)
         toolbox = Toolbox()
