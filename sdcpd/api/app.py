@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from aiohttp import web
@@ -28,7 +29,7 @@ from sdcpd.api.page_files import PAGE_PATHS, page_routes
 from sdcpd.api.request_log import describe_request, logged_encoding
 from sdcpd.api.streams import EARLY_STREAM
 from sdcpd.api_errors import ApiError, internal_error, unsupported
-from sdcpd.prompting.images import images_in, without_images
+from sdcpd.prompting.images import images_in, with_images, without_faulty_images, without_images
 from sdcpd.prompting.request import GenerationRequest, Json
 
 # llama-server also answers without the /v1, so some clients' base URLs lack it. Anthropic's
@@ -145,7 +146,7 @@ class FrontEnd:
         call = await self._bodies.read(request, MessagesCall, takes_images=True)
         call.log_dropped()
         (counted,) = call.requests
-        if images_in(counted) and (await self._library.listing(call.model or "", False)).sees:
+        if await self._is_seen(counted, call.model):
             # Only its projector can tell how many tokens an image takes, so the model is loaded.
             async with self._backend.use(call.model) as served:
                 count = await served.count_tokens(counted, self._access.scope_of(request))
@@ -157,8 +158,17 @@ class FrontEnd:
     async def _apply_template(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, ChatCompletion, takes_images=True)
         call.log_dropped()
+        shown = call.requests[0]
+        if await self._is_seen(shown, call.model):
+            shown = with_images(without_faulty_images(shown), partial(replace, data=b""))
+        else:
+            shown = without_images(shown)
         async with self._backend.use_text(call.model) as preparer:
-            return _json(await preparer.apply_template(without_images(call.requests[0])))
+            return _json(await preparer.apply_template(shown))
+
+    async def _is_seen(self, request: GenerationRequest, model: str | None) -> bool:
+        """Says whether the request has images, and the model sees."""
+        return bool(images_in(request) and (await self._library.listing(model or "", False)).sees)
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, Tokenize, takes_images=True)
