@@ -22,7 +22,8 @@ from sdcpd.models.stamps import FileStamp, stamps_of
 # The values of the setting `projector` that are not paths.
 AUTO, NONE = "auto", "none"
 MAX_REASONS = 4
-# How the architectures begin that go with a type of projector, where only one family has that type.
+# How the architectures begin that a type of projector was made for. A few other families have
+# borrowed one, but none of these another's.
 _FAMILIES = {
     "gemma3": ("gemma3",),
     "gemma3nv": ("gemma3n",),
@@ -89,7 +90,9 @@ def pair(model_path: Path, setting: str) -> Pairing:
         except UserError as error:
             problem = str(error)
         if problem:
-            raise ConfigurationError(f"The `projector` cannot be used. {problem}")
+            raise ConfigurationError(
+                f'The `projector` cannot be used. {problem} Give its own file, "auto" or "none".'
+            )
         return Pairing(path)
     try:
         names = sorted(os.listdir(model_path.parent))
@@ -144,16 +147,22 @@ def _misfit(path: Path, facts: ProjectorFacts, model: _TextModel) -> str | None:
             f"{path.name} is for a model of width {facts.text_width}, but {model.path.name} has "
             f"{model.width}."
         )
-    is_other_family = not model.architecture.startswith(_FAMILIES.get(facts.type, ""))
-    is_deepstack = facts.type == "qwen3vl_merger"
-    if is_other_family or (
-        is_deepstack and facts.num_deepstack_layers != model.num_deepstack_layers
-    ):
+    if facts.type == "qwen3vl_merger" and facts.num_deepstack_layers != model.num_deepstack_layers:
         return (
-            f"{path.name} is of the type {facts.type}, and is for another family than "
-            f"{model.path.name}, which is a {model.architecture}."
+            f"{path.name} is for a model with {facts.num_deepstack_layers} deepstack layers, but "
+            f"{model.path.name} has {model.num_deepstack_layers}."
         )
-    return None
+    has_known_family = any(map(model.architecture.startswith, _FAMILIES.values()))
+    return _other_family(path, facts, model) if has_known_family else None
+
+
+def _other_family(path: Path, facts: ProjectorFacts, model: _TextModel) -> str | None:
+    if model.architecture.startswith(_FAMILIES.get(facts.type, "")):
+        return None
+    return (
+        f"{path.name} is of the type {facts.type}, and is for another family than "
+        f"{model.path.name}, which is a {model.architecture}."
+    )
 
 
 def _doubt(path: Path, facts: ProjectorFacts, model: _TextModel, others: list[Path]) -> str | None:
@@ -166,7 +175,13 @@ def _doubt(path: Path, facts: ProjectorFacts, model: _TextModel, others: list[Pa
         return f"{path.name} is named after {owner.name}."
     if names & model.names:
         return None
-    rivals = [rival for rival in _readable(others) if not _misfit(path, facts, rival)]
+    if problem := _other_family(path, facts, model):
+        return problem
+    rivals = (
+        rival
+        for rival in _readable(others)
+        if not (_misfit(path, facts, rival) or _other_family(path, facts, rival))
+    )
     if rival := next((each for each in rivals if not each.is_same_model(model)), None):
         return f"{path.name} may as well belong to {rival.path.name}."
     is_contradicted = label or (names and model.names)

@@ -1,6 +1,7 @@
 """Which projector goes with a model, among the names that such files have in the wild."""
 
 import os
+import re
 
 import pytest
 from gguf import GGUFWriter
@@ -52,7 +53,7 @@ def test_a_models_own_projector_is_found_in_a_folder_of_downloads(tmp_path, file
     (tmp_path / "unfinished.gguf").write_bytes(b"GGUF")
     path = projector(tmp_path / file, name)
     assert pair(own, "auto").path == pair(larger, "auto").path == path
-    assert "another family" in pair(as_wide, "auto").why_none
+    assert re.search("another family|named after gemma", pair(as_wide, "auto").why_none)
     assert "width 2560, but gemma-3-1b-it-Q4_0.gguf has 1152" in pair(narrower, "auto").why_none
     assert pair(own, "none").path is None
 
@@ -99,6 +100,15 @@ def test_names_need_not_agree_in_a_models_own_folder(tmp_path, folder):
     assert pair(own, "auto").path == path
     projector(own.with_name("mmproj-BF16.gguf"), "Other")
     assert "different models" in pair(own, "auto").why_none
+
+
+def test_a_family_that_has_borrowed_a_type_of_projector_gets_it_by_name(tmp_path):
+    own = model(tmp_path / "sarashina-Q4_0.gguf", architecture="llama")
+    path = projector(tmp_path / "mmproj-F16.gguf", kind="qwen2vl_merger")
+    assert "another family" in pair(own, "auto").why_none
+    assert pair(own, str(path)).path == path
+    path = path.rename(tmp_path / "mmproj-sarashina-F16.gguf")
+    assert pair(own, "auto").path == path
 
 
 def test_the_best_whole_precision_is_taken(tmp_path):
