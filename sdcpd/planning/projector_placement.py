@@ -17,8 +17,10 @@ MAX_OPEN_IMAGES = 2
 # Python, llama.cpp and mtmd, and then the model's vocabulary.
 PROCESS_BYTES = 70 << 20
 BYTES_PER_VOCABULARY_ENTRY = 300
-# An open image's pixels on their way, and its tiles as floats.
-OPEN_IMAGE_BYTES = 96 << 20
+# Measured on the largest pictures: an open one's tiles as floats, and the copies of pixels that are
+# made on their way there.
+OPEN_IMAGE_BYTES = 64 << 20
+PIXEL_BYTES = 256 << 20
 
 
 class ProjectorPlacement(Struct, frozen=True):
@@ -51,7 +53,7 @@ class ProjectorPlacement(Struct, frozen=True):
         if not self.is_encoded_here:
             return 0
         process = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * vocabulary_size
-        images = MAX_OPEN_IMAGES * OPEN_IMAGE_BYTES + SIGHT_BYTES
+        images = MAX_OPEN_IMAGES * OPEN_IMAGE_BYTES + PIXEL_BYTES + SIGHT_BYTES
         return process + images + self._model_bytes - self.gpu_bytes
 
     @property

@@ -21,6 +21,7 @@ from typing import Any
 
 from sdcpd.errors import TransientError, UserError
 from sdcpd.processes.framing import framed, receive_frame
+from sdcpd.processes.large_frames import Pickled
 from sdcpd.processes.watching import Hang, watching
 from sdcpd.tasks import uninterrupted
 
@@ -89,6 +90,12 @@ class Child:
 
     def send(self, message: object) -> None:
         self._writer.write(framed(pickle.dumps(message)))
+
+    async def ask(self, message: object) -> Any:
+        """Sends a message of any size, and waits for the reply. Raises ChildEnded."""
+        with contextlib.suppress(EOFError):  # `receive` tells why it has ended.
+            await Pickled(message).send(self._writer)
+        return await self.receive()
 
     def send_descriptors(self, note: bytes, descriptors: Sequence[int]) -> None:
         """Hands over open files, for `socket.recv_fds`. Raises OSError if the child has gone."""

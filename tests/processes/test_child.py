@@ -27,7 +27,19 @@ async def test_messages_of_any_size_go_both_ways_and_the_child_ends_with_the_blo
         for message in (None, b"", {"a": [1.5]}, random.Random(0).randbytes(5 << 20)):
             child.send(message)
             assert await child.receive() == message
+            assert await child.ask([message, message]) == [message, message]
     assert not process.is_running()
+
+
+async def test_a_large_question_is_not_copied_for_a_child_that_does_not_read_it():
+    async with started(scripted("parent.send(None); time.sleep(60)")) as child:
+        await child.receive()
+        asking = asyncio.create_task(child.ask(bytes(32 << 20)))
+        await asyncio.sleep(0)
+        assert 0 < child._writer.transport.get_write_buffer_size() <= 4 << 20
+        psutil.Process(child.pid).kill()
+        with pytest.raises(ChildEnded, match="signal 9"):
+            await asking
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -177,7 +177,7 @@ async def test_it_counts_as_a_busy_model_only_beside_its_models_answers(tmp_path
 
 
 async def test_an_encoder_that_finds_no_gpu_goes_on_on_the_cpu(tmp_path):
-    if has_gpu():
+    if await asyncio.to_thread(has_gpu):
         pytest.skip("this machine has a GPU")
     plan = plan_for(tmp_path)
     async with running(replace(plan, projector=replace(plan.projector, uses_gpu=True))) as keeper:

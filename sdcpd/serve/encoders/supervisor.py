@@ -36,9 +36,8 @@ class QueueSupervisor(Supervisor, Generic[Call, Reply]):
             await self._exchange(child)
 
     async def _exchange(self, child: Child) -> None:
-        child.send(self._queue.take())
         with child.watched(FROZEN_S, SLICE_LIMIT_S):
-            self._queue.deliver(await child.receive())
+            self._queue.deliver(await child.ask(self._queue.take()))
 
     def _is_failed_start(self, exit_code: int | None) -> bool:
         # No other instance can take over, so a crash while loading counts too.
