@@ -28,7 +28,7 @@ def pull(file: Path | None, drafter: bool | None, as_json: bool, spec: str) -> N
     SPEC is a GGUF file, owner/repo[:QUANT] or a file's link on Hugging Face, or a safetensors
     folder[:QUANT]. Without QUANT it is the one that is stored, or else Q4_K_M; safetensors convert
     to F16, Q8_0, Q4_0 or Q4_K_M. A stored model is replaced if it has changed on the hub. An
-    interrupted download goes on from where it stopped.
+    interrupted download goes on from where it stopped. A model that sees comes with its projector.
 
     With --json each line is an object: progress, and at the end `path` or `error`.
     """
@@ -92,15 +92,17 @@ def show(file: Path | None, as_json: bool, name: str) -> None:
     from sdcpd.config.catalogue import Catalogue
     from sdcpd.models.details import read_details
     from sdcpd.models.identity import read_outline
+    from sdcpd.models.pairing import AUTO, pair
 
     with settings(file) as config:
-        path = Path(name)
+        path, setting = Path(name), AUTO
         if not os.path.isfile(path):
             model = Catalogue(config).find(name)
             if model is None or model.path is None:
                 raise UserError(f"No stored model is named {name}. `sdcpd models` lists them.")
-            name, path = model.name, model.path
+            name, path, setting = model.name, model.path, model.entry.projector
         details, outline = read_details(path), read_outline(path)
+        projector = pair(path, setting).path if outline and outline.kind == "chat" else None
         facts = {
             "name": name,
             "path": str(path),
@@ -111,6 +113,7 @@ def show(file: Path | None, as_json: bool, name: str) -> None:
             "trained_context": outline.trained_context if outline else None,
             "reasoning": details.can_reason,
             "fill_in_the_middle": details.can_infill,
+            "vision": projector is not None,
         }
     if as_json:
         more = {"chat_template": details.chat_template, "metadata": details.metadata}
@@ -157,9 +160,11 @@ def remove(file: Path | None, name: str) -> None:
 def import_model(file: Path | None, gguf: Path) -> None:
     """Copy a GGUF file into the store, where the daemon offers it by name at once.
 
-    With sudo it goes to the system service, which cannot see into home folders.
+    Its projector is copied too, if that lies beside it. With sudo they go to the system service,
+    which cannot see into home folders.
     """
     from sdcpd.models.gguf_names import parts_of
+    from sdcpd.models.pairing import AUTO, pair
     from sdcpd.models.store import ModelStore
 
     with contextlib.ExitStack() as stack:
@@ -167,8 +172,13 @@ def import_model(file: Path | None, gguf: Path) -> None:
             parts = {
                 n: stack.enter_context(gguf.with_name(n).open("rb")) for n in parts_of(gguf.name)
             }
+            pairing = pair(gguf.absolute(), AUTO)
+            projector = stack.enter_context(pairing.path.open("rb")) if pairing.path else None
         except OSError as error:
             raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
         with settings(file) as config:
-            name = ModelStore(config.models_path).add(parts)
-    click.echo(f'Imported. Requests with "model": "{name}" now get it.')
+            name = ModelStore(config.models_path).add(parts, projector)
+    if pairing.why_none:
+        click.echo(f"No projector was imported. {pairing.why_none}", err=True)
+    beside = f" with {pairing.path.name}" if pairing.path else ""
+    click.echo(f'Imported{beside}. Requests with "model": "{name}" now get it.')

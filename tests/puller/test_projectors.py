@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -218,6 +219,22 @@ def test_a_projector_that_is_named_as_the_model_is_refused(hub, repository, pair
         with path.open("rb") as file, pytest.raises(UserError, match=message):
             store.add({name: file})
     assert store.stored() == []
+
+
+def test_an_import_takes_the_models_own_projector_under_any_name(pair, tmp_path):
+    (folder := tmp_path / "downloads").mkdir()
+    for name in ("tiny-Q4_0.gguf", "other-Q4_0.gguf"):
+        shutil.copy(pair.parts[0], folder / name)
+    shutil.copy(pair.projector, folder / "tiny.mmproj-Q8_0.gguf")
+
+    def models(*arguments):
+        return sdcpd("models", *arguments, models_dir=tmp_path / "store")
+
+    assert "with tiny.mmproj-Q8_0.gguf" in models("import", folder / "tiny-Q4_0.gguf").stdout
+    assert "is named after tiny" in models("import", folder / "other-Q4_0.gguf").stderr
+    other, tiny = ModelStore(tmp_path / "store").stored()
+    assert tiny.projector.read_bytes() == pair.projector.read_bytes() and other.projector is None
+    assert json.loads(models("show", "--json", tiny.name).stdout)["vision"]
 
 
 def test_a_stored_drafter_is_weighed_without_its_projector(pair):

@@ -11,7 +11,8 @@ from sdcpd.prompting.request import Json
 
 
 def as_tag(card: ModelCard, name: str) -> Json:
-    return _identity(name, card.file) | _in_brief(card) | {"size": card.file.file_bytes}
+    size = card.file.file_bytes + (card.projector.file_bytes if card.projector else 0)
+    return _identity(name, card.file) | _in_brief(card) | {"size": size}
 
 
 def as_shown(card: ModelCard) -> Json:
