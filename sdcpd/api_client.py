@@ -1,7 +1,9 @@
 """The HTTP client with which the command line and the benchmark call an OpenAI-style server."""
 
+import base64
 import contextlib
 import json
+import mimetypes
 import ssl
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -107,6 +109,13 @@ class ApiClient:
             raise BrokenOff("The connection broke before the answer ended.") from error
         finally:
             await response.aclose()
+
+
+def image_part(data: bytes, file_name: str) -> Json:
+    """Returns an image's file as a part of a message's content."""
+    media_type = mimetypes.guess_type(file_name)[0] or "application/octet-stream"
+    url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _refusal(text: str, status: int) -> UserError:

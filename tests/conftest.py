@@ -8,6 +8,7 @@ from sdcpd.config.settings import Config
 from sdcpd.planning.probing import find_gpus
 from tests.support.daemon import Daemon, sdcpd
 from tests.support.hub_files import original_files
+from tests.support.seeing_models import write_seeing_model
 from tests.support.tiny_checkpoint import write_checkpoint
 from tests.support.tiny_gguf import write_gguf
 
@@ -151,6 +152,24 @@ def tiny_daemon(tmp_path_factory, capitals_model):
     folder = tmp_path_factory.mktemp("tiny-daemon")
     # A store of its own, since a daemon offers every model that other tests have pulled.
     with Daemon(folder, capitals_model, models_dir=folder / "store") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    """Like `capitals_model`, with a projector beside it."""
+    folder = tmp_path_factory.mktemp("seeing")
+    return write_seeing_model(folder, "idefics3", alphabet=string.ascii_uppercase)[0]
+
+
+@pytest.fixture(scope="session")
+def seeing_daemon(tmp_path_factory, seeing_model, capitals_model):
+    """Shared likewise. Its default model is "sighted", and it also has "blind"."""
+    folder = tmp_path_factory.mktemp("seeing-daemon")
+    models = {"sighted": seeing_model, "blind": capitals_model}
+    tables = (f'[[models]]\nname = "{name}"\nmodel = "{path}"\n' for name, path in models.items())
+    (config := folder / "sdcpd.toml").write_text("own_drafters = false\n" + "".join(tables))
+    with Daemon(folder, None, flags=("--config", config), models_dir=folder / "store") as running:
         yield running
 
 

@@ -6,10 +6,18 @@ from urllib.parse import quote
 
 import click
 
-from sdcpd.cli.options import config_option, state_option, threads_option
+from sdcpd.cli.options import AnyPath, config_option, state_option, threads_option
 
 system_option = click.option(
     "--system", metavar="TEXT", help="Instructions for the whole conversation."
+)
+image_option = click.option(
+    "--image",
+    "image_paths",
+    type=AnyPath,
+    metavar="FILE",
+    multiple=True,
+    help="A picture for the first message; repeatable.",
 )
 think_option = click.option(
     "--think/--no-think", default=None, help="Whether the model reasons before it answers."
@@ -29,6 +37,7 @@ max_tokens_option = click.option(
 @click.option(
     "-m", "--model", metavar="NAME", help="One of the daemon's models, if not its default."
 )
+@image_option
 @system_option
 @think_option
 @temperature_option
@@ -37,23 +46,27 @@ def chat(
     file: Path | None,
     state_dir: str | None,
     words: tuple[str, ...],
+    image_paths: tuple[Path, ...],
     system: str | None,
     **fields: Any,
 ) -> None:
     """Talk to the running daemon, and see each answer's speed and how well it was drafted.
 
     With WORDS, with text piped in, or with both, it answers once. Otherwise Ctrl-C stops an
-    answer, and /bye or Ctrl-D ends the chat.
+    answer, and /bye or Ctrl-D ends the chat. A model that sees is shown any image file whose path
+    is typed or dragged into a message.
     """
     from sdcpd.cli.client import daemon_named_by
     from sdcpd.cli.conversation import Conversation, single_question
+    from sdcpd.cli.image_files import read_image
 
+    images = [read_image(path) for path in image_paths]
     daemon = daemon_named_by(file, state_dir)
     if fields["model"]:
         # The API would let the default model answer to some names that no model has.
         path = f"/v1/models/{quote(fields['model'], safe='')}?exact=true"
         fields["model"] = daemon.ask("GET", path)["id"]
-    Conversation(daemon, system, fields).hold(single_question(words))
+    Conversation(daemon, system, fields, images).hold(single_question(words))
 
 
 @click.command()
@@ -62,6 +75,7 @@ def chat(
 @threads_option
 @click.argument("spec")
 @click.argument("words", metavar="[PROMPT]...", nargs=-1)
+@image_option
 @system_option
 @think_option
 @temperature_option
@@ -72,6 +86,7 @@ def run(
     threads: int | None,
     spec: str,
     words: tuple[str, ...],
+    image_paths: tuple[Path, ...],
     system: str | None,
     **fields: Any,
 ) -> None:
@@ -82,6 +97,8 @@ def run(
     """
     from sdcpd.cli.conversation import Conversation, single_question
     from sdcpd.cli.daemon_for_model import daemon_for
+    from sdcpd.cli.image_files import read_image
 
+    images = [read_image(path) for path in image_paths]
     with daemon_for(spec, file, state_dir, threads) as (daemon, name):
-        Conversation(daemon, system, fields | {"model": name}).hold(single_question(words))
+        Conversation(daemon, system, fields | {"model": name}, images).hold(single_question(words))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from sdcpd.api_client import ApiClient, Json, NotUnderstood, Refused, Unreachable
 from sdcpd.cli.system_service import RUNTIME, settings
@@ -36,6 +37,9 @@ class DaemonClient:
     def ask(self, method: str, path: str, body: Json | None = None) -> Any:
         with self._explaining():
             return asyncio.run(self.api.ask(method, path, body))
+
+    def sees(self, model: str) -> bool:
+        return "vision" in self.ask("GET", f"/v1/models/{quote(model, safe='')}")["capabilities"]
 
     def follow(self, path: str, body: Json, on_line: Callable[[Json], None]) -> None:
         with self._explaining():

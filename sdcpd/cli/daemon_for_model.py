@@ -20,6 +20,7 @@ from sdcpd.cli.system_service import settings
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.settings import Config, load_config
 from sdcpd.errors import UserError
+from sdcpd.models.pairing import AUTO, pair
 from sdcpd.models.progress import progress
 from sdcpd.models.spec import Repository, parse_spec
 from sdcpd.models.store import ModelStore
@@ -68,7 +69,8 @@ def _running_daemon(config: Config) -> DaemonClient | None:
 def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:
     """Finds the daemon's name for a model, after having it pulled if need be.
 
-    It is None for a local file or folder that the daemon does not offer.
+    It is None for a local file or folder that the daemon does not offer, or only without the
+    projector that lies beside it.
     """
     if not _is_local(text):
         try:
@@ -82,9 +84,12 @@ def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:
     if isinstance(spec, Repository):
         _pull_at(daemon, text)
         return spec.name if spec.has_tag else spec.id
-    digest = pull(ModelStore(config.models_path), spec).digest.hex()
+    file = pull(ModelStore(config.models_path), spec)
     offered = daemon.ask("GET", "/api/tags")["models"]
-    return next((model["name"] for model in offered if model["digest"] == digest), None)
+    names = [model["name"] for model in offered if model["digest"] == file.digest.hex()]
+    if pair(Path(file.path), AUTO).path:
+        names = [name for name in names if daemon.sees(name)]
+    return next(iter(names), None)
 
 
 def _is_local(text: str) -> bool:
@@ -114,7 +119,9 @@ def _model_flags(text: str, config: Config) -> list[str]:
     known = None if _is_local(text) else catalogue.find(text)
     if known and known == catalogue.default:
         return []  # it keeps its drafters and its other settings
-    return [f"--model={known.entry.model if known else text}"]
+    if known:
+        return [f"--model={known.entry.model}", f"--projector={known.entry.projector}"]
+    return [f"--model={text}"]
 
 
 @contextlib.contextmanager
