@@ -1,6 +1,8 @@
 """The page at /, in Chromium and against real daemons."""
 
+import base64
 import contextlib
+import io
 import json
 import random
 import re
@@ -9,11 +11,14 @@ import string
 
 import psutil
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from sdcpd.api.page_files import PAGE_PATHS
+from sdcpd.generated.pictures import picture
 from sdcpd.generated.vocabulary import TEMPLATE
 from tests.support.daemon import BY_LOOKUP, Daemon, user_says, wait_for
+from tests.support.seeing_models import image_part
 from tests.support.tiny_gguf import write_gguf
 
 CHROMIUM = next(
@@ -82,6 +87,9 @@ class Tab:
         """Returns the request, which goes no further until it is given to `pass_on`."""
         self("#question").fill(question)
         self("#send").click()
+        return self.next_request()
+
+    def next_request(self):
         # Playwright runs our handlers only while it is being called.
         wait_for(lambda: self.page.title() and self._held)
         return self._held.pop()
@@ -122,6 +130,13 @@ class Tab:
             route.fulfill(json=change(route.fetch().json()))
 
         self.page.route(self.url + path, answer)
+
+    def choose(self, files):
+        """Picks files, given by name, as a user of the keyboard would."""
+        with self.page.expect_file_chooser() as chooser:
+            self("#attach").press("Enter")
+        kind = {"mimeType": "image/png"}
+        chooser.value.set_files([kind | {"name": n, "buffer": data} for n, data in files.items()])
 
     def clipboard(self):
         return self.page.evaluate("navigator.clipboard.readText()")
@@ -719,6 +734,182 @@ def test_the_oldest_turns_are_not_stored_beyond_the_limit(tab):
     expect(tab(".user")).to_have_text(["New"])
 
 
+RED, GREEN, BLUE = (picture(seed=seed) for seed in range(3))
+# Returns what a drag of one file carries.
+DRAGGED = """
+([name, type, base64]) => {
+  const dragged = new DataTransfer();
+  const bytes = Uint8Array.from(atob(base64), (c) => c.charCodeAt(0));
+  dragged.items.add(new File([bytes], name, { type }));
+  return dragged;
+}
+"""
+COPY_PICTURE = """
+async (base64) => {
+  const bytes = Uint8Array.from(atob(base64), (c) => c.charCodeAt(0));
+  const type = "image/png";
+  await navigator.clipboard.write([new ClipboardItem({ [type]: new Blob([bytes], { type }) })]);
+}
+"""
+# Leaves about so many characters free in the tab's storage.
+FILL_STORAGE = """
+(room) => {
+  sessionStorage.setItem("room", "x".repeat(room));
+  for (let size = 2 ** 23; size; size >>= 1) {
+    try { sessionStorage.setItem(`filler-${size}`, "x".repeat(size)); } catch {}
+  }
+  sessionStorage.removeItem("room");
+}
+"""
+
+
+@pytest.fixture
+def seeing_tab(open_tab, seeing_daemon):
+    tab = open_tab(seeing_daemon)
+    expect(tab("#model")).to_have_value("sighted")
+    return tab
+
+
+def file_of(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def noise(side, seed=0):
+    """A PNG file of about three bytes a pixel."""
+    return file_of(Image.frombytes("RGB", (side, side), random.Random(seed).randbytes(3 * side**2)))
+
+
+def pictures_in(message):
+    urls = [part["image_url"]["url"] for part in message["content"] if "image_url" in part]
+    return [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
+
+
+def drop(tab, name, media_type, data):
+    dragged = tab.page.evaluate_handle(DRAGGED, [name, media_type, base64.b64encode(data).decode()])
+    tab("#pane").dispatch_event("dragover", {"dataTransfer": dragged})
+    expect(tab("#box")).to_have_class("target")
+    tab("#pane").dispatch_event("drop", {"dataTransfer": dragged})
+
+
+def test_pictures_are_chosen_pasted_dropped_and_removed_and_reach_the_model(
+    seeing_tab, seeing_daemon
+):
+    tab = seeing_tab
+    tab.choose({"red.png": RED, "green.png": GREEN})
+    tab.page.evaluate(COPY_PICTURE, base64.b64encode(BLUE).decode())
+    tab("#question").press("ControlOrMeta+v")
+    expect(tab("#tray img")).to_have_count(3)
+    drop(tab, "old.bmp", "image/bmp", file_of(Image.new("RGB", (40, 30)), "BMP"))
+    expect(tab("#attached")).to_have_text("Attached: red.png, green.png, image.png, old.bmp")
+    tab.page.get_by_role("button", name="Remove green.png").press("Enter")
+    expect(tab.page.get_by_role("button", name="Remove image.png")).to_be_focused()
+    (first,) = tab.ask("", max_tokens=12)["messages"]
+    _, pasted, converted = pictures_in(first)
+    assert first["content"][0] == image_part(RED) and len(first["content"]) == 3
+    assert pasted.convert("RGB").tobytes() == Image.open(io.BytesIO(BLUE)).tobytes()
+    assert (converted.format, converted.size) == ("JPEG", (40, 30))
+    expect(tab(".answer")).to_have_text(seeing_daemon.say([first], max_tokens=12))
+    expect(tab("#tray img")).to_have_count(0)
+    expect(tab("#unseen")).to_be_empty()
+
+    tab.choose({"green.png": GREEN})
+    expect(tab("#tray img")).to_have_count(1)
+    tab.page.reload()
+    expect(tab(".turn").get_by_role("img", name="red.png")).to_have_js_property("naturalWidth", 96)
+    earlier, _, newest = tab.ask("And this?", "Green")["messages"]
+    assert earlier == first
+    assert newest["content"] == [image_part(GREEN), {"type": "text", "text": "And this?"}]
+
+
+def test_a_message_waits_for_the_picture_that_is_being_read(seeing_tab):
+    tab = seeing_tab
+    tab.page.evaluate("""() => {
+      const decode = createImageBitmap;
+      const allowed = new Promise((resolve) => { window.allowReading = resolve; });
+      window.createImageBitmap = (file) => allowed.then(() => decode(file));
+    }""")
+    tab.choose({"red.png": RED})
+    tab("#question").fill("What?")
+    for _ in range(2):
+        tab("#question").press("Enter")
+    tab.page.evaluate("allowReading()")
+    (message,) = tab.next_request().request.post_data_json["messages"]
+    assert message["content"][0] == image_part(RED)
+    expect(tab(".turn")).to_have_count(1)
+
+
+def test_a_bad_picture_is_named_and_given_back_and_the_chat_goes_on(seeing_tab):
+    tab = seeing_tab
+    tab.choose({"notes.png": b"Only text", "red.png": RED})
+    expect(tab("#refused")).to_contain_text("notes.png is damaged, or is not a PNG")
+    tab.ask("First", "One")
+    expect(tab("#refused")).to_be_empty()
+    # The browser reads this, and the daemon does not.
+    tab.choose({"wide.png": file_of(Image.new("1", (66_000, 1))), "green.png": GREEN})
+    tab.ask("Second")
+    expect(tab(".notice.bad")).to_contain_text(
+        "wide.png cannot be used. The picture has 66,000 x 1"
+    )
+    expect(tab("#question")).to_have_value("Second")
+    tab.page.get_by_role("button", name="Remove wide.png").click()
+    first, _, second = tab.ask("Second", "Two")["messages"]
+    assert [first["content"][:-1], second["content"][:-1]] == [
+        [image_part(RED)],
+        [image_part(GREEN)],
+    ]
+    expect(tab(".answer").last).to_have_text("Two")
+    tab.choose({"blue.png": BLUE})
+    tab.send("Third").fulfill(status=413, body="A proxy's own page")
+    expect(tab(".notice.bad").last).to_contain_text("more than the server takes in one request")
+    tab("#new").click()
+    expect(tab("#attached")).to_have_text("Attached: blue.png")
+
+
+def test_the_page_says_when_the_chosen_model_does_not_see(seeing_tab):
+    tab = seeing_tab
+    tab("#model").select_option("blind")
+    expect(tab("#unseen")).to_be_empty()
+    tab.choose({"red.png": RED})
+    expect(tab("#unseen")).to_contain_text(
+        "not see pictures. Choose one that does, such as sighted"
+    )
+    tab.ask("What?")
+    expect(tab(".notice.bad")).to_contain_text("is not supported")
+    tab("#model").select_option("sighted")
+    expect(tab("#unseen")).to_be_empty()
+    assert pictures_in(tab.ask("What?", "Red")["messages"][0])
+    tab("#model").select_option("blind")
+    expect(tab("#unseen")).not_to_be_empty()
+    tab("#new").click()
+    expect(tab("#unseen")).to_be_empty()
+
+
+def test_a_large_picture_is_stored_as_a_copy_and_no_picture_crowds_out_a_text(seeing_tab):
+    tab = seeing_tab
+    large = file_of(
+        Image.open(io.BytesIO(noise(400))).resize((3200, 400), Image.Resampling.NEAREST)
+    )
+    tab.choose({"large.png": large})
+    assert tab.ask("First", "One")["messages"][0]["content"][0] == image_part(large)
+    tab.page.reload()
+    (copy,) = pictures_in(tab.ask("Second", "Two")["messages"][0])
+    assert (copy.format, copy.size) == ("JPEG", (1600, 200))
+
+    tab.page.evaluate(FILL_STORAGE, 1000)
+    long_draft = "word " * 2000
+    tab("#question").fill(long_draft)
+    tab.choose({"red.png": RED})
+    expect(tab("#unsaved")).to_contain_text("A reload will lose 1 picture,")
+    tab.page.reload()
+    expect(tab("#question")).to_have_value(long_draft)
+    expect(tab(".answer")).to_have_text(["One", "Two"])
+    expect(tab(".lost")).to_have_text("large.png was lost in a reload.")
+    first, *_, newest = tab.ask("Third", "Three")["messages"]
+    assert "A picture was here" in first["content"][0]["text"]
+    assert newest["content"][0] == image_part(RED)
+
+
 def test_it_fits_a_phone(browser, open_tab, tiny_daemon):
     tab = open_tab(tiny_daemon, browser.new_context(**PHONE))
     name = "Qwen3.5-35B-A3B-Instruct-2507-abliterated-GGUF:UD-Q4_K_XL"
@@ -732,7 +923,18 @@ def test_it_fits_a_phone(browser, open_tab, tiny_daemon):
     picker.select_option("capitals")
     wide = "0123456789" * 8
     tab.ask(wide, f"{wide}\n\n```\n{wide}\n```\n\n| {wide} |\n|---|\n")
-    for control in ("#model", "#new", "#question", "#send", "#plain", "#colours", "footer"):
+    tab.choose({f"{wide}{number}.png": RED for number in range(6)})
+    expect(tab("#tray img")).to_have_count(6)
+    for control in (
+        "#model",
+        "#new",
+        "#attach",
+        "#question",
+        "#send",
+        "#plain",
+        "#colours",
+        "footer",
+    ):
         expect(tab(control)).to_be_in_viewport(ratio=0.99)
     for part in ("html", "#pane"):
         assert tab(part).evaluate("part => part.scrollWidth") <= PHONE["viewport"]["width"]

@@ -10,6 +10,7 @@ export const CONNECTION_BROKE = "The connection broke before the answer ended.";
 
 export class KeyRefused extends Error {}
 export class ContextFull extends Error {}
+export class TooLarge extends Error {}
 
 let key = recall("key") ?? "";
 
@@ -42,6 +43,7 @@ async function call(path, options) {
   }
   if (response.ok) return response;
   if (response.status === 401) throw new KeyRefused(whyKeyWasRefused());
+  if (response.status === 413) throw new TooLarge();
   // A proxy in front of the daemon refuses in a shape of its own.
   const body = await response.json().catch(() => null);
   if (body?.error?.message) throw errorFor(body.error);

@@ -1,12 +1,15 @@
 // Runs the conversation: asks, follows the answer, and keeps the view and the stored copy in step.
 
-import { ContextFull, streamChat } from "./api.js";
+import { ContextFull, streamChat, TooLarge } from "./api.js";
 import { clearCharts, drawCharts, noteRound, storeCharts } from "./charts.js";
 import { addChunk, MAX_STORED_LENGTH, messagesFor, newTurn, storedTurns, storeTurns } from "./conversation.js";
-import { byId } from "./dom.js";
+import { byId, patchChildren } from "./dom.js";
 import { focusBox, giveBack, setBusy } from "./message_box.js";
 import { paced } from "./pacing.js";
+import { warnIfUnseen } from "./picker.js";
+import { storePictures } from "./pictures.js";
 import { followEnd } from "./scrolling.js";
+import { draftPictures } from "./tray.js";
 import { TurnView } from "./turn_view.js";
 
 export class Chat {
@@ -26,9 +29,9 @@ export class Chat {
     followEnd();
   }
 
-  async ask(question, model) {
-    const messages = messagesFor(this.#turns, question);
-    const turn = newTurn(question);
+  async ask(question, pictures, model) {
+    const turn = newTurn(question, pictures);
+    const messages = messagesFor(this.#turns, turn);
     const controller = new AbortController();
     this.#turns.push(turn);
     this.#running = { turn, view: this.#addView(turn), model, controller };
@@ -45,7 +48,7 @@ export class Chat {
         this.#redrawSoon();
       }
     } catch (error) {
-      turn.error = error instanceof ContextFull ? describeOverflow(error, messages) : error.message;
+      turn.error = describeFailure(error, turn, messages);
     }
     // A turn that was stopped has been ended already, and the next one may be running.
     if (!controller.signal.aborted) this.#end("failed");
@@ -85,9 +88,19 @@ export class Chat {
     const numLeftOut = storeTurns(this.#turns);
     const lost = numLeftOut === 1 ? "the first turn" : `the first ${numLeftOut} turns`;
     const limit = MAX_STORED_LENGTH.toLocaleString("en");
-    byId("unsaved").textContent = numLeftOut
-      ? `A reload will lose ${lost}: this tab stores at most ${limit} characters, if the browser allows.`
-      : "";
+    const numUnstored = storePictures(this.#pictures(this.#turns.slice(numLeftOut)));
+    const unstored = numUnstored === 1 ? "1 picture" : `${numUnstored} pictures`;
+    const warnings = [
+      numLeftOut && `A reload will lose ${lost}: this tab stores at most ${limit} characters, if the browser allows.`,
+      numUnstored && `A reload will lose ${unstored}, for which this tab's storage has no room.`,
+    ];
+    patchChildren(byId("unsaved"), warnings.filter(Boolean).map((text) => new Text(`${text} `)));
+    warnIfUnseen(this.#pictures(this.#turns.filter((turn) => turn.answer)).length > 0);
+  }
+
+  /** Lists the pictures of these turns, and then those of the message that is being written. */
+  #pictures(turns) {
+    return [...turns.flatMap((turn) => turn.pictures), ...draftPictures()];
   }
 
   #addView(turn) {
@@ -106,7 +119,7 @@ export class Chat {
     setBusy(false);
     this.store();
     // Whoever presses Stop has done with the question.
-    if (!turn.answer && turn.ending !== "stopped") giveBack(turn.question);
+    if (!turn.answer && turn.ending !== "stopped") giveBack(turn);
   }
 
   #redraw() {
@@ -124,6 +137,18 @@ export class Chat {
     const isLoading = this.#status?.status === "loading" || state === "loading";
     return isLoading ? "Waiting for the model to load…" : "Waiting for the first token…";
   }
+}
+
+function describeFailure(error, turn, messages) {
+  if (error instanceof ContextFull) return describeOverflow(error, messages);
+  if (error instanceof TooLarge) {
+    const advice = messages.length === 1 ? "" : ", or press New chat, which keeps the message";
+    return `This is more than the server takes in one request. Send less${advice}.`;
+  }
+  // The daemon counts the pictures of the whole conversation, and does not know their names.
+  return error.message.replace(/^(?:The image|Image (\d+) of (\d+))(?= cannot be used)/, (words, number = 1, count = 1) => {
+    return turn.pictures.at(number - count - 1)?.name ?? words;
+  });
 }
 
 /** The daemon's own advice is to send fewer messages, which is not in the reader's hands. */

@@ -2,6 +2,7 @@
 
 import { CONNECTION_BROKE } from "./api.js";
 import { extendRuns } from "./origins.js";
+import { Picture } from "./pictures.js";
 import { recall, remember } from "./storage.js";
 
 // This counts characters of JSON. Browsers allow a site at least two and a half times as many.
@@ -9,9 +10,10 @@ export const MAX_STORED_LENGTH = 1_000_000;
 // A tab may outlive an upgrade, so a turn may lack a newer member. Any other change needs a new name.
 const STORED_NAME = "turns-1";
 
-export function newTurn(question) {
+export function newTurn(question, pictures) {
   return {
     question,
+    pictures,
     // This is the model that answered, as the daemon names it.
     model: "",
     reasoning: "",
@@ -41,14 +43,18 @@ export function addChunk(turn, chunk) {
 }
 
 /** Leaves out the turns that got no answer, since many templates insist that roles alternate. */
-export function messagesFor(turns, question) {
+export function messagesFor(turns, newest) {
   const past = turns
     .filter((turn) => turn.answer)
-    .flatMap((turn) => [
-      { role: "user", content: turn.question },
-      { role: "assistant", content: turn.answer },
-    ]);
-  return [...past, { role: "user", content: question }];
+    .flatMap((turn) => [questionOf(turn), { role: "assistant", content: turn.answer }]);
+  return [...past, questionOf(newest)];
+}
+
+/** The pictures come first, so that their KV still serves when the question is changed. */
+function questionOf({ question, pictures }) {
+  if (!pictures.length) return { role: "user", content: question };
+  const text = question ? [{ type: "text", text: question }] : [];
+  return { role: "user", content: [...pictures.map((picture) => picture.part()), ...text] };
 }
 
 /** Stores the newest turns that fit, and returns how many were left out. */
@@ -68,6 +74,7 @@ export function storeTurns(turns) {
 export function storedTurns() {
   try {
     const turns = JSON.parse(recall(STORED_NAME) ?? "[]");
+    for (const turn of turns) turn.pictures = (turn.pictures ?? []).map(Picture.recalled);
     // An answer that was still running lost its connection when the page went away.
     return turns.map((turn) => (turn.ending ? turn : { ...turn, ending: "failed", error: CONNECTION_BROKE }));
   } catch {

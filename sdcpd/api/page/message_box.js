@@ -2,18 +2,23 @@
 
 import { byId } from "./dom.js";
 import { recall, remember } from "./storage.js";
+import { draftPictures, finishReading, setPictures } from "./tray.js";
 
 const field = byId("question");
 const button = byId("send");
 let isBusy = false;
 
 export function connectBox({ onSend, onStop }) {
-  function send() {
+  async function send() {
+    // A message must not leave without a picture that was pasted just before.
+    if (!(await finishReading()) || isBusy) return;
     // Spaces at the start may be the indentation of pasted code.
     const question = field.value.replace(/^\n+/, "").trimEnd();
-    if (!question) return;
+    const pictures = draftPictures();
+    if (!question && !pictures.length) return;
     setText("");
-    onSend(question);
+    setPictures([]);
+    onSend(question, pictures);
   }
 
   button.addEventListener("click", (event) => {
@@ -40,9 +45,10 @@ export function setBusy(isNowBusy) {
 }
 
 /** Puts back a question that got no answer, unless another has been begun meanwhile. */
-export function giveBack(question) {
-  if (field.value) return;
+export function giveBack({ question, pictures }) {
+  if (field.value || draftPictures().length) return;
   setText(question);
+  setPictures(pictures);
   // Enter sends it again, and whatever is typed takes its place instead of being joined to it.
   field.setSelectionRange(0, question.length);
 }

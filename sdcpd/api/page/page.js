@@ -7,17 +7,19 @@ import { watchDaemon } from "./monitor.js";
 import { chosenModel } from "./picker.js";
 import { setPanelOpen } from "./status_view.js";
 import { recall, remember } from "./storage.js";
+import { connectTray } from "./tray.js";
 
 const chat = new Chat(connectSwitch("plain", (isOn) => chat.setPlain(isOn)));
 const askForStatus = watchDaemon((status, whyNoStatus) => chat.noteStatus(status, whyNoStatus));
 
 connectBox({
-  onSend(question) {
-    chat.ask(question, chosenModel());
+  onSend(question, pictures) {
+    chat.ask(question, pictures, chosenModel());
     askForStatus();
   },
   onStop: () => chat.stop(),
 });
+connectTray(() => chat.store());
 byId("new").addEventListener("click", () => {
   setPanelOpen(false);
   chat.clear();

@@ -52,6 +52,7 @@ function modelRow(model, isDefault, isCurrent) {
   const facts = [
     describeWork(model.sessions),
     size(model.needed_bytes),
+    model.sees && "sees pictures",
     model.gpu_bytes && `${size(model.gpu_bytes)} on the GPU`,
     !["loading", "unloading"].includes(model.state) && describeStay(model),
   ];

@@ -1,4 +1,4 @@
-// Shows one turn: the question, the reasoning, the answer, and what became of it.
+// Shows one turn: the question with its pictures, the reasoning, the answer, and what became of it.
 
 import { AnswerText } from "./answer_text.js";
 import { copyButton } from "./clipboard.js";
@@ -20,8 +20,9 @@ export class TurnView {
   constructor(turn) {
     this.#turn = turn;
     this.#notices.setAttribute("role", "status");
-    const question = element("p", "user", turn.question);
-    this.root = element("article", "turn", question, this.#reasoning, this.#text.root, this.#notices, this.#footer);
+    const pictures = element("div", "pictures", ...turn.pictures.map((picture) => picture.view()));
+    const asked = [pictures, element("p", "user", turn.question)];
+    this.root = element("article", "turn", ...asked, this.#reasoning, this.#text.root, this.#notices, this.#footer);
   }
 
   /** `waiting` says what a running turn waits for, if anything. */
