@@ -19,7 +19,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from scripts.figures.parts import ENCODER, GENERATED, PARTS, PLAIN, VOCABULARIES, Part
+from scripts.figures.parts import ENCODER, GENERATED, PARTS, PLAIN, SEEING, VOCABULARIES, Part
 from scripts.figures.servers import IK, LLAMA, OURS, Servers
 from scripts.figures.tables import write_pages
 from sdcpd.bench.prompts import OWN_PROMPTS, read_prompts
@@ -108,7 +108,7 @@ class Run:
         """Returns a part's model, which it first pulls or generates if need be."""
         if part.model == GENERATED:
             return Path()
-        if self._arguments.trial and part.model != ENCODER:
+        if self._arguments.trial and part.model not in (ENCODER, *SEEING.values()):
             return await self._stored(self._arguments.trial)
         if part.model not in VOCABULARIES:
             await self._stored(GENERAL_DRAFTER)
@@ -150,6 +150,8 @@ class Run:
         flags = [*own, "--seconds", part.steps_s]
         if part.model == GENERATED:
             flags += ["--llama-server", self._arguments.llama_server]
+        elif part.name in SEEING:
+            flags += ["--llama-server", self._arguments.llama_server, "--model", model]
         else:
             flags += ["--prompts", prompts, *["--model", model] * ("--suite" in own)]
         if "--suite" in own:

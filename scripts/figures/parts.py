@@ -29,6 +29,10 @@ Q4_0 = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_0"
 Q4_K_M = "HuggingFaceTB/SmolLM2-1.7B-Instruct:Q4_K_M"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B:Q4_K_M"
 SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct:Q4_0"
+# By the name of the part. The suite makes its own prompts, and starts its own servers.
+SEEING = {
+    f"images-{tag.lower()}": f"HuggingFaceTB/SmolVLM-256M-Instruct:{tag}" for tag in ("Q8_0", "F16")
+}
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2:F16"
 # The suite makes its own model, and starts its own servers.
 GENERATED = "generated"
@@ -157,5 +161,9 @@ PARTS = (
     Part("gemma4-e2b", "gemma4-e2b", _UNDRAFTED_WAYS, short, _FAMILY, 40, 25, _NO_DRAFTS),
     Part("qwen3-moe", "qwen3-moe", _UNDRAFTED_WAYS, short, _FAMILY, 25, 25, _NO_DRAFTS),
     Part("cache", SMALL, (), short_then_long, "--suite cache --first 3 --max-tokens 32", 50, 14),
+    *(
+        Part(name, model, (), whole, "--suite images --first 3", 400, 140)
+        for name, model in SEEING.items()
+    ),
     Part("embeddings", ENCODER, (LLAMA_EMBEDDINGS, OURS_EMBEDDINGS), whole, "", 15, 5),
 )

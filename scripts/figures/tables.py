@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from scripts.chart import chart
-from scripts.figures.parts import ENCODER, GENERATED, PARTS, PLAIN
+from scripts.figures.parts import ENCODER, GENERATED, PARTS, PLAIN, SEEING
 from scripts.figures.servers import IK, LLAMA, OURS, SDCPD
+from sdcpd.bench import images as photos
 from sdcpd.bench.beside import SHARE_LEFT
 from sdcpd.bench.passes import ROWS
 from sdcpd.bench.report import ALL_TASKS
@@ -274,6 +275,35 @@ def cache(results: Results) -> str:
     return _suite_table(results, [(label, "cache", *rest) for label, *rest in rows])
 
 
+def images(results: Results) -> str:
+    race, gains, notes = [], [], []
+    for part, model in SEEING.items():
+        tag = model.rpartition(":")[2]
+        if part not in results:
+            notes.append(f"{tag} was {NOT_MEASURED}.")
+            continue
+        result = results[part]
+        for case in photos.CASES:
+            label = f"{tag}, {case}"
+            times = [f"{result[f'{case}: {name}']:.2f}" for name in (photos.PEERS_S, photos.OUR_S)]
+            ratio = _of_suite(results, "", part, f"{case}: {photos.RATIO}", "**{:.2f}x**")[1:]
+            race.append([label, *times, *ratio])
+            if case != photos.FIRST:
+                ours = _of_suite(results, "", part, f"{case}: {photos.OUR_GAIN}", "**{:.1f}x**")[1:]
+                gains.append([label, f"{result[f'{case}: {photos.PEERS_GAIN}']:.1f}x", *ours])
+        on, off = (result[name] for name in photos.TRIAL_S.values())
+        notes.append(
+            f"In {tag} the first prompt had {result[photos.OUR_TOKENS]:.0f} tokens, and "
+            f"{result[photos.PEERS_TOKENS]:.0f} at {LLAMA}, whose trial took {on:.1f} s with flash "
+            f"attention and {off:.1f} s without."
+        )
+    tables = [
+        _table(("First token, s", LLAMA, SDCPD, "Ratio", *CERTAINTY), race),
+        _table(("Sooner than the first question", LLAMA, SDCPD, *CERTAINTY), gains),
+    ]
+    return "\n\n".join([*(tables if race else ()), "\n".join(notes)])
+
+
 def embeddings(results: Results) -> str:
     if "embeddings" not in results:
         return f"Embeddings were {NOT_MEASURED}."
@@ -288,7 +318,10 @@ def parts(results: Results) -> str:
     rows = []
     for part in PARTS:
         names = [PLAIN] * part.has_plain + [way.name for way in part.ways]
-        uses_prompts = part.model not in (ENCODER, GENERATED) and part.name != "passes"
+        uses_prompts = part.model not in (ENCODER, GENERATED) and part.name not in (
+            "passes",
+            *SEEING,
+        )
         prompts = part.prompts.__name__.replace("_", " ") if uses_prompts else ""
         flags = f"`{part.flags}`" if part.flags else ""
         model = part.model.rpartition("/")[2]
@@ -306,6 +339,6 @@ BLOCKS = {
     block.__name__: block
     for block in (
         machine, decoding, prefill, by_task, speculation, passes, overhead, short, core, disk,
-        families, cache, embeddings, parts, servers,
+        families, cache, images, embeddings, parts, servers,
     )
 }  # fmt: skip

@@ -222,10 +222,13 @@ class _Recording:
 
 
 async def measure(server: Server, prompt: Prompt, fields: Json) -> Sample:
-    request = {
-        "messages": [{"role": "user", "content": prompt.text}],
-        "stream_options": {"include_usage": True},
-    }
+    return await measure_chat(
+        server, prompt.task, [{"role": "user", "content": prompt.text}], fields
+    )
+
+
+async def measure_chat(server: Server, task: str, messages: Sequence[Json], fields: Json) -> Sample:
+    request = {"messages": messages, "stream_options": {"include_usage": True}}
     stream = _Recording()
     try:
         await server.api.chat(COMMON_FIELDS | fields | request | server.extra, stream.add)
@@ -245,7 +248,7 @@ async def measure(server: Server, prompt: Prompt, fields: Json) -> Sample:
         num_rounds = max(1, num_tokens - stream.totals.get("draft_n_accepted", 0))
     return Sample(
         server.name,
-        prompt.task,
+        task,
         text,
         num_tokens,
         num_timed_tokens=num_tokens - in_first_chunk,

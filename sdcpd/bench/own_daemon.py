@@ -56,7 +56,7 @@ class Setup:
     threads: int | None = None
     # Running servers, for the suites that measure others beside their own daemon.
     peers: Sequence[Server] = ()
-    # llama.cpp's server, for the suite that starts its peer itself.
+    # llama.cpp's server, for the suites that start their peer themselves.
     llama_server: Path | None = None
     # A file of settings, in place of the user's.
     config: Path | None = None

@@ -9,6 +9,7 @@ from sdcpd.api_client import ApiClient
 from sdcpd.bench.own_daemon import POLL_PERIOD_S, free_port
 from sdcpd.errors import UserError
 
+PEER = "llama-server"
 START_LIMIT_S = 300
 QUOTED_LOG_BYTES = 1000
 

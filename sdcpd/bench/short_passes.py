@@ -14,7 +14,7 @@ from sdcpd.bench.estimate import Estimate, ratio_of_sums
 from sdcpd.bench.figures import Figures
 from sdcpd.bench.measure import Sample, Server, Workload, measure_clients
 from sdcpd.bench.own_daemon import Setup, own_daemon
-from sdcpd.bench.own_peer import own_peer
+from sdcpd.bench.own_peer import PEER, own_peer
 from sdcpd.bench.prompts import Prompt, nonsense
 from sdcpd.bench.report import decode_ratio
 from sdcpd.bench.round_cost import round_cost_ms
@@ -26,7 +26,6 @@ from sdcpd.generated.model import GeneratedModel
 # Its vocabulary is as large as Qwen's.
 MODEL = GeneratedModel("llama", Sizes(layers=4), num_tokens=151_936, context=8192)
 DRAFT_MODEL = replace(MODEL, blur=0.06)
-PEER = "llama-server"
 # The figures' names, each of which follows that of a case.
 OUR_MS, PEERS_MS, RATIO = "ms a token", f"ms a token of {PEER}", f"our speed over that of {PEER}"
 ROUND_MS = "a round with a draft, ms outside the models"

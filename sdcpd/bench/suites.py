@@ -10,6 +10,7 @@ from sdcpd.bench.busy_core import core
 from sdcpd.bench.busy_disk import disk
 from sdcpd.bench.estimate import ratio_of_sums
 from sdcpd.bench.figures import MEGABYTE, Figures
+from sdcpd.bench.images import images
 from sdcpd.bench.measure import WARM_UP, Sample, Workload, prompt_of_length
 from sdcpd.bench.own_daemon import Setup, own_daemon, total
 from sdcpd.bench.passes import passes
@@ -119,4 +120,7 @@ async def cache(setup: Setup, workload: Workload) -> Figures:
     }
 
 
-SUITES = {suite.__name__: suite for suite in (cache, core, disk, overhead, passes, recovery, short)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (cache, core, disk, images, overhead, passes, recovery, short)
+}

@@ -78,7 +78,9 @@ def _named_values(
     help="Send N prompts at once, and report their total rate.",
 )
 @click.option(
-    "--max-tokens", type=click.IntRange(min=2), help="[default: 128, or 64 for --suite short]"
+    "--max-tokens",
+    type=click.IntRange(min=2),
+    help="[default: 128; 64 for --suite short, 16 for images]",
 )
 @click.option("--temperature", type=click.FloatRange(min=0), default=0.0, show_default=True)
 @click.option(
@@ -99,14 +101,16 @@ def _named_values(
 )
 @click.option(
     "--suite",
-    type=click.Choice(["cache", "core", "disk", "overhead", "passes", "recovery", "short"]),
+    type=click.Choice(
+        ["cache", "core", "disk", "images", "overhead", "passes", "recovery", "short"]
+    ),
     help="Measure a daemon that the benchmark starts itself, with --model and --draft.",
 )
 @click.option(
     "--llama-server",
     type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
     metavar="PROGRAM",
-    help="llama.cpp's server, for --suite short to start and compare.",
+    help="llama.cpp's server, for --suite short or images to start and compare.",
 )
 @model_option
 @draft_option
@@ -141,13 +145,13 @@ def bench(
     """
     from rich.console import Console
 
+    from sdcpd.bench import images, short_passes
     from sdcpd.bench.figures import figures_as_json, figures_as_text
     from sdcpd.bench.machine import MachineWatch
     from sdcpd.bench.measure import Server, Workload, describe_servers, run_benchmark
     from sdcpd.bench.own_daemon import Setup
     from sdcpd.bench.prompts import OWN_PROMPTS, REWRITE_PROMPTS, read_prompts
     from sdcpd.bench.report import compare, comparisons_as_table, rows_as_table, summarise
-    from sdcpd.bench.short_passes import ANSWER_TOKENS
     from sdcpd.bench.suites import SUITES
     from sdcpd.cli.client import daemon_named_by
 
@@ -161,8 +165,12 @@ def bench(
         raise click.UsageError(
             "--threads, --model and --draft are for the daemon that --suite starts."
         )
-    if llama_server and suite != "short":
-        raise click.UsageError("--llama-server is for --suite short.")
+    if llama_server and suite not in ("images", "short"):
+        raise click.UsageError("--llama-server is for --suite short and --suite images.")
+    if suite == "images" and (
+        any((prompt_file, rewrite, shape["prompt_tokens"])) or shape["num_clients"] > 1
+    ):
+        raise click.UsageError("--suite images has its own prompts, and one client.")
     if suite == "short" and (
         any((model, drafts, prompt_file, rewrite, shape["prompt_tokens"], shape["temperature"]))
         or shape["num_clients"] > 1
@@ -172,9 +180,8 @@ def bench(
         raise click.UsageError("--extra and --api-key are for servers given as NAME=URL.")
     if (file or state_dir) and (servers or suite):
         raise click.UsageError("--config and --state-dir find the running daemon; give no other.")
-    shape["max_tokens"] = shape["max_tokens"] or (
-        ANSWER_TOKENS if suite == "short" else Workload.max_tokens
-    )
+    lengths = {"short": short_passes.ANSWER_TOKENS, "images": images.ANSWER_TOKENS}
+    shape["max_tokens"] = shape["max_tokens"] or lengths.get(suite or "", Workload.max_tokens)
     workload = Workload(
         read_prompts(prompt_file or (REWRITE_PROMPTS if rewrite else OWN_PROMPTS)), **shape
     )

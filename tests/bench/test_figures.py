@@ -1,4 +1,4 @@
-"""`make figures` needs the other servers and half an hour. This keeps its tables in order."""
+"""`make figures` needs the other servers and an hour. This keeps its tables in order."""
 
 import dataclasses
 import json
