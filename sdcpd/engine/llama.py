@@ -354,10 +354,14 @@ class LlamaModel:
 
     def _read(self, sequence: int, flags: int) -> bytes:
         """Returns a sequence's saved form. If llama.cpp fails it is empty, and `_write` refuses."""
+        return bytes(self._read_buffer(sequence, flags))
+
+    def _read_buffer(self, sequence: int, flags: int) -> bytearray:
         size = self._size(sequence, flags)
-        data = (ctypes.c_uint8 * size)()
-        written = llama.llama_state_seq_get_data_ext(self._context, data, size, sequence, flags)
-        return bytes(data) if written == size else b""
+        data = bytearray(size)
+        target = (ctypes.c_uint8 * size).from_buffer(data)
+        written = llama.llama_state_seq_get_data_ext(self._context, target, size, sequence, flags)
+        return data if written == size else bytearray()
 
     def _write(self, sequence: int, data: bytes | bytearray | memoryview, flags: int) -> bool:
         source = np.frombuffer(data, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))

@@ -99,4 +99,7 @@ class Model(Protocol):
         """Returns the KV of positions [start, end), or None if the model no longer has them all."""
 
     def load(self, sequence: int, data: bytes | bytearray) -> bool:
-        """Adds saved positions to a sequence that ends where they start, or returns False."""
+        """Adds saved positions to a sequence that ends where they start.
+
+        If it returns False it may have added some, and the sequence must be cleared.
+        """

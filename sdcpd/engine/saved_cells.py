@@ -20,16 +20,16 @@ _ROWS = struct.Struct("=iQ")
 _COLUMNS = struct.Struct("=iII")
 
 
-def num_cells_in(saved: bytes) -> int:
+def num_cells_in(saved: bytearray) -> int:
     return int(_HEADER.unpack_from(saved)[-1])
 
 
-def pick_cells(saved: bytes, start: int, end: int) -> bytes:
+def pick_cells(saved: bytearray, start: int, end: int) -> bytes:
     """Returns the saved form of cells [start, end), counted in the order of the text."""
     *mark, num_cells = _HEADER.unpack_from(saved)
     cells = np.frombuffer(saved, _CELL, num_cells, _HEADER.size)
     picked = np.lexsort((cells["x"], cells["y"], cells["position"]))[start:end]
-    parts = [_HEADER.pack(*mark, len(picked)), cells[picked].tobytes()]
+    parts: list[bytes | bytearray] = [_HEADER.pack(*mark, len(picked)), cells[picked].tobytes()]
     offset = _HEADER.size + cells.nbytes
 
     def copy_header(header: struct.Struct) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from sdcpd.engine.kv.pool import Claim, KvPool, Slot
 from sdcpd.engine.logit_check import UnusableLogits, check_logits
 from sdcpd.engine.model import Chunk, Model, ModelFailed
 from sdcpd.errors import InvariantBroken
-from sdcpd.models.kv_sizes import MAX_PASS_ROWS
+from sdcpd.models.kv_sizes import MAX_HELD_TILES, MAX_PASS_ROWS
 from sdcpd.protocol.messages import ImageSpan
 from sdcpd.protocol.sampling import Logits
 
@@ -123,6 +123,8 @@ class Scheduler:
         # Those of them that the next pass waits for.
         self._awaited: set[Claim] = set()
         self._late: dict[Claim, _Lateness] = {}
+        # The claims that hold a tile's rows, or are fetching them.
+        self._with_rows: set[Claim] = set()
         self._failures = FailedPasses()
         self._changed = asyncio.Event()
         self._pass_started: float | None = None
@@ -203,6 +205,8 @@ class Scheduler:
                     await restore()
             except _NeedsRows as need:
                 await need.images.fetch(need.span)
+                if claim not in self._with_rows:  # It was closed meanwhile.
+                    need.images.release()
             finally:
                 if self._waiting.get(claim) is work:
                     del self._waiting[claim]
@@ -231,7 +235,14 @@ class Scheduler:
         self.pool.close_claim(claim)
         self._late.pop(claim, None)
         self._failures.forget(claim)
+        self._drop_rows(claim)
         self.stop_expecting(claim)
+
+    def _drop_rows(self, claim: Claim) -> None:
+        if claim.images and claim in self._with_rows:
+            self._with_rows.remove(claim)
+            claim.images.release()
+            self._wake_if_work_waits()
 
     async def run(self) -> None:
         """Runs passes whenever work is waiting. Raises ModelFailed if no pass works any more."""
@@ -279,6 +290,7 @@ class Scheduler:
             had_slot = claim.slot is not None
             slot = self.pool.place(claim, work.tokens, work.first_with_logits)
             if slot is None:
+                self._drop_rows(claim)  # or the claim that it waits for might wait for them
                 if not self._waits_for_room:
                     self._finish(work, NoRoom())
                 continue
@@ -286,7 +298,9 @@ class Scheduler:
                 self._finish(work, _Placed())
                 continue
             if need := _missing_rows(claim, len(slot.tokens)):
-                self._finish(work, need)
+                if len(self._with_rows - {claim}) < MAX_HELD_TILES:
+                    self._with_rows.add(claim)
+                    self._finish(work, need)
                 continue
             checkpoint = self.pool.next_checkpoint(claim, slot)
             chunk = _next_chunk(work, slot, prefill_rows, free_rows, *checkpoint)
@@ -325,8 +339,9 @@ class Scheduler:
         self._note_pass_time(chunks, now() - started)
         for entry, logits in zip(batch, results, strict=True):
             self.pool.extend(entry.work.claim, entry.slot, entry.chunk.tokens)
-            if (images := entry.work.claim.images) and not entry.chunk.image:
-                images.release()
+            image = entry.chunk.image
+            if image is None or image.span.end == len(entry.slot.tokens):
+                self._drop_rows(entry.work.claim)
             if entry.chunk.num_logits:
                 self._failures.forget(entry.work.claim)
             if len(entry.slot.tokens) == len(entry.work.tokens):

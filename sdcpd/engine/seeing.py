@@ -1,24 +1,19 @@
 """A model whose sequences may hold the rows of images among their tokens."""
 
-import struct
-from collections.abc import Iterable, Sequence
-from hashlib import sha256
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from sdcpd.engine.batch import ImageBatch
+from sdcpd.engine.image_blocks import BlockHeader, Buffer, digest_of, read_block, write_block
 from sdcpd.engine.library import llama
-from sdcpd.engine.llama import LlamaModel
+from sdcpd.engine.llama import WHOLE_SEQUENCE, LlamaModel
 from sdcpd.engine.model import Chunk, ImageRows, ModelFailed
 from sdcpd.engine.saved_cells import num_cells_in, pick_cells
-from sdcpd.protocol import codec
 from sdcpd.protocol.messages import ImageSpan
 from sdcpd.protocol.sampling import Logits
-
-# Saved KV is followed by the list of the spans that begin in it. Then come the size of that list,
-# and a digest of the images that began earlier.
-_FOOTER = struct.Struct(">I32s")
 
 
 class SeeingModel(LlamaModel):
@@ -36,7 +31,8 @@ class SeeingModel(LlamaModel):
         # changed, since it is read during a pass.
         self._spans: dict[int, tuple[ImageSpan, ...]] = {}
         # The last grid that was copied out of llama.cpp, while its blocks are being saved.
-        self._copied: tuple[tuple[int, range], bytes] | None = None
+        self._copied_grid: tuple[int, ImageSpan] | None = None
+        self._copy = bytearray()
         super().__init__(*arguments, **options)
         rope = llama.llama_model_rope_type(self._model)
         self._has_grids = rope in (llama.LLAMA_ROPE_TYPE_MROPE, llama.LLAMA_ROPE_TYPE_IMROPE)
@@ -117,42 +113,48 @@ class SeeingModel(LlamaModel):
         if spans and spans[-1].start >= length:
             spans = tuple(span for span in spans if span.start < length)
         self._spans[sequence] = spans
-        if self._copied and self._copied[0][0] == sequence:
-            self._copied = None
+        copied = self._copied_grid
+        if copied and copied[0] == sequence and length < copied[1].end:
+            self._drop_copy()
 
     def save(self, sequence: int, start: int, end: int) -> bytes | None:
-        last_grid = self._grid_around(sequence, end)
-        around = range(self._last_cut(sequence, start), last_grid.end if last_grid else end)
-        if around == range(start, end):
-            data = super().save(sequence, start, end)
-        else:
-            data = self._save_part(sequence, around, start - around.start, end - around.start)
+        grids = [self._grid_around(sequence, index) for index in (start, end)]
+        edges = {edge for grid in grids if grid for edge in (grid.start, grid.end)}
+        cuts = sorted({start, end} | {edge for edge in edges if start < edge < end})
+        parts = [self._save_part(sequence, *bounds) for bounds in pairwise(cuts)]
+        if not all(parts):
+            return None
         spans = self.images_in(sequence)
-        listed = codec.encode([span for span in spans if start <= span.start < end])
-        earlier = _digest_of(span for span in spans if span.start < start)
-        return data and b"".join((data, listed, _FOOTER.pack(len(listed), earlier)))
+        own = [span for span in spans if start <= span.start < end]
+        earlier = digest_of(span for span in spans if span.start < start)
+        return write_block(BlockHeader(list(map(len, parts)), own, earlier), parts)
 
-    def _save_part(self, sequence: int, around: range, start: int, end: int) -> bytes | None:
-        """Saves cells [start, end) of those in `around`, which llama.cpp copies only together."""
-        key, whole = self._copied or (None, b"")
+    def _save_part(self, sequence: int, start: int, end: int) -> bytes:
+        """Saves cells that lie in one grid, or else part none. Returns nothing if that fails."""
+        grid = self._grid_around(sequence, start) or self._grid_around(sequence, end)
+        if grid is None:
+            return super().save(sequence, start, end) or b""
         # A grid that was still being computed had fewer cells than it has now.
-        if key != (sequence, around) or num_cells_in(whole) < end:
-            self._copied = None
-            whole = super().save(sequence, around.start, around.stop) or b""
-        self._copied = ((sequence, around), whole) if whole and end < len(around) else None
-        return pick_cells(whole, start, end) if whole else None
+        if self._copied_grid != (sequence, grid) or num_cells_in(self._copy) < end - grid.start:
+            self._drop_copy()
+            with self.pinning({sequence: range(grid.start, grid.end)}):
+                self._copy = self._read_buffer(self._scratch, WHOLE_SEQUENCE)
+            if not self._copy:
+                return b""
+            self._copied_grid = sequence, grid
+        data = pick_cells(self._copy, start - grid.start, end - grid.start)
+        if end == grid.end:
+            self._drop_copy()
+        return data
 
-    def load(self, sequence: int, data: bytes | bytearray | memoryview) -> bool:
-        list_end = len(data) - _FOOTER.size
-        list_bytes, earlier = _FOOTER.unpack_from(data, list_end)
-        held, view = self.images_in(sequence), memoryview(data)
+    def _drop_copy(self) -> None:
+        self._copied_grid, self._copy = None, bytearray()
+
+    def load(self, sequence: int, data: Buffer) -> bool:
+        header, parts = read_block(data)
+        held = self.images_in(sequence)
         # The block may have been computed after another image, whose ids happen to be the same.
-        if earlier != _digest_of(held) or not super().load(sequence, view[: list_end - list_bytes]):
+        if header.earlier != digest_of(held):
             return False
-        spans = codec.decode(bytes(view[list_end - list_bytes : list_end]), list[ImageSpan])
-        self._spans[sequence] = (*held, *spans)
-        return True
-
-
-def _digest_of(spans: Iterable[ImageSpan]) -> bytes:
-    return sha256(b"".join(span.name for span in spans)).digest()
+        self._spans[sequence] = (*held, *header.spans)
+        return all(LlamaModel.load(self, sequence, part) for part in parts)

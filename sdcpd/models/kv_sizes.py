@@ -3,6 +3,8 @@
 from sdcpd.protocol.ladder import M_MAX
 
 MAX_PASS_ROWS = 256
+# So many sessions at once may hold the rows of a tile, which can be hundreds of megabytes.
+MAX_HELD_TILES = 2
 # The size of each type of KV, as a share of float16's.
 KV_SHARES = {"f16": 1.0, "q8_0": 34 / 64, "q4_0": 18 / 64}
 # Kept before each window, so that a sequence can always go this far back from the furthest that it

@@ -87,6 +87,7 @@ class Layout(Struct, frozen=True):
         on_cpu = sum(model.cpu_bytes(self.context, self.sessions) for model in self.models)
         if self.projector:
             on_cpu += self.projector.cpu_bytes(self.target.file.vocabulary_size)
+            on_cpu += self.projector.verifier_bytes(self.target.kv_bytes_per_token)
         return on_cpu + self.other_bytes + self.gpu_bytes
 
     @property

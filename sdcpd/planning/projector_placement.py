@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from sdcpd.config.settings import ModelSettings
-from sdcpd.models.kv_sizes import MAX_PASS_ROWS
+from sdcpd.models.kv_sizes import MAX_HELD_TILES, MAX_PASS_ROWS
 from sdcpd.models.pairing import AUTO
 from sdcpd.models.projector import ProjectorFile
 
@@ -47,6 +47,12 @@ class ProjectorPlacement(Struct, frozen=True):
     @property
     def gpu_bytes(self) -> int:
         return self._model_bytes if self.uses_gpu else 0
+
+    def verifier_bytes(self, kv_bytes_per_token: int) -> int:
+        """Adds up the tiles that the verifier holds, and its copy of one's KV as it saves that."""
+        facts = self.file.facts
+        row_bytes = 4 * facts.text_width * (1 + facts.num_deepstack_layers)
+        return self.tile_rows * (MAX_HELD_TILES * row_bytes + kv_bytes_per_token)
 
     def cpu_bytes(self, vocabulary_size: int) -> int:
         """Adds up the encoder's process, and what `serve` holds of images."""

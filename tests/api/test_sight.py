@@ -61,7 +61,7 @@ async def assert_gives_rows(workers, cache, data=b"file", **options):
     sight = Sight(workers, workers, cache.image_rows, budget_bytes=0)
     message = ChatMessage("user", "", images=(Image(0, data, sha256(data).digest()),))
     images = await sight.look_at(GenerationRequest(Chat((message,)), **options), SCOPE)
-    await images.encode_for(images_in(images.laid_out)[0].tokens)
+    await images.encode_for(images_in(images.laid_out())[0].tokens)
     assert [span.start for span in images.spans] == [1, TILES[0].num_rows + 2]
     for index, span in enumerate(images.spans):
         expected = rows_of(data, index)
@@ -102,3 +102,18 @@ async def test_other_bits_and_private_rows_are_not_saved(tmp_path, fingerprint, 
     with cache_in(tmp_path) as cache:
         await assert_gives_rows(workers, cache, uses_cache=uses_cache)
         assert not cache.index.tree.entries
+
+
+async def test_unsaved_images_beyond_the_budget_are_still_encoded_only_once(tmp_path):
+    workers, files = Workers(), [bytes([n]) for n in range(4)]
+    with cache_in(tmp_path, 0) as cache:
+        sight = Sight(workers, workers, cache.image_rows, budget_bytes=2 * PIECE_BYTES)
+        sent = tuple(Image(0, data, sha256(data).digest()) for data in files)
+        request = GenerationRequest(Chat((ChatMessage("user", "", images=sent),)))
+        images = await sight.look_at(request, SCOPE)
+        prompt = sum((image.tokens for image in images_in(images.laid_out())), ())
+        await images.encode_for(prompt)
+        for span in images.spans:
+            for piece in range(num_pieces(4 * ROW_WIDTH * span.num_rows)):
+                await images.piece_of_rows(span, piece)
+    assert (images.num_tokens, workers.num_encoded) == (len(prompt), len(files) * len(TILES))

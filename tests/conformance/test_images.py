@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from sdcpd.models.kv_sizes import MAX_HELD_TILES
 from sdcpd.protocol.images import FIRST_IMAGE_ID, ids_of
 from sdcpd.protocol.messages import FixedDraft, ImageSpan, LogitOptions, Sampling
 from sdcpd.protocol.problems import Code, Problem, to_base64url
@@ -172,3 +173,25 @@ async def test_a_faulty_image_fails_its_own_session_alone(spoil, reason):
         with pytest.raises(GenerationFailed, match=reason):
             await cluster.generate(faulty.job())
         assert await cluster.generate(ToyImage().job()) == ToyImage().answer()
+
+
+@virtually
+async def test_few_sessions_hold_rows_at_once_and_a_cancelled_one_holds_none():
+    async with Cluster() as cluster:
+        verifier = cluster.start_verifier(pass_s=0.05, image_rows=256)
+        await cluster.joined(verifier)
+        images = [ToyImage(seed, 400) for seed in range(5)]
+        runners, most = verifier.service._sessions.values(), 0
+
+        def num_holding():
+            return sum(bool(runner._decoder._claim.images.fetched) for runner in runners)
+
+        answering = asyncio.gather(*(cluster.generate(image.job()) for image in images))
+        while not answering.done():
+            most = max(most, num_holding())
+            await asyncio.sleep(0.01)
+        assert answering.result() == [image.answer() for image in images]
+        assert most == MAX_HELD_TILES
+        with cluster.router.start(ToyImage(9, 400).job()):
+            await until(num_holding)
+        await until(lambda: not num_holding())

@@ -40,6 +40,7 @@ def test_every_session_gets_the_logits_that_it_gets_alone(
 ):
     has_checkpoints = family == "qwen35" or "window_only" in options
     expected = BRANCHES | ({"loaded a checkpoint"} if has_checkpoints else set())
+    expected |= {"kept a grid"} if family == "qwen3vl" else set()
     path = write_model(tmp_path, family)
     run = partial(run_mixes, path, expected, MixedLoadWithImages, **options)
     assert engine_process.submit(run).result().keys() >= expected

@@ -9,7 +9,7 @@ from itertools import groupby
 from sdcpd.api.answers.answer import Answer, Observer
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.sight import RequestImages, Sight
-from sdcpd.api_errors import ApiError
+from sdcpd.api_errors import ApiError, context_overflow
 from sdcpd.prompting.formats.parser import OutputParser
 from sdcpd.prompting.images import images_in, without_images
 from sdcpd.prompting.marks import StopFilter
@@ -87,8 +87,10 @@ class ServedModel:
             return _Prompt(await self.preparer.prepare(without_images(request, self._why_blind)))
         started = time.perf_counter()
         images = await self._sight.look_at(request, scope)
+        if images.num_tokens >= (context := self.preparer.context):
+            raise context_overflow(context, await images.count_tokens(self.preparer), "messages")
         # A prompt that is refused, as for its length, costs no encoding.
-        prepared = await self.preparer.prepare(images.laid_out)
+        prepared = await self.preparer.prepare(images.laid_out())
         await images.encode_for(prepared.prompt)
         return _Prompt(prepared, images, time.perf_counter() - started)
 
@@ -97,7 +99,7 @@ class ServedModel:
         if self._sight is None:
             return await self.preparer.count_tokens(without_images(request, self._why_blind))
         images = await self._sight.look_at(request, scope)
-        return await self.preparer.count_tokens(images.laid_out)
+        return await images.count_tokens(self.preparer)
 
     def _start(
         self,

@@ -46,6 +46,13 @@ class _KnownImage:
         source = self.layout.fingerprint + self.digest
         return {sha256(source + n.to_bytes(4)).digest(): tile for n, tile in enumerate(tiles)}
 
+    @cached_property
+    def num_tokens(self) -> int:
+        return sum(part.num_rows if isinstance(part, Tile) else 1 for part in self.layout.parts)
+
+    def bytes_of(self, name: bytes) -> int:
+        return FLOAT_BYTES * self.layout.row_width * self.tiles[name].num_rows
+
     def tokens(self) -> tuple[int, ...]:
         names = iter(self.tiles)
         tokens: list[int] = []
@@ -95,6 +102,7 @@ class Sight:
         self._preparer = preparer
         self._encoder = encoder
         self._saved = saved
+        self.budget_bytes = budget_bytes
         self._recent = _RecentRows(budget_bytes)
         self._known: OrderedDict[tuple[bytes, bytes], _KnownImage] = OrderedDict()
 
@@ -122,6 +130,8 @@ class Sight:
         key = scope, image.digest
         if key not in self._known:
             layout = await self._encoder.lay_out(*await self._preparer.measure_image(image.data))
+            if not is_saved:
+                return _KnownImage(*key, layout, is_saved)
             self._known.setdefault(key, _KnownImage(*key, layout, is_saved))
         self._known.move_to_end(key)
         if len(self._known) > MAX_KNOWN_IMAGES:
@@ -132,25 +142,25 @@ class Sight:
         """Encodes what the cache lacks of an image, unless its KV may well be there instead."""
         async with known.lock:
             if not known.was_encoded:
-                width = FLOAT_BYTES * known.layout.row_width
-                missing = [
-                    name
-                    for name, tile in known.tiles.items()
-                    if not self._recent.get(known.scope, name)
-                    and not self._saved.has(known.scope, name, width * tile.num_rows)
-                ]
+                unsaved = self.unsaved_tiles(known)
+                missing = [name for name in unsaved if not self._recent.get(known.scope, name)]
                 await self._encode(known, data, missing)
                 known.was_encoded = True
 
-    async def piece_of_rows(
+    def unsaved_tiles(self, known: _KnownImage) -> list[bytes]:
+        is_saved = partial(self._saved.has, known.scope)
+        return [name for name in known.tiles if not is_saved(name, known.bytes_of(name))]
+
+    async def rows_from(
         self, known: _KnownImage, data: bytes, name: bytes, piece: int
-    ) -> bytes:
+    ) -> memoryview:
+        """Returns a tile's rows from this piece on, or only the piece if the cache has it."""
         async with known.lock:
             if (rows := self._recent.get(known.scope, name)) is None:
                 if saved := await self._saved.read(known.scope, name, piece):
-                    return saved
+                    return memoryview(saved)
                 rows = await self._encode(known, data, [name])
-        return rows[piece * PIECE_BYTES : (piece + 1) * PIECE_BYTES]
+        return memoryview(rows)[piece * PIECE_BYTES :]
 
     async def _encode(self, known: _KnownImage, data: bytes, names: list[bytes]) -> bytes:
         """Encodes and keeps the named tiles, and returns the rows of the last."""
@@ -161,8 +171,10 @@ class Sight:
             for name in names:
                 tile = await encode(list(known.tiles).index(name))
                 self._recent.put(known.scope, name, tile.rows)
-                # An encoder that has had to leave the GPU gives other bits than the name is for.
-                if known.is_saved and tile.fingerprint == known.layout.fingerprint:
+                if tile.fingerprint != known.layout.fingerprint:
+                    # The encoder has had to leave the GPU, so later requests need other names.
+                    self._known.pop((known.scope, known.digest), None)
+                elif known.is_saved:
                     await self._saved.save(known.scope, name, tile.rows)
         return tile.rows
 
@@ -178,13 +190,27 @@ class RequestImages:
     ) -> None:
         """`files` has each different image by its digest."""
         self._sight = sight
+        self._request = request
+        self._files = files
         self._by_tile = {name: file for file in files.values() for name in file.known.tiles}
-        tokens = {digest: known.tokens() for digest, (known, _) in files.items()}
-        # What the preparer gets in place of the request.
-        self.laid_out = with_images(
-            request, lambda image: replace(image, data=b"", tokens=tokens[image.digest])
-        )
         self.spans: tuple[ImageSpan, ...] = ()
+        # The rest of the tile that the verifier is fetching, by its name and next piece. Without
+        # this, other requests could push it out of memory between two pieces.
+        self._being_fetched: dict[tuple[bytes, int], memoryview] = {}
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(self._files[each.digest].known.num_tokens for each in images_in(self._request))
+
+    def laid_out(self) -> GenerationRequest:
+        """Returns the request for the preparer, with ids in place of the files."""
+        tokens = {digest: file.known.tokens() for digest, file in self._files.items()}
+        return with_images(self._request, lambda i: replace(i, data=b"", tokens=tokens[i.digest]))
+
+    async def count_tokens(self, preparer: PreparerClient) -> int:
+        """Counts the whole prompt without making the images' ids, which may be millions."""
+        short = with_images(self._request, lambda i: replace(i, data=b"", tokens=(FIRST_IMAGE_ID,)))
+        return await preparer.count_tokens(short) - len(images_in(short)) + self.num_tokens
 
     async def encode_for(self, prompt: tuple[int, ...]) -> None:
         """Finds the images in the prepared prompt, and encodes the new ones. Raises ApiError.
@@ -195,15 +221,25 @@ class RequestImages:
         self.spans = tuple(_spans_in(prompt, tiles))
         if self.spans and self.spans[-1].end == len(prompt):
             raise ApiError("A prompt cannot end in an image. Add some text after it.", "messages")
-        for span in self.spans:
-            await self._sight.encode_if_new(*self._by_tile[span.name])
+        unsaved_bytes = 0
+        for known, data in self._files.values():
+            image_bytes = sum(map(known.bytes_of, known.tiles))
+            if unsaved_bytes and unsaved_bytes + image_bytes > self._sight.budget_bytes:
+                return  # It would push an earlier one out, so it waits until the verifier asks.
+            if not known.was_encoded:
+                await self._sight.encode_if_new(known, data)
+                unsaved_bytes += sum(map(known.bytes_of, self._sight.unsaved_tiles(known)))
 
     async def piece_of_rows(self, span: ImageSpan, piece: int) -> bytes:
+        rows = self._being_fetched.get((span.name, piece))
         try:
-            return await self._sight.piece_of_rows(*self._by_tile[span.name], span.name, piece)
+            rows = rows or await self._sight.rows_from(*self._by_tile[span.name], span.name, piece)
         except ApiError as error:
             code = Code.UNAVAILABLE if error.status in (429, 503) else Code.UNUSABLE
             raise Problem(code, str(error)) from None
+        rest = rows[PIECE_BYTES:]
+        self._being_fetched = {(span.name, piece + 1): rest} if rest else {}
+        return bytes(rows[:PIECE_BYTES])
 
 
 def _spans_in(prompt: tuple[int, ...], tiles: dict[bytes, Tile]) -> Iterator[ImageSpan]:

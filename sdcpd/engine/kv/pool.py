@@ -17,12 +17,13 @@ import asyncio
 import itertools
 from collections.abc import Sequence
 
+from sdcpd.engine.image_blocks import without_first_part
 from sdcpd.engine.kv.images import SessionImages
 from sdcpd.engine.kv.planner import KvPlanner
 from sdcpd.engine.kv.shared_prefixes import clipped, lending
 from sdcpd.engine.kv.slots import Claim, SavedBlock, Slot
 from sdcpd.engine.model import Model
-from sdcpd.engine.rollback.checkpoints import parting_points
+from sdcpd.engine.rollback.checkpoints import parting_points, points_after_images
 from sdcpd.errors import InvariantBroken
 from sdcpd.token_lists import common_length
 
@@ -142,8 +143,8 @@ class KvPool(KvPlanner):
         More texts may leave at the same place, so a claim that has yet to get there is asked too.
         """
         claim.wanted_checkpoints = parting_points(tokens, end_of_turn)
-        if claim.images:  # for another question about them
-            claim.wanted_checkpoints.add(claim.images.spans[-1].end)
+        if claim.images:
+            claim.wanted_checkpoints |= points_after_images(claim.images.spans)
         forks = {
             slot: min(limit, common_length(_text_of(slot), tokens))
             for slot in self.slots
@@ -223,13 +224,26 @@ class KvPool(KvPlanner):
         """Loads `data`, the KV of `tokens` from `start` on. Returns whether the claim has it."""
         if len(tokens) > self._model.capacity:  # the block was saved under a longer context
             return False
+        if grid_end := self._end_of_held_grid(claim, tokens, start):
+            # The slot could be cut back only to that grid's start, so it keeps its own cells.
+            start, data = grid_end, without_first_part(data)
         # A claim that is loading a prompt block by block keeps its room for the whole of it.
         slot = self.place(claim, max(claim.reserved_tokens, tokens, key=len), start)
-        if slot is None or len(slot.tokens) != start or not self._model.load(slot.index, data):
+        if slot is None or len(slot.tokens) != start:
+            return False
+        if not self._model.load(slot.index, data):
+            self.truncate(slot, 0)
             return False
         slot.tokens += tokens[start:]
         claim.num_agreed = 0  # the block's end may be another text's
         return True
+
+    def _end_of_held_grid(self, claim: Claim, tokens: list[int], index: int) -> int | None:
+        """Returns the end of the M-RoPE grid around `index`, if the claim has all of its KV."""
+        span = claim.images.next_span(index) if claim.images else None
+        if not (span and span.columns and span.start < index):
+            return None
+        return span.end if span.end <= self.usable_length(claim, tokens) else None
 
     def export_checkpoint(self, slot: Slot, start: int, end: int) -> bytes | None:
         """Returns the checkpoint at `end` with the KV from `start`, or None if it was dropped."""

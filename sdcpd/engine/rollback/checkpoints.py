@@ -8,6 +8,7 @@ from collections.abc import Collection, Container, Sequence
 from typing import Protocol, runtime_checkable
 
 from sdcpd.engine.model import Model
+from sdcpd.protocol.messages import ImageSpan
 
 # A checkpoint this close before a position serves it too. Computing the tokens between again
 # costs less than another checkpoint, and the extra pass that it needs.
@@ -52,6 +53,15 @@ def parting_points(prompt: Sequence[int], end_of_turn: Container[int]) -> set[in
     """
     ends = [position for position, token in enumerate(prompt, 1) if token in end_of_turn]
     return {*ends[:1], *ends[-2:], len(prompt) - UNSTABLE_END_TOKENS}
+
+
+def points_after_images(spans: Sequence[ImageSpan]) -> set[int]:
+    """Returns the last tile's end, for another question, and those of tiles that cover a period's.
+
+    A checkpoint cannot always be taken inside a tile.
+    """
+    covering = (span for span in spans if span.start // PERIOD_TOKENS < span.end // PERIOD_TOKENS)
+    return {span.end for span in (*covering, spans[-1])}
 
 
 def plan_checkpoint(start: int, wanted: Collection[int], kept: Collection[int]) -> tuple[bool, int]:

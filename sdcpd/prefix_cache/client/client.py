@@ -184,8 +184,8 @@ class PrefixCacheClient:
             async with self._pool.lock:
                 is_in = self._pool.import_kv(claim, [*tokens[:start], *block.tokens], start, data)
             if not is_in:
-                # A block that begins inside an image may have cost the slot all of that image.
-                if self._pool.usable_length(claim, tokens) < min(held, start):
+                # A block that begins inside an unfinished image costs the slot all of that image.
+                if 0 < self._pool.usable_length(claim, tokens) < min(held, start):
                     await self._load_chain(claim, scope, tokens, chain)
                 return
 

@@ -1,7 +1,7 @@
 """Keeps the rows of encoded images in the same tiers as saved KV, and under the same rules."""
 
-import contextlib
 import logging
+from functools import partial
 
 from sdcpd.prefix_cache.blocks import Block, block_name, checksum, root_name
 from sdcpd.prefix_cache.server.index import PrefixIndex
@@ -24,18 +24,24 @@ class SavedRows:
         self._index = index
         self._threads = threads
 
-    async def save(self, scope: bytes, name: bytes, rows: bytes) -> None:
+    async def save(self, scope: bytes, name: bytes, rows: bytes) -> bool:
+        """Returns whether the cache has taken all of the rows."""
         root = _root(scope, name)
 
-        def add() -> None:
-            for piece in range(num_pieces(len(rows))):
-                data = rows[piece * PIECE_BYTES : (piece + 1) * PIECE_BYTES]
-                crc = checksum(block_name(root, (piece,)), data)
-                block = Block(parent=root, tokens=(piece,), size=len(data), checksum=crc)
-                self._index.add(block, data, root, ROLE, to_base64url(scope))
+        def add(piece: int) -> None:
+            data = rows[piece * PIECE_BYTES : (piece + 1) * PIECE_BYTES]
+            crc = checksum(block_name(root, (piece,)), data)
+            block = Block(parent=root, tokens=(piece,), size=len(data), checksum=crc)
+            self._index.add(block, data, root, ROLE, to_base64url(scope))
 
-        with contextlib.suppress(Problem):
-            await self._threads.on_index(add)
+        for piece in range(num_pieces(len(rows))):
+            if self._index.disk.is_behind and not self._index.memory.has_room(PIECE_BYTES):
+                await self._threads.catch_up()
+            try:
+                await self._threads.on_index(partial(add, piece))
+            except Problem:
+                return False
+        return self.has(scope, name, len(rows))
 
     def has(self, scope: bytes, name: bytes, num_bytes: int) -> bool:
         root, entries = _root(scope, name), self._index.tree.entries
