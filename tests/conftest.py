@@ -31,6 +31,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--arm-wheels", metavar="FOLDER", help="also run tests/arm, on these wheels under qemu"
     )
+    parser.addoption(
+        "--llama-server", type=Path, metavar="PATH", help="also compare images' logprobs with it"
+    )
 
 
 def pytest_ignore_collect(collection_path, config):

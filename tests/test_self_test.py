@@ -17,7 +17,7 @@ from sdcpd.bench import short_passes
 from sdcpd.bench.estimate import Estimate
 from sdcpd.bench.measure import Sample, Server
 from sdcpd.bench.own_daemon import OwnDaemon
-from sdcpd.cli.self_test import answers, reference, run
+from sdcpd.cli.self_test import answers, images, reference, run
 from sdcpd.cli.self_test.answers import AnswerChecks
 from sdcpd.cli.self_test.reference import CheckFailed, compare_logits
 from sdcpd.cli.self_test.sandbox import Sandbox
@@ -27,11 +27,11 @@ from sdcpd.errors import UserError
 from tests.support.daemon import sdcpd
 
 
-def with_a_lost_block(path):
+def with_a_lost_block(path, matrix="blk.1.ffn_down.weight"):
     """A copy in which one matrix leaves out 32 of its inputs, as a faulty kernel might."""
     copy = shutil.copy(path, path.with_suffix(".damaged"))
     tensors = {tensor.name: tensor.data for tensor in GGUFReader(copy, "r+").tensors}
-    tensors["blk.1.ffn_down.weight"][:, -32:] = 0
+    tensors[matrix][:, -32:] = 0
     return copy
 
 
@@ -59,10 +59,20 @@ def test_a_wrong_product_fails_its_check_alone_and_nothing_of_the_users_is_touch
     assert wrong["detail"].startswith("dense F16") and "from the reference" in wrong["detail"]
     assert done.exit_code == 1 and result["detail"].startswith("1 of these failed")
     passed = {each["subject"] for each in report if each["verdict"] == "ok"}
-    assert passed >= {"kernels", "speculation", "cache", "failover", "saved cache"}
+    assert passed >= {"kernels", "speculation", "cache", "failover", "saved cache", "images"}
     assert report[-2]["subject"] == "round"
     assert "threads = 1" in done.stdout and "GGML_OF_NO_EFFECT=.../file" in done.stdout
     assert "secret" not in done.stdout and not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+async def test_a_wrong_product_in_the_image_encoder_is_found(tmp_path, monkeypatch):
+    def reference_logits(model, projector, *rest, sound=images.reference_logits):
+        return sound(model, with_a_lost_block(projector, "v.blk.1.ffn_down.weight"), *rest)
+
+    monkeypatch.setattr(images, "reference_logits", reference_logits)
+    with pytest.raises(CheckFailed, match="after a picture differ from the reference"):
+        await images.check_images(Sandbox(tmp_path, load_config(None, {})))
 
 
 class FaultyApi(ApiClient):

@@ -32,12 +32,15 @@ class GeneratedModel:
     kind: GGMLQuantizationType = GGMLQuantizationType.Q8_0
     # Noise in the output matrix, as a share of it. It makes a draft model that mostly agrees.
     blur: float = 0.0
+    embedding_deviation: float = EMBEDDING_DEVIATION
+    # Control tokens for around an image. They take the place of the vocabulary's last words.
+    boundaries: tuple[str, ...] = ()
 
     def write(self, path: Path) -> Path:
         writer = GGUFWriter(path, self.architecture)
         family = FAMILIES[self.architecture]
         shapes = describe(writer, family, self.sizes, self.num_tokens, self.context)
-        words(self.num_tokens).write(writer)
+        words(self.num_tokens, self.boundaries).write(writer)
         embedding = (self.num_tokens, self.sizes.hidden)
         shapes = {"token_embd.weight": embedding, "output.weight": embedding} | shapes
         write_weights(writer, shapes, 0, lambda name: self.kind, self._edit)
@@ -45,7 +48,7 @@ class GeneratedModel:
 
     def _edit(self, name: str, values: Values) -> None:
         if name == "token_embd.weight":
-            values *= EMBEDDING_DEVIATION / values.std()
+            values *= self.embedding_deviation / values.std()
         elif name == "output.weight":
             deviation = TOP_LOGITS_GAP * math.sqrt(2 * math.log(self.num_tokens) / values.shape[1])
             values *= deviation / values.std()
@@ -53,4 +56,4 @@ class GeneratedModel:
                 noise = np.random.default_rng(1).standard_normal(values.shape, np.float32)
                 values += self.blur * deviation * noise
             # A logit of zero is far below the largest, so no marker or lone byte is ever chosen.
-            values[:NUM_UNUSED_TOKENS] = 0
+            values[:NUM_UNUSED_TOKENS] = values[len(values) - len(self.boundaries) :] = 0

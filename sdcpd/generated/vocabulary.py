@@ -40,13 +40,14 @@ def byte_spellings() -> list[str]:
     return [chr(256 + unprintable.index(b) if b in unprintable else b) for b in range(256)]
 
 
-def words(num_tokens: int) -> Vocabulary:
-    """Returns the markers, the bytes, and then the shortest runs of letters, up to that many."""
+def words(num_tokens: int, controls: Sequence[str] = ()) -> Vocabulary:
+    """Returns the markers, the bytes, the shortest runs of letters and `controls`: that many."""
     singles = byte_spellings()
-    merges = list(islice(_word_merges(singles[ord(" ")]), num_tokens - len(MARKERS) - len(singles)))
+    num_words = num_tokens - len(MARKERS) - len(singles) - len(controls)
+    merges = list(islice(_word_merges(singles[ord(" ")]), num_words))
     types = dict.fromkeys(MARKERS, TokenType.CONTROL)
     types |= dict.fromkeys([*singles, *map("".join, merges)], TokenType.NORMAL)
-    return Vocabulary(types, merges)
+    return Vocabulary(types | dict.fromkeys(controls, TokenType.CONTROL), merges)
 
 
 def _word_merges(space: str) -> Iterator[tuple[str, str]]:

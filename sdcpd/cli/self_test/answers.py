@@ -17,9 +17,8 @@ from sdcpd.cli.self_test.reference import (
     check_choices,
     random_text,
     reference_logits,
+    token_ids,
 )
-from sdcpd.cli.self_test.sandbox import NUM_TOKENS
-from sdcpd.generated.vocabulary import byte_spellings, words
 
 ANSWER_TOKENS = 40
 SHORT_PROMPT_TOKENS, LONG_PROMPT_TOKENS = 24, 150
@@ -67,8 +66,7 @@ class AnswerChecks:
 
     def __init__(self, daemon: OwnDaemon, model: Path, kv_type: str) -> None:
         self._daemon, self._model, self._kv_type = daemon, model, kv_type
-        space = byte_spellings()[ord(" ")]
-        self._ids = {text.replace(space, " "): n for n, text in enumerate(words(NUM_TOKENS).types)}
+        self._ids = token_ids()
         self.all = {
             "speculation": self.speculation,
             "cache": self.cache,

@@ -8,6 +8,7 @@ import numpy as np
 from sdcpd.cli.self_test.sandbox import NUM_TOKENS, Sandbox
 from sdcpd.errors import UserError
 from sdcpd.generated.model import NUM_UNUSED_TOKENS
+from sdcpd.generated.vocabulary import byte_spellings, words
 from sdcpd.planning.probing import ask_probe, has_gpu
 from sdcpd.protocol.sampling import Logits
 
@@ -32,6 +33,12 @@ def random_text(length: int, seed: int) -> list[int]:
         np.random.default_rng(seed).integers(NUM_UNUSED_TOKENS, NUM_TOKENS, length).tolist()
     )
     return tokens
+
+
+def token_ids() -> dict[str, int]:
+    """Returns the generated models' tokens by their text."""
+    space = byte_spellings()[ord(" ")]
+    return {text.replace(space, " "): n for n, text in enumerate(words(NUM_TOKENS).types)}
 
 
 def reference_logits(path: Path, kv_type: str, texts: Sequence[list[int]]) -> list[Logits]:

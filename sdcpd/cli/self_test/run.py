@@ -19,6 +19,7 @@ from sdcpd.bench.prompts import nonsense
 from sdcpd.bench.round_cost import ALWAYS_DRAFTED, round_cost_ms
 from sdcpd.cli.finding import Finding
 from sdcpd.cli.self_test.answers import AnswerChecks
+from sdcpd.cli.self_test.images import check_images
 from sdcpd.cli.self_test.machine import describe_machine
 from sdcpd.cli.self_test.reference import check_logits
 from sdcpd.cli.self_test.sandbox import FAMILY_NAMES, Sandbox
@@ -62,6 +63,7 @@ class SelfTest:
                 await self.check_kernels(architecture, kind)
         for architecture in WEIGHTS:
             await self.check_answers(architecture)
+        await self.check_images()
         await self.check_round()
         spent = f"in {time.monotonic() - started:.0f} s"
         if self._num_problems:
@@ -96,6 +98,9 @@ class SelfTest:
             await self._check("daemon", label, start)
             for subject, check in checks.items():
                 await self._check(subject, label, check)
+
+    async def check_images(self) -> None:
+        await self._check("images", "", lambda: check_images(self._sandbox))
 
     async def check_round(self) -> None:
         await self._check("round", "", self._round_cost)

@@ -16,6 +16,7 @@ from sdcpd.bench.own_daemon import OwnDaemon, Setup, own_daemon
 from sdcpd.config.settings import Config
 from sdcpd.generated.families import Sizes
 from sdcpd.generated.model import GeneratedModel
+from sdcpd.generated.projectors import QWEN_BOUNDARIES, Tower, qwen3vl_merger, write_projector
 from sdcpd.models.identity import identify
 from sdcpd.planning.hardware import available_bytes, default_threads
 from sdcpd.planning.kernel_choice import KernelChoice
@@ -40,6 +41,13 @@ _SIZES = {
         _WIDE, layers=4, recurrent_heads=2, recurrent_key_heads=1, recurrent_head=128
     ),
 }
+# Its tokens' embeddings are small, so that they do not drown what it has seen.
+_SEEING = GeneratedModel(
+    "qwen35", _SIZES["qwen35"], NUM_TOKENS, CONTEXT, GGMLQuantizationType.F16,
+    embedding_deviation=0.1, boundaries=QWEN_BOUNDARIES,
+)  # fmt: skip
+# As in the towers of Qwen3.5 and Gemma, neither width is a multiple of 32.
+_TOWER = Tower(heads=4, head=72, inner=304)
 FAMILY_NAMES = {"llama": "dense", "qwen3moe": "experts", "qwen35": "hybrid"}
 QUOTED_LOG_LINES = 5
 
@@ -81,6 +89,12 @@ class Sandbox:
             ask_probe("probe.logits:quantise", source, unfinished, kind)
         return unfinished.rename(path)
 
+    def seeing_model(self) -> tuple[Path, Path]:
+        """Writes a hybrid and its projector, in a folder where no other model finds that."""
+        (folder := self.folder / "seeing").mkdir()
+        path = _SEEING.write(folder / "seeing.gguf")
+        return path, write_projector(path, qwen3vl_merger, _TOWER, _SEEING.sizes.hidden)
+
     def layout(self, path: Path) -> Layout:
         """Places a model as the daemon would."""
         config, file = self.config, identify(path, path.stem, self.folder / "digests")
@@ -88,13 +102,13 @@ class Sandbox:
         return lay_out(config, entry, [file], available_bytes())
 
     @contextlib.asynccontextmanager
-    async def daemon(self, model: Path, draft: Path) -> AsyncIterator[OwnDaemon]:
+    async def daemon(self, model: Path, draft: Path, **others: str) -> AsyncIterator[OwnDaemon]:
         config = await asyncio.to_thread(lambda: self.config)
         settings = self.settings | {"tuning": config.tuning, "models_dir": config.models_dir}
-        others = {name: text for name, text in os.environ.items() if not name.startswith("SDCPD_")}
+        kept = {name: text for name, text in os.environ.items() if not name.startswith("SDCPD_")}
         setup = Setup(self.folder, str(model), (str(draft),), config=Path(os.devnull))
-        setup = replace(setup, environment=others, log=self._log)
-        texts = {key: as_text(value) for key, value in settings.items()}
+        setup = replace(setup, environment=kept, log=self._log)
+        texts = {key: as_text(value) for key, value in (settings | others).items()}
         async with own_daemon(setup, model.stem, **texts) as daemon:
             yield daemon
 
