@@ -5,7 +5,7 @@ Importing this module loads that library, so only a process that encodes images 
 
 import ctypes
 import os
-from ctypes import c_char_p, c_void_p
+from ctypes import c_char_p
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from llama_cpp import mtmd_cpp
 from numpy.typing import NDArray
 
 from sdcpd.engine import library
-from sdcpd.engine.kernels.choice import KernelPath
+from sdcpd.engine.kernels.choice import KernelPath, image_device
 from sdcpd.engine.library import last_errors, llama
 from sdcpd.engine.model import ModelFailed
 from sdcpd.errors import GpuUnavailable, UserError
@@ -76,9 +76,7 @@ class Projector:
         if self._ours:
             # mtmd takes any device that it is given for a GPU.
             params.use_gpu = True
-            params.device = library.ggml_function("backend_dev_by_name", c_void_p, c_char_p)(
-                b"sdcpd"
-            )
+            params.device = image_device()
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
         if max_tokens:
             params.image_max_tokens = max_tokens

@@ -4,6 +4,7 @@ The other tests hold the native variants against plain arithmetic and against gg
 """
 
 import contextlib
+import functools
 import shutil
 import subprocess
 from ctypes import c_float, c_int64
@@ -22,6 +23,7 @@ from sdcpd.engine.kernels.native import (
 from sdcpd.engine.llama import LlamaModel
 from tests.engine.test_rowwise import NEOX, ggml
 from tests.engine.test_rowwise import cases as rowwise_cases
+from tests.support.image_operations import want_all
 from tests.support.kernel_builds import SUPPORT, build_runner, extensions_on
 from tests.support.kernel_graph import KernelGraph, Weights
 from tests.support.real_engine import attach, feed, in_new_process
@@ -109,11 +111,14 @@ def add_delta_rules(graph, random):
         graph.want(f"delta rule of size {size}", graph.op("gated_delta_net", *inputs))
 
 
-@pytest.fixture(scope="module")
-def graph():
-    with contextlib.closing(KernelGraph()) as graph:
-        for add in (add_matmuls, add_attention, add_rowwise, add_delta_rules):
-            add(graph, np.random.default_rng(0))
+@pytest.fixture(scope="module", params=["text", "images"])
+def graph(request):
+    with contextlib.closing(KernelGraph(for_images=request.param == "images")) as graph:
+        if request.param == "images":
+            want_all(graph)
+        else:
+            for add in (add_matmuls, add_attention, add_rowwise, add_delta_rules):
+                add(graph, np.random.default_rng(0))
         yield graph
 
 
@@ -121,7 +126,8 @@ def graph():
 def expected(graph):
     results = graph.run_here(NATIVE[-1], threads=1)
     for label, result in results.items():
-        numbers = np.frombuffer(result, np.float16 if "set_rows" in label else np.float32)
+        is_half = "set_rows" in label or "float16" in label
+        numbers = np.frombuffer(result, np.float16 if is_half else np.float32)
         assert np.isfinite(numbers).all() and numbers.any(), label
     return results
 
@@ -136,36 +142,38 @@ def test_the_variants_that_this_processor_runs_give_the_same_bits(graph, expecte
         assert differences(graph.run_here(variant, threads=2), expected) == [], variant
 
 
-@pytest.fixture(scope="module", params=ARM_CORES)
-def arm_variant(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def arm_runner(arm_variant, tmp_path_factory):
+@functools.cache
+def arm_runner(arm_variant, parent):
     if not (shutil.which(ARM_COMPILER) and shutil.which(ARM_EMULATOR)):
         pytest.skip("needs Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
     extension = extensions_on("linux", "aarch64")[arm_variant]
-    return build_runner(tmp_path_factory.mktemp("arm"), ARM_COMPILER, extension, "-static")
+    (folder := parent / arm_variant).mkdir()
+    return build_runner(folder, ARM_COMPILER, extension, "-static")
 
 
 @pytest.mark.slow
 @needs_kernels
+@pytest.mark.parametrize("arm_variant", ARM_CORES)
 def test_arm_gives_the_same_bits_and_knows_a_core_that_is_too_old(
-    graph, expected, arm_variant, arm_runner
+    graph, expected, arm_variant, tmp_path_factory
 ):
-    able, too_old = ([ARM_EMULATOR, "-cpu", core, arm_runner] for core in ARM_CORES[arm_variant])
+    runner = arm_runner(arm_variant, tmp_path_factory.getbasetemp())
+    able, too_old = ([ARM_EMULATOR, "-cpu", core, runner] for core in ARM_CORES[arm_variant])
     assert differences(graph.run_by(able, threads=2), expected) == []
     assert subprocess.run(too_old, input=b"").returncode == LACKS_INSTRUCTIONS
 
 
+@pytest.fixture(scope="module")
+def vnni_runner(tmp_path_factory):
+    avx2, folder = extensions_on("linux", "x86_64")["avx2"], tmp_path_factory.mktemp("vnni")
+    # Less optimisation shortens the build, and must not change a bit either.
+    return build_runner(folder, "cc", avx2, "-O1", first_header=SUPPORT / "emulated_vnni.h")
+
+
 @pytest.mark.slow
 @pytest.mark.skipif("avx2" not in NATIVE, reason="the emulation needs AVX2")
-def test_vnni_gives_the_same_bits(graph, expected, tmp_path):
-    avx2 = extensions_on("linux", "x86_64")["avx2"]
-    # Less optimisation shortens the build, and must not change a bit either.
-    runner = build_runner(tmp_path, "cc", avx2, "-O1", first_header=SUPPORT / "emulated_vnni.h")
-    assert differences(graph.run_by([runner], threads=1), expected) == []
+def test_vnni_gives_the_same_bits(graph, expected, vnni_runner):
+    assert differences(graph.run_by([vnni_runner], threads=1), expected) == []
 
 
 def logits_of_each(paths, variant):

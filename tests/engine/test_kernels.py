@@ -10,6 +10,7 @@ from sdcpd.config.tuning import UNTUNED, Tuning
 from sdcpd.engine import library
 from sdcpd.engine.kernels import binary, choice, native
 from sdcpd.engine.kernels.native import FLOAT_TYPES, WEIGHT_TYPES, Kernels, Type
+from sdcpd.engine.kernels.stopwatch import Stopwatch
 from tests.support.real_engine import in_new_process
 
 
@@ -237,3 +238,14 @@ def test_a_key_of_nan_shows_in_just_the_rows_that_see_it(kernels, soft_cap):
     keys[38, 0, 5] = np.nan
     spoiled = kernels.attend(queries, keys, values, visible, 2, soft_cap, None)
     assert np.array_equal(spoiled[:2], sound[:2]) and np.isnan(spoiled[2:]).all()
+
+
+def time_every_type(variant):
+    stopwatch = Stopwatch(variant, 1, 2 << 20)
+    return [stopwatch.matmul(UNTUNED, kind, 1 << 16, 32, 64) for kind in WEIGHT_TYPES]
+
+
+@pytest.mark.parametrize("variant", binary.supported_variants()[:1])
+def test_the_stopwatch_has_room_for_the_rows_of_every_type(variant):
+    """Rows that stay floats take twice the room. The C library ends a process that overruns it."""
+    assert min(in_new_process(time_every_type, variant)) > 0

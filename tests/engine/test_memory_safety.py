@@ -15,6 +15,7 @@ from sdcpd.engine.kernels.binary import supported_variants
 from sdcpd.engine.kernels.native import GGML_QUANT_SIZES, WEIGHT_TYPES, Type, random_weights
 from tests.engine.test_rowwise import cases as rowwise_cases
 from tests.engine.test_rowwise import ggml
+from tests.support.image_operations import IMAGE_OPERATIONS
 from tests.support.kernel_builds import build_runner, extensions_on
 from tests.support.kernel_graph import KernelGraph, Weights
 
@@ -45,8 +46,8 @@ def checked(command):
     thread_counts = itertools.cycle((1, 3, 2, 5, 4))
 
     @contextlib.contextmanager
-    def new_graph():
-        with contextlib.closing(KernelGraph()) as graph:
+    def new_graph(for_images=False):
+        with contextlib.closing(KernelGraph(for_images)) as graph:
             yield graph
             assert graph.run_by(command, next(thread_counts)) == graph.run_here(VARIANT, 1)
 
@@ -134,6 +135,19 @@ def test_the_row_wise_operations_stay_within_their_buffers(checked, num_tokens):
         if is_ours:
             with checked() as graph:
                 graph.want(name, graph.op(name, *arguments))
+
+
+@pytest.mark.parametrize("operations", IMAGE_OPERATIONS)
+def test_the_operations_for_images_stay_within_their_buffers(checked, operations):
+    """Each graph has one case more. Most need more scratch space than all before them."""
+    with contextlib.closing(KernelGraph()) as graph:
+        num_cases = len(list(operations(graph, np.random.default_rng(0))))
+    for count in range(1, num_cases + 1):
+        with checked(for_images=True) as graph:
+            for label, op, _ in itertools.islice(
+                operations(graph, np.random.default_rng(0)), count
+            ):
+                graph.want(label, op)
 
 
 @pytest.mark.parametrize("states_are", ["left", "written in place", "copied"])

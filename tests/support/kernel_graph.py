@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdcpd.engine import library
+from sdcpd.engine.kernels.choice import IMAGE_DEVICE
 from sdcpd.engine.kernels.native import Kernels, Type
 from tests.engine.test_rowwise import TYPES, InitParams, ggml
 
@@ -28,7 +29,8 @@ class Weights:
 class KernelGraph:
     """A graph under construction. Running it gives the bytes of each wanted output, by label."""
 
-    def __init__(self):
+    def __init__(self, for_images=False):
+        self._device = IMAGE_DEVICE if for_images else 0
         self._context = ggml("init", InitParams(4 << 20, None, True))
         self._graph = ggml("new_graph", self._context)
         self._inputs, self._outputs, self._buffer = [], {}, None
@@ -56,6 +58,9 @@ class KernelGraph:
     def want(self, label, op):
         assert label not in self._outputs
         self._outputs[label] = op
+        self.compute_next(op)
+
+    def compute_next(self, op):
         ggml("build_forward_expand", self._graph, op, result=None)
 
     def close(self):
@@ -69,8 +74,14 @@ class KernelGraph:
         # Not registered with ggml, so the models of this process's other tests do not get it.
         registry = ctypes.CDLL(kernels.path).ggml_backend_init
         registry.restype = c_void_p
-        device = ggml("backend_reg_dev_get", c_void_p(registry()), c_size_t(0))
-        backend = ggml("backend_dev_init", device, None)
+        device = ggml("backend_reg_dev_get", c_void_p(registry()), c_size_t(self._device))
+        return self._run_on(ggml("backend_dev_init", device, None))
+
+    def run_on_ggml(self):
+        library.start_backend()
+        return self._run_on(ggml("backend_init_by_name", b"CPU", None))
+
+    def _run_on(self, backend):
         base, size = self._fill()
         for op in self._outputs.values():
             assert ggml("backend_supports_op", backend, op, result=c_bool)
@@ -91,7 +102,7 @@ class KernelGraph:
             tensor = ggml("get_next_tensor", self._context, tensor)
         if too_short:
             sizes[addresses.index(too_short.value)] -= 1
-        numbers = threads, len(addresses), base, size, *addresses, *sizes
+        numbers = self._device, threads, len(addresses), base, size, *addresses, *sizes
         request = [
             struct.pack(f"{len(numbers)}Q", *numbers),
             *(ctypes.string_at(address, TENSOR_BYTES) for address in addresses),

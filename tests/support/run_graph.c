@@ -14,7 +14,7 @@
 _Static_assert(sizeof(struct abi_tensor) == 336, "kernel_graph.py has this size too");
 
 struct header {
-    uint64_t num_threads, num_tensors, memory_address, memory_bytes;
+    uint64_t for_images, num_threads, num_tensors, memory_address, memory_bytes;
 };
 
 struct graph {
@@ -62,7 +62,7 @@ static __attribute__((noinline)) int serve(void) {
     // No tuning may change a result, so each count of threads tries another.
     tuning.streams = 1 << header->num_threads % 4;
     tuning.step_rows = 4 + header->num_threads / 2 % 2;
-    if (!run_graph(&(struct context){0}, &graph, header->num_threads)) return EXIT_FAILURE;
+    if (!run_graph(&(struct context){header->for_images}, &graph, header->num_threads)) return EXIT_FAILURE;
     for (size_t t = 0; t < header->num_tensors; t++)
         if (!tensors[t].view_of) memcpy(homes[t], tensors[t].data, sizes[t]);
     return fwrite(memory, 1, header->memory_bytes, stdout) == header->memory_bytes ? EXIT_SUCCESS : EXIT_FAILURE;

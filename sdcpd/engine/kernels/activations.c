@@ -1,4 +1,5 @@
 // Rounds a tile's activations to 8 bits, in the form that each type of weights is multiplied with.
+// For weights that are floats they are only put in order, so that a step reads one run of memory.
 #include "tile.h"
 
 // With 12 significant bits, a scale times the sum of a block's levels is exact, and so is a scale
@@ -48,16 +49,28 @@ INLINE void quantise(enum weight_type type, const float *in, int64_t b, struct a
     }
 }
 
+static void copy_floats(const float *in, int64_t length, struct range blocks, float *out, int64_t num_rows) {
+    for (int64_t b = blocks.start; b < blocks.end; b++) {
+        float *block = out + b * num_rows * BLOCK;
+        if (length - b * BLOCK >= BLOCK) memcpy(block, in + b * BLOCK, BLOCK * sizeof *in);
+        else memcpy(memset(block, 0, BLOCK * sizeof *in), in + b * BLOCK, length % BLOCK * sizeof *in);
+    }
+}
+
 void quantise_tile(const struct matmul *matmul, const struct tile *tile, struct range blocks) {
     for (int i = 0; i < matmul->num_products; i++) {
         const enum weight_type type = matmul->products[i].matrix->type;
-        if (is_float(type) || first_of_its_type(matmul, i) < i) continue;
+        if (first_of_its_type(matmul, i) < i) continue;
+        const int64_t length = matmul->products[i].matrix->num_inputs;
         struct activations *out = activations_of(matmul, tile, i);
         for (int64_t r = 0; r < tile->num_rows; r++) {
             const float *in = input_of(matmul, tile->rows[r]);
-            for (int64_t b = blocks.start; b < blocks.end; b++) switch (type) {
+            if (type == WORDS) round_to_words(in, length, blocks, out, r, tile->num_rows);
+            else if (is_float(type)) copy_floats(in, length, blocks, (float *)out + r * BLOCK, tile->num_rows);
+            else for (int64_t b = blocks.start; b < blocks.end; b++) switch (type) {
 #define QUANTISE(T, ...) case T: if (!is_float(T)) quantise(T, in, b, out + r, tile->num_rows, r % 2); break;
                 FOR_EACH_TYPE(QUANTISE)
+                case WORDS: break;
             }
         }
     }

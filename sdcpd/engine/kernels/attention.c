@@ -13,7 +13,6 @@
 
 #define TILE_ROWS 16
 #define TASK_QUERIES 64 // bounds a thread's scratch space for scores
-#define HIDDEN 0xFC00   // -inf as a float16
 
 // The queries of a step share each key or value that is loaded. These many fit in the registers.
 #define KEY_STEP_QUERIES (LANES == 16 ? 4 : 2)
@@ -136,10 +135,6 @@ INLINE float *scores_of(const struct task *task, int64_t query) {
 
 INLINE void wait_for_crew(const struct task *task) {
     if (task->division.crew_size > 1) wait_for_team(task->thread);
-}
-
-INLINE const char *head_at(const struct heads *heads, int64_t index, int64_t head) {
-    return heads->data + index * heads->step + head * heads->head_step;
 }
 
 // One KV head of one vector of cells, either keys or values.

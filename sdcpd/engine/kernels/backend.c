@@ -22,14 +22,15 @@ EXPORT bool sdcpd_bind(void *libllama) {
            IS_NUMBERED(ADD) && IS_NUMBERED(MUL) && IS_NUMBERED(RMS_NORM) && IS_NUMBERED(MUL_MAT) &&
            IS_NUMBERED(SCALE) && IS_NUMBERED(SET_ROWS) && IS_NUMBERED(ROPE) &&
            IS_NUMBERED(FLASH_ATTN_EXT) && IS_NUMBERED(GLU) && IS_NUMBERED(MUL_MAT_ID) &&
-           IS_NUMBERED(CPY) && IS_NUMBERED(GATED_DELTA_NET) && IS_NUMBERED(UNARY);
+           IS_NUMBERED(CPY) && IS_NUMBERED(GATED_DELTA_NET) && IS_NUMBERED(UNARY) &&
+           IS_NUMBERED(NORM) && IS_NUMBERED(CLAMP);
 }
 
 // The count of threads for our kernels alone, so that ggml's own operations can be given fewer.
 static int num_threads = 1;
 EXPORT void sdcpd_use_threads(int count) { num_threads = count; }
 
-// The kinds of operation of which we have left at least one to ggml.
+// The kinds of operation of which we have left at least one of a model's to ggml.
 static bool has_declined[ABI_OP_COUNT];
 // The name of the nth such kind, or NULL if there are fewer.
 EXPORT const char *sdcpd_declined(int n) {
@@ -37,6 +38,11 @@ EXPORT const char *sdcpd_declined(int n) {
         if (has_declined[op] && n-- == 0) return ggml.op_name(op);
     return NULL;
 }
+
+// The second is for projectors. It takes more operations, whose bits need not be the same in any batch.
+// The registry does not count it, so llama.cpp never gives it a model's.
+static struct abi_device devices[2];
+static bool is_for_images(const struct abi_device *device) { return device == &devices[1]; }
 
 struct backend {
     struct abi_backend abi;
@@ -61,7 +67,7 @@ static struct abi_backend *open_backend(struct abi_device *device, const char *o
     struct backend *backend = malloc(sizeof *backend);
     if (!backend) return NULL;
     *backend = (struct backend){{guid, backend_name, close_backend, .compute = compute,
-                                 .optimise = optimise, .device = device}};
+                                 .optimise = optimise, .device = device}, {is_for_images(device)}};
     return &backend->abi;
 }
 
@@ -75,9 +81,9 @@ static void device_properties(struct abi_device *device, struct abi_device_prope
 }
 
 static bool supports_op(struct abi_device *device, const struct abi_tensor *op) {
-    const bool is_ours = claims(op);
+    const bool is_ours = claims(op, is_for_images(device));
     // A graph also holds branches that are not computed, such as the one for images.
-    has_declined[op->op] |= !is_ours && op->flags & ABI_FLAG_COMPUTE;
+    has_declined[op->op] |= !is_ours && !is_for_images(device) && op->flags & ABI_FLAG_COMPUTE;
     return is_ours;
 }
 
@@ -89,11 +95,10 @@ static const char *registry_name(struct abi_registry *registry) { return NAME; }
 static size_t num_devices(struct abi_registry *registry) { return 1; }
 
 static struct abi_device *get_device(struct abi_registry *registry, size_t index) {
-    static struct abi_device device = {
+    devices[index] = (struct abi_device){
         device_name, device_name, device_memory, device_type, device_properties, open_backend,
-        buffer_type, .supports_op = supports_op, .supports_buffer_type = supports_buffer_type};
-    device.registry = registry;
-    return &device;
+        buffer_type, .supports_op = supports_op, .supports_buffer_type = supports_buffer_type, .registry = registry};
+    return &devices[index];
 }
 
 // ggml_backend_load calls this; sdcpd_bind must have succeeded first.

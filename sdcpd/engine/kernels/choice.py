@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from ctypes import c_char_p, c_void_p
+from ctypes import c_char_p, c_size_t, c_void_p
 from dataclasses import dataclass
 
 from sdcpd.config.settings import PAGED, SLOWER
@@ -24,7 +24,9 @@ BATCH_DEPENDENT = {
 }
 # These compute nothing, or only pick a few rows.
 TRIVIAL = frozenset({"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE", "GET_ROWS"})
-RIVAL_BACKEND = b"BLAS"
+OUR_BACKEND, RIVAL_BACKEND = b"sdcpd", b"BLAS"
+# Its place in `devices` in backend.c.
+IMAGE_DEVICE = 1
 NEEDS = {
     "auto": "x86-64 Linux with AVX2 or 64-bit Arm with dot products",
     "i8mm": "64-bit Arm with i8mm",
@@ -103,6 +105,13 @@ def attach_kernels(
         return KernelPath(None, str(error))
     kernels.tune(tuning, fixed_threads)
     return KernelPath(kernels)
+
+
+def image_device() -> int:
+    """Returns the ggml device of our kernels for projectors, once they are attached."""
+    registry = library.ggml_function("backend_reg_by_name", c_void_p, c_char_p)(OUR_BACKEND)
+    device_at = library.ggml_function("backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+    return int(device_at(registry, IMAGE_DEVICE))
 
 
 def _first_that_works(variants: Sequence[str]) -> Kernels:

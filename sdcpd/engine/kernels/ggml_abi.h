@@ -14,6 +14,7 @@ enum { ABI_FLAG_COMPUTE = 16 };
 enum {
     ABI_OP_ADD = 2,
     ABI_OP_MUL = 6,
+    ABI_OP_NORM = 23,
     ABI_OP_RMS_NORM = 24,
     ABI_OP_MUL_MAT = 28,
     ABI_OP_MUL_MAT_ID = 29,
@@ -21,6 +22,7 @@ enum {
     ABI_OP_CPY = 33,
     ABI_OP_SET_ROWS = 41,
     ABI_OP_ROPE = 45,
+    ABI_OP_CLAMP = 47,
     ABI_OP_FLASH_ATTN_EXT = 71,
     ABI_OP_GATED_DELTA_NET = 83,
     ABI_OP_UNARY = 89,
@@ -28,7 +30,8 @@ enum {
     ABI_OP_COUNT = 101,
 };
 enum { ABI_UNARY_TANH = 4, ABI_UNARY_SIGMOID = 7, ABI_UNARY_GELU = 8, ABI_UNARY_SILU = 10 };
-enum { ABI_GLU_GEGLU = 1, ABI_GLU_SWIGLU = 2, ABI_GLU_SWIGLU_OAI = 3, ABI_ROPE_PLAIN = 0, ABI_ROPE_NEOX = 2 };
+enum { ABI_GLU_GEGLU = 1, ABI_GLU_SWIGLU = 2, ABI_GLU_SWIGLU_OAI = 3 };
+enum { ABI_ROPE_PLAIN = 0, ABI_ROPE_NEOX = 2, ABI_ROPE_VISION = 24 };
 // Where a rotary position embedding keeps its parameters. No header has these; the tests run it.
 enum {
     ABI_ROPE_DIMENSIONS = 1,
@@ -37,6 +40,7 @@ enum {
     ABI_ROPE_SCALE = 6,
     ABI_ROPE_YARN_SHARE = 7,
     ABI_ROPE_GAIN = 8,
+    ABI_ROPE_SECTIONS = 11,
     ABI_ROPE_OFFSET = 15,
 };
 
@@ -55,6 +59,8 @@ struct abi_tensor {
     char name[64];
     void *unused[2];
 };
+
+static inline const struct abi_tensor *owner_of(const struct abi_tensor *t) { return t->view_of ? t->view_of : t; }
 
 struct abi_device_properties {
     const char *name, *description;

@@ -22,13 +22,17 @@ static const struct matrix *packed_matrix(struct context *context, const struct 
     struct packed *grown = realloc(context->packed, (context->num_packed + 1) * sizeof *grown);
     if (!grown) return NULL;
     context->packed = grown;
-    struct matrix *matrix = sdcpd_pack(weights->type, weights->data, weights->shape[0],
-                                       weights->shape[1], weights->shape[2], num_threads);
+    const int64_t *shape = weights->shape;
+    const bool takes_words = context->for_images && (weights->type == F16 || weights->type == BF16) && shape[0] >= SEGMENT && shape[2] == 1;
+    struct matrix *matrix = takes_words ? pack_as_words(weights->type, weights->data, shape[0], shape[1], num_threads)
+                                        : sdcpd_pack(weights->type, weights->data, shape[0], shape[1], shape[2], num_threads);
     if (!matrix) return NULL;
     grown[context->num_packed++] = (struct packed){weights->data, matrix};
 
-    // Hold the weights once. Pages of a mapped file come back if a tied embedding reads them.
-    if (strcmp(ggml.backend_buffer_name(weights->buffer), "CPU_Mapped") == 0) {
+    // Hold the weights once. Pages of a mapped file come back if a tied embedding reads them. A projector's
+    // do not, so it gives up only the matrices of its layers, which nothing else reads.
+    const bool is_in_layer = context->for_images && strncmp(weights->name, "v.blk.", strlen("v.blk.")) == 0;
+    if (is_in_layer || strcmp(ggml.backend_buffer_name(weights->buffer), "CPU_Mapped") == 0) {
         const uintptr_t page = sysconf(_SC_PAGESIZE), start = ((uintptr_t)weights->data + page - 1) & -page;
         const uintptr_t end = ((uintptr_t)weights->data + ggml.nbytes(weights)) & -page;
         if (end > start) madvise((void *)start, end - start, MADV_DONTNEED);
@@ -46,31 +50,31 @@ static bool has_even_rows(const struct abi_tensor *t) {
     return t->steps[0] == sizeof(float);
 }
 
-static bool claims_matmul(const struct abi_tensor *op) {
+static bool claims_matmul(const struct abi_tensor *op, bool for_images) {
     const struct abi_tensor *weights = op->sources[0], *in = op->sources[1];
-    return supports_type(weights->type) && weights->shape[0] % BLOCK == 0 && weights->buffer && !weights->view_of &&
+    return supports_type(weights->type) && (for_images || weights->shape[0] % BLOCK == 0) && weights->buffer && !weights->view_of &&
            ggml.backend_buffer_get_usage(weights->buffer) == ABI_USAGE_WEIGHTS && weights->shape[3] == 1 &&
            (op->op == ABI_OP_MUL_MAT_ID || weights->shape[2] == 1) && in->type == ABI_F32 && has_even_rows(in);
 }
 
-// We take masked attention without ALiBi (parameter 1) or row lists (source 5).
-static bool claims_attention(const struct abi_tensor *op) {
+// We take no ALiBi (parameter 1) or row lists (source 5), and for images no soft cap (parameter 2) or sinks (source 4).
+static bool claims_attention(const struct abi_tensor *op, bool for_images) {
     const struct abi_tensor *q = op->sources[0], *k = op->sources[1], *v = op->sources[2];
     const struct abi_tensor *mask = op->sources[3];
-    return !op->params[1] && !op->sources[5] &&
+    const bool has_kernel = for_images ? k->shape[0] >= SUM_LANES && !op->params[2] && !op->sources[4]
+                                       : k->shape[0] % HEAD_SIZE_MULTIPLE == 0 && mask;
+    return has_kernel && !op->params[1] && !op->sources[5] &&
            q->type == ABI_F32 && k->type == ABI_F16 && v->type == ABI_F16 &&
            q->steps[0] == 4 && k->steps[0] == 2 && v->steps[0] == 2 &&
-           k->shape[0] == v->shape[0] && k->shape[2] == v->shape[2] && q->shape[3] == 1 &&
-           k->shape[0] % HEAD_SIZE_MULTIPLE == 0 && k->shape[0] <= MAX_HEAD_SIZE &&
-           mask && mask->shape[0] == k->shape[1] && mask->shape[2] == 1;
+           k->shape[0] == v->shape[0] && k->shape[2] == v->shape[2] && q->shape[3] == 1 && k->shape[0] <= MAX_HEAD_SIZE &&
+           (!mask || (mask->shape[0] == k->shape[1] && mask->shape[2] == 1));
 }
 
-bool claims(const struct abi_tensor *op) {
-    if (is_matmul(op)) return claims_matmul(op);
-    if (op->op == ABI_OP_FLASH_ATTN_EXT) return claims_attention(op);
+bool claims(const struct abi_tensor *op, bool for_images) {
+    if (is_matmul(op)) return claims_matmul(op, for_images);
+    if (op->op == ABI_OP_FLASH_ATTN_EXT) return claims_attention(op, for_images);
     if (op->op == ABI_OP_GATED_DELTA_NET) return claims_delta_rule(op);
-    if (op->op == ABI_OP_CPY) return claims_state_copy(op);
-    return claims_rowwise(op);
+    return claims_rowwise(op, for_images) || (op->op == ABI_OP_CPY && claims_state_copy(op));
 }
 
 static struct heads heads_of(const struct abi_tensor *tensor) {
@@ -80,7 +84,7 @@ static struct heads heads_of(const struct abi_tensor *tensor) {
 static struct attention attention_of(const struct abi_tensor *op) {
     const struct abi_tensor *q = op->sources[0], *k = op->sources[1];
     struct attention attention = {
-        heads_of(q), heads_of(k), heads_of(op->sources[2]), op->sources[3]->data, op->data,
+        heads_of(q), heads_of(k), heads_of(op->sources[2]), op->sources[3] ? op->sources[3]->data : NULL, op->data,
         .num_rows = q->shape[1], .num_cells = k->shape[1],
         .num_heads = q->shape[2], .num_kv_heads = k->shape[2], .head_size = k->shape[0],
     };
@@ -89,8 +93,6 @@ static struct attention attention_of(const struct abi_tensor *op) {
     attention.sinks = op->sources[4] ? op->sources[4]->data : NULL;
     return attention;
 }
-
-static const struct abi_tensor *owner_of(const struct abi_tensor *t) { return t->view_of ? t->view_of : t; }
 
 // Whether two matmuls have the same activations and, in their third source, the same choices of experts.
 static bool have_same_input(const struct abi_tensor *matmul, const struct abi_tensor *other) {
@@ -118,11 +120,13 @@ void gather_products(void *graph) {
 
 // The steps so far, and what they have left in the workspace for later ones.
 struct plan {
+    bool for_images;
     struct step *steps;
     size_t num_steps;
     struct matmul *last_matmul;
     const struct abi_tensor *last_product, *last_rope, *masks[NUM_MASKS];
     unsigned num_masks;
+    const struct abi_tensor *results[MAX_PRODUCTS]; // of the last matmul, with what has joined each product
 };
 
 static struct step *add_step(struct plan *plan, struct step step) {
@@ -177,6 +181,7 @@ static void add_product(struct plan *plan, const struct abi_tensor *op, const st
         plan->last_matmul = matmul;
         plan->last_product = op;
     }
+    plan->results[matmul->num_products] = op;
     matmul->products[matmul->num_products++] = product_of(op, matrix);
 }
 
@@ -191,12 +196,40 @@ static void add_attention(struct plan *plan, const struct abi_tensor *op) {
     add_step(plan, (struct step){ATTEND, mask, .attention = attention_of(op)});
 }
 
+// Has the last matmul add a row of biases to one of its products, or apply GELU after that, if `op` does so.
+static bool join_product(struct plan *plan, const struct abi_tensor *op) {
+    for (int i = 0; i < plan->last_matmul->num_products; i++) {
+        struct product *product = &plan->last_matmul->products[i];
+        if (!continues_in_place(op, plan->results[i]) || op->shape[0] % SUM_LANES || product->has_gelu) continue;
+        const struct abi_tensor *other = op->sources[1];
+        // A tensor that no operation makes is ready before the matmul.
+        if (op->op == ABI_OP_ADD && !product->biases && !other->op && other->shape[0] == op->shape[0] &&
+            other->shape[1] * other->shape[2] * other->shape[3] == 1) product->biases = other->data;
+        else if (op->op == ABI_OP_UNARY && op->params[0] == ABI_UNARY_GELU && product->biases) product->has_gelu = true;
+        else return false;
+        plan->results[i] = op;
+        return true;
+    }
+    return false;
+}
+
+// An image's tensors are larger than the caches, so it pays to do all that we can to a row at once.
+static bool join_last_step(struct plan *plan, const struct abi_tensor *op) {
+    struct step *last = &plan->steps[plan->num_steps - 1];
+    if (last->kind == MULTIPLY) return join_product(plan, op);
+    struct chain *chain = &last->chain;
+    if (last->kind != ROWWISE || chain->length == MAX_CHAIN || !continues_in_place(op, chain->ops[chain->length - 1])) return false;
+    chain->ops[chain->length++] = op;
+    return true;
+}
+
 static void add_rowwise(struct plan *plan, const struct abi_tensor *op) {
+    if (plan->for_images && plan->num_steps && join_last_step(plan, op)) return;
     if (op->op == ABI_OP_ROPE && !(plan->last_rope && have_same_angles(op, plan->last_rope))) {
         plan->last_rope = op;
         add_step(plan, (struct step){FIND_ANGLES, .op = op});
     }
-    add_step(plan, (struct step){ROWWISE, .op = op});
+    add_step(plan, (struct step){ROWWISE, .chain = {1, {op}}});
 }
 
 // States are megabytes, so the rule that has just made them writes them to their place itself.
@@ -211,7 +244,7 @@ bool run_graph(struct context *context, void *graph, int num_threads) {
     struct abi_tensor **nodes = ggml.graph_nodes(graph);
     const int num_nodes = ggml.graph_n_nodes(graph);
     if (!reserve(&context->steps, 2 * num_nodes * sizeof(struct step))) return false;
-    struct plan plan = {(struct step *)context->steps.data};
+    struct plan plan = {context->for_images, (struct step *)context->steps.data};
 
     for (int i = 0; i < num_nodes; i++) {
         const struct abi_tensor *op = nodes[i];
@@ -221,14 +254,16 @@ bool run_graph(struct context *context, void *graph, int num_threads) {
             const struct matrix *matrix = packed_matrix(context, op->sources[0], num_threads);
             if (!matrix) return false;
             add_product(&plan, op, matrix);
+        } else if (op->op == ABI_OP_FLASH_ATTN_EXT && plan.for_images) {
+            add_step(&plan, (struct step){ATTEND_TO_PATCHES, .attention = attention_of(op)});
         } else if (op->op == ABI_OP_FLASH_ATTN_EXT) {
             add_attention(&plan, op);
         } else if (op->op == ABI_OP_GATED_DELTA_NET) {
             add_step(&plan, (struct step){DELTA_RULE, .delta_rule = delta_rule_of(op)});
-        } else if (op->op == ABI_OP_CPY) {
-            add_state_copy(&plan, op);
-        } else if (claims_rowwise(op)) { // any other node is a view, which computes nothing
+        } else if (claims_rowwise(op, plan.for_images)) {
             add_rowwise(&plan, op);
+        } else if (op->op == ABI_OP_CPY) { // any other node is a view, which computes nothing
+            add_state_copy(&plan, op);
         }
     }
     return run_steps(plan.steps, plan.num_steps, num_threads, &context->workspace);

@@ -15,8 +15,9 @@ extern struct ggml {
     const char *(*op_name)(int op);
 } ggml;
 
-// What we keep for one llama.cpp context. It starts as zeros.
+// What we keep for one llama.cpp context, or one projector. But for `for_images`, it starts as zeros.
 struct context {
+    bool for_images;
     size_t num_packed, last_found;
     struct packed {
         const void *original;
@@ -26,7 +27,7 @@ struct context {
     struct workspace workspace;
 };
 
-bool claims(const struct abi_tensor *op);
+bool claims(const struct abi_tensor *op, bool for_images);
 
 // Moves matmuls of one input next to each other. It must come before ggml gives the nodes memory.
 void gather_products(void *graph);

@@ -18,7 +18,7 @@
 #define ALLOW(start, bytes) ((void)0)
 #endif
 
-#define BLOCK 32 // a matrix has a multiple of this many inputs
+#define BLOCK 32 // inputs. The last block of a matrix of floats may be filled up with zeros
 
 // A weight matrix, or one for each expert, in the layout that panels.h describes.
 struct matrix {
@@ -29,9 +29,14 @@ struct matrix {
     size_t stream_bytes, mapped_bytes;
 };
 
+INLINE int64_t blocks_of(const struct matrix *matrix) { return (matrix->num_inputs + BLOCK - 1) / BLOCK; }
+
 // Packs `rows`, the matrix as a GGUF file holds it. Returns NULL when memory runs out.
 EXPORT struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs,
                                  int64_t num_experts, int num_threads);
+// The same for F16 or BF16, which it rounds to WORDS. There must be at least a segment of inputs.
+#define SEGMENT 128
+struct matrix *pack_as_words(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs, int num_threads);
 EXPORT void sdcpd_free_matrix(struct matrix *matrix);
 
 #define MAX_PRODUCTS 4
@@ -52,13 +57,17 @@ struct matmul {
         // Unless it is NULL, only these pairs of panels are computed.
         const int32_t *pairs;
         int64_t num_pairs;
+        // Unless it is NULL, these are added to each row, and GELU may then follow. That needs a
+        // multiple of SUM_LANES outputs.
+        const float *biases;
+        bool has_gelu;
     } products[MAX_PRODUCTS];
 };
 
-INLINE int64_t count_blocks(const struct matmul *matmul) { return matmul->products[0].matrix->num_inputs / BLOCK; }
+INLINE int64_t count_blocks(const struct matmul *matmul) { return blocks_of(matmul->products[0].matrix); }
 
 size_t matmul_scratch_bytes(const struct matmul *matmul);
-// The start of the thread's share. It is empty for experts, which are not chosen yet.
+// The start of the thread's share. It is empty for experts, which are not chosen yet, and for WORDS.
 struct lookahead first_weights_of(const struct thread *thread, const struct matmul *matmul);
 void multiply(struct thread *thread, const struct matmul *matmul, char *scratch);
 
@@ -68,6 +77,11 @@ struct heads {
     size_t step, head_step;
 };
 
+INLINE const void *head_at(const struct heads *heads, int64_t index, int64_t head) {
+    return heads->data + index * heads->step + head * heads->head_step;
+}
+
+#define HIDDEN 0xFC00 // -inf as a float16
 #define HEAD_SIZE_MULTIPLE 32
 #define MAX_HEAD_SIZE 512
 
@@ -88,3 +102,8 @@ void find_tiles(const struct attention *attention, char *tiles);
 size_t attention_scratch_bytes(const struct attention *attention, int num_threads);
 void attend(const struct thread *thread, const struct attention *attention, const char *tiles,
             char *scratch);
+
+// For an image's patches. A head has any size from SUM_LANES, and the mask may be NULL. There are no
+// sinks and no soft cap, and the result depends on the order of the cells.
+size_t patch_attention_scratch_bytes(const struct attention *attention, int num_threads);
+void attend_to_patches(struct thread *thread, const struct attention *attention, char *scratch);

@@ -33,7 +33,7 @@ static int64_t count_tiles(int64_t num_rows) { return round_up(num_rows, TILE_RO
 static void multiply_dense(struct thread *thread, const struct matmul *matmul, char *scratch) {
     const int64_t num_blocks = count_blocks(matmul), num_items = count_items(matmul);
     const int64_t num_tiles = count_tiles(matmul->num_rows);
-    struct activations own[MAX_PRODUCTS * SMALL_TILE_BLOCKS];
+    struct activations own[MAX_PRODUCTS * FLOAT_BLOCK_ROOM * SMALL_TILE_BLOCKS];
     int32_t rows[TILE_ROWS];
 
     for (int64_t index = 0; index < num_tiles; index++) {
@@ -60,6 +60,7 @@ struct lookahead first_weights_of(const struct thread *thread, const struct matm
     int64_t item = share.start;
     while (item >= count_pairs(product)) item -= count_pairs(product++);
     const struct matrix *matrix = product->matrix;
+    if (matrix->type == WORDS) return (struct lookahead){0};
     const int64_t num_pairs = min(share.end - share.start, count_pairs(product) - item);
     const int64_t num_bytes = min(LOOKAHEAD_BYTES, num_pairs * count_blocks(matmul) * unit_bytes(matrix->type));
     const uint8_t *start = unit_at(matrix->type, matrix, first_unit_of(matrix, 0, product->pairs ? product->pairs[item] : item));
@@ -101,7 +102,7 @@ static void route(const struct matmul *matmul, struct routing *routing) {
         for (int64_t index = 0, num_tiles = count_tiles(counts[expert]); index < num_tiles; index++) {
             const struct range share = share_of(counts[expert], index, num_tiles);
             routing->tiles[routing->num_tiles++] = (struct tile){expert, share.end - share.start, rows + share.start, activations};
-            activations += matmul->num_products * count_blocks(matmul) * (share.end - share.start);
+            activations += room_before(matmul, matmul->num_products) * count_blocks(matmul) * (share.end - share.start);
         }
     }
     for (int64_t row = 0; row < matmul->num_rows; row++)
@@ -122,7 +123,7 @@ static void multiply_experts(struct thread *thread, const struct matmul *matmul,
 }
 
 size_t matmul_scratch_bytes(const struct matmul *matmul) {
-    const size_t row_bytes = matmul->num_products * count_blocks(matmul) * sizeof(struct activations);
+    const size_t row_bytes = room_before(matmul, matmul->num_products) * count_blocks(matmul) * sizeof(struct activations);
     if (!matmul->choices.experts) return min(matmul->num_rows, TILE_ROWS) * row_bytes;
     return sizeof(struct routing) + matmul->num_rows * (sizeof(struct tile) + sizeof(int32_t) + row_bytes);
 }

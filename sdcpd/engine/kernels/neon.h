@@ -99,6 +99,12 @@ INLINE vint add_pair_products(vint totals, vint a, vint b) {
     return totals + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
+// Many cores multiply 16-bit integers at half their speed for floats, and four dot products of bytes at all of it.
+#define WORD_PARTS 2
+INLINE vint add_word_products(vint sums, vint weights, int32_t group) {
+    return vdotq_lane_s32(sums, (int8x16_t)weights, vcreate_s8((uint32_t)group), 0);
+}
+
 #define DOT_SCALES_SHORT_SUMS false
 INLINE vint load_dot_factors(const void *p) { return load_bytes(p); }
 INLINE vint add_scaled_dot(vint totals, vint sums, vint factors) { return totals + sums * factors; }

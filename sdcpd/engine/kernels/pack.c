@@ -1,4 +1,4 @@
-// Rewrites a weight matrix from its GGUF form into panels. No value changes.
+// Rewrites a weight matrix from its GGUF form into panels. No value changes, except in WORDS.
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -156,12 +156,13 @@ INLINE void write_super_scales(enum weight_type type, const struct plain_block *
 INLINE void pack_row(enum weight_type type, const uint8_t *row, const struct matrix *matrix, int64_t expert, int64_t output) {
     const uint64_t first_unit = first_unit_of(matrix, expert, output / (PAIR * LANES));
     const int panel = output / LANES % PAIR, lane = output % LANES;
-    for (int64_t b = 0; b < matrix->num_inputs / BLOCK; b++) {
+    for (int64_t b = 0; b < blocks_of(matrix); b++) {
         const uint8_t *stored = row + (has_super_scale(type) ? b / SUPER_BLOCKS : b) * format_of(type).stored_bytes;
         uint8_t *unit = unit_at(type, matrix, first_unit + b);
         if (is_float(type)) {
             const int size = bits_of(type) / 8;
-            for (int i = 0; i < BLOCK; i++) memcpy(unit + levels_at(type, panel) + (i * LANES + lane) * size, stored + i * size, size);
+            for (int i = 0; i < min(BLOCK, matrix->num_inputs - b * BLOCK); i++)
+                memcpy(unit + levels_at(type, panel) + (i * LANES + lane) * size, stored + i * size, size);
             continue;
         }
         struct plain_block block = {0};
@@ -220,17 +221,33 @@ struct matrix lay_out_matrix(enum weight_type type, int64_t num_inputs, int64_t 
     return matrix;
 }
 
-struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs,
-                          int64_t num_experts, int num_threads) {
-    const size_t row_bytes = num_inputs / BLOCK / (has_super_scale(type) ? SUPER_BLOCKS : 1) * format_of(type).stored_bytes;
+static struct matrix *with_memory(struct matrix layout) {
     struct matrix *matrix = malloc(sizeof *matrix);
     if (!matrix) return NULL;
-    *matrix = lay_out_matrix(type, num_inputs, num_outputs, num_experts);
+    *matrix = layout;
     matrix->panels = map_weights(matrix->mapped_bytes);
-    if (!matrix->panels) {
-        free(matrix);
-        return NULL;
-    }
+    if (matrix->panels) return matrix;
+    free(matrix);
+    return NULL;
+}
+
+struct matrix *pack_as_words(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs, int num_threads) {
+    struct matrix layout = {WORDS, num_inputs, num_outputs, 1};
+    layout.stream_bytes = word_matrix_bytes(&layout);
+    layout.mapped_bytes = round_up(layout.stream_bytes, sysconf(_SC_PAGESIZE));
+    struct matrix *matrix = with_memory(layout);
+    if (!matrix) return NULL;
+    FORBID(matrix->panels + layout.stream_bytes, layout.mapped_bytes - layout.stream_bytes);
+#pragma omp parallel for num_threads(num_threads) schedule(static)
+    for (int64_t output = 0; output < num_outputs; output++) pack_words(type, rows + output * num_inputs * sizeof(uint16_t), matrix, output);
+    return matrix;
+}
+
+struct matrix *sdcpd_pack(int type, const uint8_t *rows, int64_t num_inputs, int64_t num_outputs,
+                          int64_t num_experts, int num_threads) {
+    const size_t row_bytes = num_inputs * format_of(type).stored_bytes / BLOCK / (has_super_scale(type) ? SUPER_BLOCKS : 1);
+    struct matrix *matrix = with_memory(lay_out_matrix(type, num_inputs, num_outputs, num_experts));
+    if (!matrix) return NULL;
     const int64_t num_units = first_unit_of(matrix, num_experts, 0);
     FORBID(matrix->panels, matrix->mapped_bytes);
     for (int64_t unit = 0; unit < num_units; unit++) ALLOW(unit_at(type, matrix, unit), unit_bytes(type));

@@ -23,10 +23,10 @@
 #pragma once
 
 #include "kernels.h"
+#include "outer.h"
 
 #define GROUPS 8
 #define SUPER_BLOCKS 8
-#define PAIR 2
 #define SCALE_BYTES (2 * LANES)
 #define BLOCK_SCALES_AT (2 * SCALE_BYTES)
 #define BLOCK_MINIMUMS_AT (BLOCK_SCALES_AT + SUPER_BLOCKS * LANES)
@@ -86,7 +86,7 @@ INLINE size_t unit_bytes(enum weight_type type) { return levels_at(type, PAIR); 
 
 // Units are numbered [expert][pair][block].
 INLINE uint64_t first_unit_of(const struct matrix *matrix, int64_t expert, int64_t pair) {
-    return (expert * pairs_for(matrix->num_outputs) + pair) * (matrix->num_inputs / BLOCK);
+    return (expert * pairs_for(matrix->num_outputs) + pair) * blocks_of(matrix);
 }
 
 INLINE uint8_t *unit_at(enum weight_type type, const struct matrix *matrix, uint64_t unit) {
@@ -106,3 +106,7 @@ INLINE uint8_t *super_scales_at(enum weight_type type, const struct matrix *matr
 
 // Describes a matrix in the streams that `tuning` has now. It has no memory yet, and needs `mapped_bytes`.
 struct matrix lay_out_matrix(enum weight_type type, int64_t num_inputs, int64_t num_outputs, int64_t num_experts);
+
+// A matrix of WORDS has a layout of its own, in one stream.
+size_t word_matrix_bytes(const struct matrix *matrix);
+void pack_words(enum weight_type stored_type, const uint8_t *row, const struct matrix *matrix, int64_t output);

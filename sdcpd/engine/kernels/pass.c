@@ -30,6 +30,7 @@ static bool reserve_for(const struct step *step, int num_threads, struct workspa
     case MULTIPLY: return reserve(&workspace->scratch, matmul_scratch_bytes(&step->matmul));
     case FIND_TILES: return reserve(&workspace->tiles[step->mask], tiles_bytes(&step->attention));
     case ATTEND: return reserve(&workspace->scratch, attention_scratch_bytes(&step->attention, num_threads));
+    case ATTEND_TO_PATCHES: return reserve(&workspace->scratch, patch_attention_scratch_bytes(&step->attention, num_threads));
     case FIND_ANGLES: return reserve(&workspace->angles, angles_bytes(step->op));
     default: return true;
     }
@@ -42,15 +43,16 @@ static void run_step(struct thread *thread, const struct step *step, const struc
     case MULTIPLY: multiply(thread, &step->matmul, scratch); break;
     case FIND_TILES: find_tiles(&step->attention, tiles); break;
     case ATTEND: attend(thread, &step->attention, tiles, scratch); break;
+    case ATTEND_TO_PATCHES: attend_to_patches(thread, &step->attention, scratch); break;
     case FIND_ANGLES: find_angles(thread, step->op, angles); break;
-    case ROWWISE: run_rowwise(thread, step->op, angles); break;
+    case ROWWISE: run_rowwise(thread, &step->chain, angles); break;
     case DELTA_RULE: run_delta_rule(thread, &step->delta_rule); break;
     case COPY_STATES: copy_states(thread, step->op); break;
     }
 }
 
 static bool is_for_one_thread(const struct step *step) {
-    return step->kind == FIND_TILES || (step->kind == ROWWISE && is_small(step->op));
+    return step->kind == FIND_TILES || (step->kind == ROWWISE && is_small(step->chain.ops[0]));
 }
 
 struct pass {

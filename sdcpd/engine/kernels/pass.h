@@ -9,12 +9,13 @@
 #define NUM_MASKS 2
 
 struct step {
-    enum { MULTIPLY, FIND_TILES, ATTEND, FIND_ANGLES, ROWWISE, DELTA_RULE, COPY_STATES } kind;
+    enum { MULTIPLY, FIND_TILES, ATTEND, ATTEND_TO_PATCHES, FIND_ANGLES, ROWWISE, DELTA_RULE, COPY_STATES } kind;
     int mask; // which of the NUM_MASKS, for FIND_TILES and ATTEND
     union {
         struct matmul matmul;
         struct attention attention;
         struct delta_rule delta_rule;
+        struct chain chain;
         const struct abi_tensor *op;
     };
 };

@@ -18,6 +18,8 @@
 //   round_to_bytes               32 floats, times a factor, as signed bytes. It also gives the sums
 //                                of the bytes by [half of the 32][pair within each four]
 //   add_pair_products(totals, a, b)       adds both products of the two 16-bit integers in each lane
+//   add_word_products(sums, weights, group)    adds, with wrapping, a lane's products with the group's:
+//                                two of 16 bits if WORD_PARTS is 1, and four of signed bytes if it is 2
 //   pause_briefly                a hint that the thread is spinning
 //
 // And for dot products of four bytes of weights with four signed ones, in each lane. Weights are
@@ -74,3 +76,6 @@ INLINE vfloat times_sigmoid(vfloat x, vfloat gate) {
 }
 
 INLINE vfloat hyperbolic_tangent(vfloat x) { return times_sigmoid(all_floats(2), 2 * x) - 1; }
+
+// In its usual approximation, whose (1 + tanh(y)) / 2 is the sigmoid of 2y.
+INLINE vfloat gelu(vfloat x) { return times_sigmoid(x, 1.59576912f * x * (1 + 0.044715f * x * x)); }

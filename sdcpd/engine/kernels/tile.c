@@ -186,14 +186,6 @@ INLINE struct steps steps_for(int num_rows) {
         }                                                                                          \
     } while (0)
 
-// As IN_STEPS, for rows that are stored in pairs, which a step must not part. It takes no tuning.
-#define IN_EVEN_STEPS(num_rows, r, count, step)                                                    \
-    do {                                                                                           \
-        int r = 0;                                                                                 \
-        for (const int count = STEP_ROWS; r + count <= (num_rows); r += count) step;               \
-        EACH(count, STEP_ROWS) if (count && count == (num_rows) % STEP_ROWS) step;                 \
-    } while (0)
-
 INLINE void prefetch_bytes(const uint8_t *start, size_t count) {
     EACH(line, (int)round_up(count, CACHE_LINE) / CACHE_LINE) prefetch_near(start + line * CACHE_LINE);
 }
@@ -233,7 +225,8 @@ INLINE void multiply_quantised(enum weight_type type, const struct matrix matrix
                 struct weights weights[PAIR];
                 EACH(p, PAIR) read_part(type, unit, p, part, &supers[p], b, is_only_step, &weights[p]);
                 if (is_only_step) multiply_rows(type, weights, part, true, rows, num_rows, pending, totals);
-                else if (DOT_PAIRS_ROWS) IN_EVEN_STEPS(num_rows, r, count, multiply_rows(type, weights, part, false, rows + r, count, pending + r, totals + r));
+                // A step must not part rows that are stored in pairs, so those take no tuning.
+                else if (DOT_PAIRS_ROWS) IN_FULL_STEPS(num_rows, STEP_ROWS, r, count, multiply_rows(type, weights, part, false, rows + r, count, pending + r, totals + r));
                 else IN_STEPS(steps, 3, r, count, multiply_rows(type, weights, part, false, rows + r, count, pending + r, totals + r));
             }
         }
@@ -258,28 +251,44 @@ INLINE void multiply_any_rows(enum weight_type type, const struct matrix matrix,
     else multiply_quantised(type, matrix, first_unit, tile, num_rows, false, pending, totals);
 }
 
-// As multiply_rows. The activations are not rounded.
-INLINE void multiply_float_rows(enum weight_type type, const uint8_t *unit, const float *const *rows,
-                                int64_t first_input, int num_rows, vfloat (*totals)[PAIR]) {
-    vfloat sums[MAX_STEP_ROWS][PAIR] = {0};
-    _Pragma("GCC unroll 4") for (int i = 0; i < BLOCK; i++) EACH(p, PAIR) {
-        const uint8_t *stored = unit + levels_at(type, p) + i * LANES * bits_of(type) / 8;
-        const vfloat weights = type == F32 ? load_floats(stored) : type == F16 ? load_halves(stored) : load_bfloats(stored);
-        EACH(r, num_rows) sums[r][p] = multiply_add(weights, all_floats(rows[r][first_input + i]), sums[r][p]);
+// The weights of one input, in both panels of a unit.
+INLINE void read_floats(enum weight_type type, const uint8_t *unit, size_t input, vfloat out[PAIR]) {
+    EACH(p, PAIR) {
+        const uint8_t *stored = unit + levels_at(type, p) + input * LANES * bits_of(type) / 8;
+        out[p] = type == F32 ? load_floats(stored) : type == F16 ? load_halves(stored) : load_bfloats(stored);
+    }
+}
+
+// As multiply_rows, for at most OUTER_STEP rows. The activations are not rounded.
+INLINE void multiply_float_rows(enum weight_type type, const uint8_t *unit, const float *rows, int num_rows, vfloat (*totals)[PAIR]) {
+    vfloat sums[OUTER_STEP][PAIR] = {0};
+    _Pragma("GCC unroll 2") for (size_t i = 0; i < BLOCK; i++) {
+        vfloat weights[PAIR];
+        read_floats(type, unit, i, weights);
+        add_outer_product(sums, num_rows, rows + i, BLOCK, weights);
     }
     EACH(r, num_rows) EACH(p, PAIR) totals[r][p] += sums[r][p];
 }
 
-INLINE void multiply_floats(enum weight_type type, const struct matmul *matmul, const struct matrix matrix,
-                            uint64_t first_unit, const struct tile *tile, vfloat (*totals)[PAIR]) {
-    const float *rows[TILE_ROWS];
-    const int num_rows = tile->num_rows;
-    const struct steps steps = steps_for(num_rows);
+// For a unit of F32, and more rows than a step has.
+static void multiply_wide_unit(const uint8_t *unit, const float *rows, int num_rows, vfloat (*restrict totals)[PAIR]) {
+    IN_FULL_STEPS(num_rows, OUTER_STEP, r, count, multiply_float_rows(F32, unit, rows + r * BLOCK, count, totals + r));
+}
+
+INLINE void multiply_floats(enum weight_type type, const struct matrix matrix, uint64_t first_unit, const float *rows,
+                            int num_rows, vfloat (*totals)[PAIR]) {
     memset(totals, 0, num_rows * sizeof *totals);
-    for (int r = 0; r < num_rows; r++) rows[r] = input_of(matmul, tile->rows[r]);
-    for (int64_t b = 0; b < matrix.num_inputs / BLOCK; b++) {
+    for (int64_t b = 0; b < blocks_of(&matrix); b++, rows += num_rows * BLOCK) {
         const uint8_t *unit = fetch_unit(type, &matrix, first_unit + b, prefetch_distance(type));
-        IN_STEPS(steps, 1, r, count, multiply_float_rows(type, unit, rows + r, b * BLOCK, count, totals + r));
+        EACH(count, OUTER_STEP + 1) if (count && count == num_rows) multiply_float_rows(type, unit, rows, count, totals);
+        if (num_rows <= OUTER_STEP) continue;
+        // Widening takes the multipliers' time, so it is done once for all the steps.
+        vfloat wide[PAIR][BLOCK], weights[PAIR];
+        if (type != F32) for (int i = 0; i < BLOCK; i++) {
+            read_floats(type, unit, i, weights);
+            EACH(p, PAIR) wide[p][i] = weights[p];
+        }
+        multiply_wide_unit(type == F32 ? unit : (const uint8_t *)wide, rows, num_rows, totals);
     }
 }
 
@@ -288,10 +297,18 @@ INLINE void multiply_floats(enum weight_type type, const struct matmul *matmul, 
     static __attribute__((noinline)) void multiply_##T(const struct matmul *matmul, const struct tile *tile,     \
                                                        int product, uint64_t first_unit, vfloat (*restrict totals)[PAIR]) { \
         const struct matrix matrix = *matmul->products[product].matrix;                            \
-        if (is_float(T)) multiply_floats(T, matmul, matrix, first_unit, tile, totals);             \
-        else multiply_any_rows(T, matrix, first_unit, activations_of(matmul, tile, product), tile->num_rows, totals); \
+        const struct activations *rows = activations_of(matmul, tile, product);                    \
+        if (is_float(T)) multiply_floats(T, matrix, first_unit, (const float *)rows, tile->num_rows, totals); \
+        else multiply_any_rows(T, matrix, first_unit, rows, tile->num_rows, totals);               \
     }
 FOR_EACH_TYPE(DEFINE_MULTIPLY)
+
+static void finish(const struct product *product, int64_t first, int num_rows, vfloat (*totals)[PAIR]) {
+    for (int p = 0; p < PAIR && first + p * LANES < product->matrix->num_outputs; p++) {
+        const vfloat biases = load_floats(product->biases + first + p * LANES);
+        for (int r = 0; r < num_rows; r++) totals[r][p] = product->has_gelu ? gelu(totals[r][p] + biases) : totals[r][p] + biases;
+    }
+}
 
 void multiply_tile(const struct matmul *matmul, const struct tile *tile, int product, int64_t pair) {
     const struct matrix *matrix = matmul->products[product].matrix;
@@ -299,8 +316,10 @@ void multiply_tile(const struct matmul *matmul, const struct tile *tile, int pro
     switch (matrix->type) {
 #define MULTIPLY(T, ...) case T: multiply_##T(matmul, tile, product, first_unit_of(matrix, tile->expert, pair), totals); break;
         FOR_EACH_TYPE(MULTIPLY)
+    case WORDS: multiply_words(matrix, pair, activations_of(matmul, tile, product), tile->num_rows, totals); break;
     }
     const int64_t first = pair * PAIR * LANES, remaining = matrix->num_outputs - first;
+    if (matmul->products[product].biases) finish(&matmul->products[product], first, tile->num_rows, totals);
     for (int r = 0; r < tile->num_rows; r++) {
         float *target = matmul->products[product].out + tile->rows[r] * matrix->num_outputs + first;
         if (remaining >= PAIR * LANES) memcpy(target, totals[r], sizeof totals[r]);

@@ -21,6 +21,10 @@ struct activations {
     };
 };
 
+// For weights that are floats, a block of a row stays in floats, which take the room of two of those.
+#define FLOAT_BLOCK_ROOM 2
+_Static_assert(FLOAT_BLOCK_ROOM * sizeof(struct activations) == BLOCK * sizeof(float), "no gaps between rows");
+
 // A block is summed in two parts if each half has a scale of its own. Levels of a whole byte are
 // summed by nibble, high and then low, where the instruction set's sums would overflow. Those two
 // sums are joined as integers, so that the block is rounded as it is on any other processor.
@@ -56,10 +60,24 @@ INLINE int first_of_its_type(const struct matmul *matmul, int product) {
     return first;
 }
 
+// How many `struct activations` the products before this one take, for one block of one row.
+INLINE int room_before(const struct matmul *matmul, int product) {
+    int room = 0;
+    for (int i = 0; i < product; i++) {
+        const enum weight_type type = matmul->products[i].matrix->type;
+        room += is_float(type) || type == WORDS ? FLOAT_BLOCK_ROOM : 1;
+    }
+    return room;
+}
+
 INLINE struct activations *activations_of(const struct matmul *matmul, const struct tile *tile, int product) {
-    return tile->activations + first_of_its_type(matmul, product) * count_blocks(matmul) * tile->num_rows;
+    return tile->activations + room_before(matmul, first_of_its_type(matmul, product)) * count_blocks(matmul) * tile->num_rows;
 }
 
 void quantise_tile(const struct matmul *matmul, const struct tile *tile, struct range blocks);
 // Computes one pair of panels of one of the products.
 void multiply_tile(const struct matmul *matmul, const struct tile *tile, int product, int64_t pair);
+
+// Their parts for a matrix of WORDS. `rows` are the tile's activations.
+void round_to_words(const float *in, int64_t length, struct range blocks, void *rows, int64_t row, int64_t num_rows);
+void multiply_words(const struct matrix *matrix, int64_t pair, const void *rows, int num_rows, vfloat (*restrict totals)[PAIR]);

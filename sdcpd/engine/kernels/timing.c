@@ -27,7 +27,7 @@ EXPORT int64_t sdcpd_time_matmul(int type, uint8_t *memory, size_t memory_bytes,
     struct matrix matrix = lay_out_matrix(type, TIMED_INPUTS, num_weights / TIMED_INPUTS, 1);
     matrix.panels = memory;
     float in[TIMED_INPUTS], *out = malloc(num_rows * matrix.num_outputs * sizeof *out);
-    struct activations *activations = malloc(num_rows * TIMED_INPUTS / BLOCK * sizeof *activations);
+    struct activations *activations = malloc(num_rows * TIMED_INPUTS / BLOCK * FLOAT_BLOCK_ROOM * sizeof *activations);
     int64_t elapsed = -1;
     if (out && activations && matrix.mapped_bytes <= memory_bytes) {
         int32_t rows[TILE_ROWS];

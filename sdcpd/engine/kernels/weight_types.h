@@ -39,7 +39,8 @@ enum {
     X(MXFP4, 39, 4, 12, HAS_CODEBOOK, 17)
 
 #define NUMBERED(name, number, ...) name = number,
-enum weight_type { FOR_EACH_TYPE(NUMBERED) };
+// No file has WORDS, and the table does not describe them. See words.c.
+enum weight_type { FOR_EACH_TYPE(NUMBERED) WORDS = -1 };
 
 // All zeros for a type that is not in the table.
 INLINE struct format {

@@ -192,3 +192,10 @@ INLINE vint load_dot_factors(const void *p) {
 #endif
 
 INLINE vint add_scaled_dot(vint totals, vint sums, vint factors) { return add_pair_products(totals, sums, factors); }
+
+#define WORD_PARTS 1
+INLINE vint add_word_products(vint sums, vint weights, int32_t group) {
+    sums = add_pair_products(sums, weights, all_ints(group));
+    __asm__ volatile("" : "+v"(sums)); // or the compiler puts off the additions, and spills
+    return sums;
+}
