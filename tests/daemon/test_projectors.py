@@ -51,6 +51,8 @@ def test_a_model_follows_its_projector_and_never_loses_its_text(tmp_path):
         assert daemon.say("Hi", max_tokens=4) == text
         daemon.wait_until_whole()
         assert claims(daemon) == {True}
+        (tag,) = ask(daemon, "/api/tags")["models"]
+        assert tag["size"] == model.stat().st_size + projector.stat().st_size
         (encoder,) = daemon.instances("image encoder")
         assert encoder["pid"] in [process.pid for process in daemon.processes()]
         assert (encoder["model"], encoder["restarts"]) == (projector.stem, 0) and encoder["kernels"]
