@@ -37,12 +37,13 @@ def test_a_path_is_found_however_a_terminal_spells_it(folder, monkeypatch):
     for text in (path, escaped, shlex.quote(str(path)), f'"{path}"', path.as_uri(), f"~/{AWKWARD}"):
         assert split_at_images(f"What's in {text}?") == ["What's in ", path, "?"]
     both = ["Is ", Path("dark red.png"), " (", Path("red.png"), ")."]
-    assert split_at_images("Is dark red.png (red.png).") == both
-    assert split_at_images("red.png") == [Path("red.png")]
+    assert split_at_images("Is ./dark red.png (./red.png).") == both
+    assert split_at_images("./red.png") == [Path("red.png")]
 
 
 def test_what_names_no_image_file_stays_text(folder):
-    text = "gone.png, folder.png, red.png.bak, red.pngs, tired.png, https://a.test/red.png \0.png"
+    text = "./gone.png, ./folder.png, ./red.png.bak, ./red.pngs, ./red.png~, ./red.png-old, "
+    text += "red.png, ![a](./red.png), https://a.test/red.png ./\0.png"
     assert split_at_images(text) == [text]
 
 
@@ -66,24 +67,31 @@ def asking(*pieces):
 
 
 def test_images_come_from_flags_and_words_but_never_from_a_pipe(seeing_daemon, folder):
-    words = ("--image", AWKWARD, "Is it", "dark red.png", "or")
-    done = sdcpd("chat", *flags(seeing_daemon), *words, input="red.png")
-    expected = seeing_daemon.say(asking(GREEN, "Is it ", RED, " or", "red.png"), max_tokens=20)
+    words = ("--image", AWKWARD, "Is it", "./dark red.png", "or")
+    done = sdcpd("chat", *flags(seeing_daemon), *words, input="./red.png")
+    expected = seeing_daemon.say(asking(GREEN, "Is it ", RED, " or", "./red.png"), max_tokens=20)
     assert done.stdout == expected + "\n"
     assert expected != seeing_daemon.say(
-        asking(RED, "Is it ", GREEN, " or", "red.png"), max_tokens=20
+        asking(RED, "Is it ", GREEN, " or", "./red.png"), max_tokens=20
     )
     assert done.stderr.count("Added the image") == 1 and "image dark red.png" in done.stderr
 
 
 def test_a_model_that_does_not_see_gets_a_path_as_text(tiny_daemon, folder):
-    done = sdcpd("chat", *flags(tiny_daemon), "Rename red.png", input="")
-    assert done.stdout == tiny_daemon.say("Rename red.png", max_tokens=20) + "\n"
+    done = sdcpd("chat", *flags(tiny_daemon), "Rename ./red.png", input="")
+    assert done.stdout == tiny_daemon.say("Rename ./red.png", max_tokens=20) + "\n"
     assert "does not see images" in done.stderr
 
 
 def test_a_chat_keeps_its_images_but_none_that_was_refused(seeing_daemon, folder):
-    lines = ["/image", "/image gone.png", r"/image dark\ red.png", "One", "cut.png red.png", "Two"]
+    lines = [
+        "/image",
+        "/image gone.png",
+        r"/image dark\ red.png",
+        "One",
+        "./cut.png ./red.png",
+        "Two",
+    ]
     keyboard, terminal = pty.openpty()
     os.write(keyboard, "\n".join([*lines, "/bye", ""]).encode())
     command = [*COMMAND, "chat", *flags(seeing_daemon)]
@@ -103,7 +111,9 @@ def test_run_does_not_take_the_daemons_copy_of_a_file_if_that_lacks_the_projecto
 ):
     settings = {"own_drafters": "false", "models_dir": folder / "store"}
     with Daemon(folder, seeing_model, projector="none", **settings) as blind:
-        done = sdcpd("run", seeing_model, "red.png", *flags(blind), input="", **settings)
+        text = sdcpd("run", seeing_model, "Hello", *flags(blind), input="", **settings)
+        done = sdcpd("run", seeing_model, "./red.png", *flags(blind), input="", **settings)
+    assert "Starting a daemon" not in text.stderr
     assert "Starting a daemon" in done.stderr and "Added the image" in done.stderr
     assert len(done.stdout) == 21
 

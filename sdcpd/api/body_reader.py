@@ -21,7 +21,8 @@ from sdcpd.prompting.request import Image
 MAX_BODY_BYTES = 8 << 20
 # For a route that takes images. What is kept of a body beside them still has the limit above.
 MAX_BODY_WITH_IMAGES_BYTES = 256 << 20
-# For the large bodies of all running requests. Reading one takes up to three times its size.
+# For the large bodies with images of all running requests. Reading one takes up to three times its
+# size. Text is not counted, so that no batch of photos shuts it out.
 MAX_HELD_BYTES = 320 << 20
 BODY_TIMEOUT_S = 120
 # Parsing this much takes about a millisecond, and some tens of them at worst.
@@ -75,7 +76,9 @@ class BodyReader:
             raise ApiError("The body's encoding cannot be read.") from None
         if len(data) <= SMALL_BODY_BYTES:
             return parse(data)
-        parsed: T = await self._pool.call("parse", parse, data)
+        parsed: T
+        parsed, has_images = await self._pool.call("parse", parse, data)
+        self._hold(request, len(data) if has_images else 0)
         return parsed
 
     async def _receive(self, request: web.Request, limit: int) -> bytes:
@@ -86,7 +89,7 @@ class BodyReader:
         while chunk := await request.content.readany():
             size += len(chunk)
             _check_size(size, limit)
-            if size > SMALL_BODY_BYTES:
+            if size > MAX_BODY_BYTES:
                 self._hold(request, size)
             latest += chunk
             if len(latest) >= PIECE_BYTES:
@@ -102,9 +105,9 @@ class BodyReader:
         """Counts what has arrived, so a client that only announces a body takes no room."""
         self._held_bytes += size - request[_HELD_BYTES]
         request[_HELD_BYTES] = size
-        if self._held_bytes > MAX_HELD_BYTES:
+        if size and self._held_bytes > MAX_HELD_BYTES:
             held = f"{MAX_HELD_BYTES >> 20} MiB"
-            raise ApiError(f"The server is busy: its requests' bodies hold {held}.", status=429)
+            raise ApiError(f"The server is busy: its requests' images hold {held}.", status=429)
 
     async def close(self) -> None:
         await self._pool.close()
@@ -125,7 +128,8 @@ class BodyParser:
         # no cycles, and a child that grows is replaced.
         gc.disable()
 
-    def parse(self, parse: Callable[[bytes], object], data: bytes) -> object:
+    def parse(self, parse: Callable[[bytes], object], data: bytes) -> tuple[object, bool]:
+        """Returns what `parse` does, and whether that holds images."""
         with doing(Activity.PARSING), extra_time(PARSING_S_PER_BYTE * len(data)):
             parsed = parse(data)
             gauge = _Gauge()
@@ -138,7 +142,7 @@ class BodyParser:
             raise ApiError(
                 f"The request holds more than {MAX_OBJECTS:,} strings, arrays and objects."
             )
-        return parsed
+        return parsed, gauge.has_images
 
 
 class _Gauge(pickle.Pickler):
@@ -146,7 +150,11 @@ class _Gauge(pickle.Pickler):
 
     def __init__(self) -> None:
         self.sizes = sizes = list[int]()
+        self.has_images = False
         super().__init__(SimpleNamespace(write=lambda data: sizes.append(len(data))))
 
     def reducer_override(self, value: object) -> Any:
-        return (object, ()) if isinstance(value, Image) else NotImplemented
+        if not isinstance(value, Image):
+            return NotImplemented
+        self.has_images = True
+        return object, ()

@@ -97,8 +97,9 @@ def run(
     """
     from sdcpd.cli.conversation import Conversation, single_question
     from sdcpd.cli.daemon_for_model import daemon_for
-    from sdcpd.cli.image_files import read_image
+    from sdcpd.cli.image_files import read_image, split_at_images
 
     images = [read_image(path) for path in image_paths]
-    with daemon_for(spec, file, state_dir, threads) as (daemon, name):
+    has_path = any(isinstance(piece, Path) for piece in split_at_images(" ".join(words)))
+    with daemon_for(spec, file, state_dir, threads, bool(images) or has_path) as (daemon, name):
         Conversation(daemon, system, fields | {"model": name}, images).hold(single_question(words))

@@ -39,7 +39,8 @@ class DaemonClient:
             return asyncio.run(self.api.ask(method, path, body))
 
     def sees(self, model: str) -> bool:
-        return "vision" in self.ask("GET", f"/v1/models/{quote(model, safe='')}")["capabilities"]
+        listing = self.ask("GET", f"/v1/models/{quote(model, safe='')}")
+        return "vision" in listing.get("capabilities", ())
 
     def follow(self, path: str, body: Json, on_line: Callable[[Json], None]) -> None:
         with self._explaining():

@@ -25,7 +25,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _WHICH_IMAGE = re.compile(r"(The image|Image (?P<number>\d+) of (?P<count>\d+))(?= cannot be used)")
 _DOES_NOT_SEE = "This model does not see images."
 _THINKING_COMMANDS = {"/think": True, "/set think": True, "/nothink": False, "/set nothink": False}
-_HELP = """/image FILE       Add a picture to the next message. Its path in a message does so too
+_HELP = """/image FILE       Add a picture to the next message. A path like ./a.png does so too
 /think, /nothink  Turn reasoning on or off
 /clear            Forget the conversation
 /bye              Leave, as Ctrl-D does"""

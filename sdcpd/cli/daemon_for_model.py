@@ -33,12 +33,12 @@ POLL_S = 0.1
 
 @contextlib.contextmanager
 def daemon_for(
-    spec: str, file: Path | None, state_dir: str | None, threads: int | None
+    spec: str, file: Path | None, state_dir: str | None, threads: int | None, must_see: bool
 ) -> Iterator[tuple[DaemonClient, str]]:
     """Yields a daemon that serves the model, and the name by which it knows that model."""
     with settings(file, {"state_dir": state_dir}) as config:
         running = _running_daemon(config)
-    if running and (name := _name_at(running, spec, config)):
+    if running and (name := _name_at(running, spec, config, must_see)):
         if threads:
             click.echo("A daemon is running already, so --threads is not used.", err=True)
         yield running, name
@@ -66,11 +66,11 @@ def _running_daemon(config: Config) -> DaemonClient | None:
     return daemon
 
 
-def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:
+def _name_at(daemon: DaemonClient, text: str, config: Config, must_see: bool) -> str | None:
     """Finds the daemon's name for a model, after having it pulled if need be.
 
-    It is None for a local file or folder that the daemon does not offer, or only without the
-    projector that lies beside it.
+    It is None for a local file or folder that the daemon does not offer. If it `must_see`, a copy
+    without the projector that lies beside the file does not count.
     """
     if not _is_local(text):
         try:
@@ -87,7 +87,7 @@ def _name_at(daemon: DaemonClient, text: str, config: Config) -> str | None:
     file = pull(ModelStore(config.models_path), spec)
     offered = daemon.ask("GET", "/api/tags")["models"]
     names = [model["name"] for model in offered if model["digest"] == file.digest.hex()]
-    if pair(Path(file.path), AUTO).path:
+    if must_see and pair(Path(file.path), AUTO).path:
         names = [name for name in names if daemon.sees(name)]
     return next(iter(names), None)
 

@@ -16,8 +16,9 @@ from sdcpd.errors import UserError
 MAX_FILE_MIB = 32
 MAX_WORDS_IN_PATH = 16
 # The last four are not read. The daemon's refusal is better than an answer about a file's name.
-_END = re.compile(r"\.(?:png|jpe?g|webp|gif|hei[cf]|avif|tiff?|bmp)(?!\.?[\w/])", re.IGNORECASE)
-_START = re.compile(r"""(?<![^\s(\[`"'])\S""")
+_END = re.compile(r"\.(?:png|jpe?g|webp|gif|hei[cf]|avif|tiff?|bmp)(?!\.?[\w/~-])", re.IGNORECASE)
+# As with Ollama, a file's bare name is only text. So is the target of a link in Markdown.
+_START = re.compile(r"""(?<![^\s(\[`"'])(?<!]\()(?=["']?(?:\.{0,2}/|~/|file:///))""")
 _QUOTES = ("'", '"')
 
 

@@ -54,11 +54,11 @@ def without_faulty_images(request: GenerationRequest) -> GenerationRequest:
 
 def as_text(message: ChatMessage) -> ChatMessage:
     """Puts a note in the place of each image."""
-    return _with_notes(message, lambda image: note_on_unread(image.kind))
+    return _with_notes(message, _note_on_unseen)
 
 
-def note_on_unread(kind: str) -> str:
-    return f"[Content of type {kind} was left out here, since you can read only text.]"
+def _note_on_unseen(image: Image) -> str:
+    return f"[Content of type {image.kind} was left out here, since you can read only text.]"
 
 
 def _note_on_fault(image: Image) -> str:

@@ -81,7 +81,7 @@ async def test_large_bodies_share_a_limit_until_their_requests_end(client, monke
     first = asyncio.create_task(post(client, large, "/?waits"))
     await client.arrivals.get()
     assert (await post(client, large))[0] == 429
-    assert (await post(client, chat()))[0] == 200
+    assert (await post(client, chat("a" * (3 << 20))))[0] == 200
     client.gate.set()
     assert (await first)[0] == 200
     assert (await post(client, large))[0] == 200

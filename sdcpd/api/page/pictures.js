@@ -4,6 +4,7 @@ import { element } from "./dom.js";
 import { forgetSpares, recallSpare, rememberSpare } from "./storage.js";
 
 export const FORMATS = ["image/png", "image/jpeg", "image/webp", "image/gif"];
+const SIGNATURES = /^(\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8)/s;
 const MAX_FILE_MIB = 32;
 // A tab's storage holds about five million characters, which one photo would fill. So a picture
 // whose data URL is longer than this is stored as a smaller copy.
@@ -24,8 +25,9 @@ export class Picture {
     let bitmap;
     try {
       bitmap = await createImageBitmap(file);
-      // The browser may know formats that the daemon does not.
-      if (!FORMATS.includes(file.type)) return new Picture(id, file.name, copyOf(bitmap));
+      // The browser may know formats that the daemon does not, and a file's name may hide that.
+      const start = String.fromCharCode(...new Uint8Array(await file.slice(0, 12).arrayBuffer()));
+      if (!SIGNATURES.test(start)) return new Picture(id, file.name, copyOf(bitmap));
       const url = await dataUrlOf(file);
       return new Picture(id, file.name, url, url.length > MAX_UNCHANGED_LENGTH ? copyOf(bitmap) : url);
     } catch {

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sdcpd.api.dialects.common.image_sources import image_from
 from sdcpd.api.dialects.common.tools import Toolbox
 from sdcpd.api_errors import ApiError, unsupported
-from sdcpd.prompting.images import as_text, note_on_unread
+from sdcpd.prompting.images import as_text
 from sdcpd.prompting.request import ChatMessage, Image, Json, write_json
 
 MAX_MESSAGES = 10_000
@@ -120,7 +120,7 @@ class ChatTranscript:
             case _:
                 self._unread = kind = part.type[:40]
                 self._dropped.append(f"content of type {kind!r}")
-                return note_on_unread(kind)
+                return f"[Content of type {kind} was left out here, since you cannot read it.]"
         return _lines([line for line in lines if line])
 
     def text_of_image(self, given: str | None, kind: str) -> str:
