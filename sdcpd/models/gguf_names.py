@@ -16,6 +16,9 @@ _DRAFT_HEAD = re.compile(r"(^|/)(mtp|dflash|eagle3|dspark)([-_][^/]*$|/)", re.IG
 _FULL_PRECISIONS = ("F16", "BF16", "F32", None)
 _FOR_QUANTISED_MODELS = ("Q8_0", *_FULL_PRECISIONS)
 _FOR_OTHER_MODELS = (*_FULL_PRECISIONS, "Q8_0")
+# These words say how a file was made or what it is, and not whose it is.
+_EMPTY_WORDS = {"mmproj", "model", "ggml", "gguf", "hf", "imatrix", "imat", "i1", "qat", "merged"}
+_SIZE = re.compile(r"e?\d+[bm]")
 
 
 def parts_of(name: str) -> list[str]:
@@ -73,17 +76,29 @@ def choose_projector(files: list[str], model: str) -> str | None:
     is_quantised = _precision_of(model) not in _FULL_PRECISIONS
     precisions = _FOR_QUANTISED_MODELS if is_quantised else _FOR_OTHER_MODELS
 
-    def rank(name: str) -> tuple[int, int, int, str]:
+    label, words = label_of(_stem(model)), _words_of(model)
+    # The other models here, but for those of which this one is a variant, such as one with a head.
+    rivals = {label_of(_stem(n)) for n in _models_among(files) if not _words_of(n) <= words}
+
+    def rank(name: str) -> tuple[int, bool, bool, int, int, str]:
         folder, precision = PurePosixPath(name).parent, _precision_of(name)
         return (
             folders.index(folder) if folder in folders else len(folders),
-            len(_words_of(name) - _words_of(model) - {"MMPROJ", "MODEL"}),
+            "AUDIO" in _words_of(name) - words,
+            label_of(_stem(name)) not in (label, ""),
+            len(_words_of(name) - words - {"MMPROJ", "MODEL"}),
             precisions.index(precision) if precision in precisions else len(precisions),
             name,
         )
 
-    projectors = (name for name in files if is_projector(name) and parts_of(name) == [name])
-    usable = (name for name in projectors if PurePosixPath(name).parent not in others)
+    usable = (
+        name
+        for name in files
+        if is_projector(name)
+        and parts_of(name) == [name]
+        and PurePosixPath(name).parent not in others
+        and label_of(_stem(name)) not in rivals - {label, ""}
+    )
     return min(usable, key=rank, default=None)
 
 
@@ -140,10 +155,18 @@ def has_quantisation(name: str) -> bool:
     return bool(_QUANTISATION.search(name.upper()))
 
 
-def without_quantisation(name: str) -> str:
+def _without_quantisation(name: str) -> str:
     """Returns a name in capitals, less any quantisation, part's number and `.gguf`."""
     stem = file_tag(name) if name.lower().endswith(".gguf") else name.upper().replace(" ", "-")
     return _QUANTISATION.sub("", stem.replace("_MMPROJ", "-MMPROJ"))
+
+
+def label_of(name: str) -> str:
+    """Returns the letters and digits of a name that tell one model from another."""
+    words = re.findall(r"[^\W_]+", _without_quantisation(name).lower())
+    label = "".join(word for word in words if word not in _EMPTY_WORDS)
+    # Google's projectors have names such as mmproj-model-f16-4B.gguf.
+    return "" if _SIZE.fullmatch(label) else label
 
 
 def _stem(path: str) -> str:

@@ -15,7 +15,7 @@ from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models import provenance
 from sdcpd.models.details import MAX_REMEMBERED_FILES
 from sdcpd.models.gguf_header import read_header
-from sdcpd.models.gguf_names import parts_of, without_quantisation
+from sdcpd.models.gguf_names import label_of, parts_of
 from sdcpd.models.projector import ProjectorFacts, read_facts
 from sdcpd.models.stamps import FileStamp, stamps_of
 
@@ -33,9 +33,6 @@ _FAMILIES = {
     "qwen2.5vl_merger": ("qwen2vl",),
     "qwen3vl_merger": ("qwen3vl", "qwen35", "qwen4"),
 }
-# These words say how a file was made or what it is, and not whose it is.
-_EMPTY_WORDS = {"mmproj", "model", "ggml", "gguf", "hf", "imatrix", "imat", "i1", "qat", "merged"}
-_SIZE = re.compile(r"e?\d+[bm]")
 # The Hugging Face cache has the repository's name this far up.
 _NAMED_FOLDERS = 3
 # Of several that fit, the first with one of these in its name is taken. F32 is only larger.
@@ -69,11 +66,11 @@ class _TextModel:
 
     @property
     def names(self) -> set[str]:
-        return {_label(self.path.name), _label(self.name)} - {""}
+        return {label_of(self.path.name), label_of(self.name)} - {""}
 
     def is_same_model(self, other: "_TextModel") -> bool:
         """Says whether the two seem to differ only in their quantisation."""
-        return self.names == other.names or _label(self.path.name) in other.names
+        return self.names == other.names or label_of(self.path.name) in other.names
 
 
 def pair(model_path: Path, setting: str) -> Pairing:
@@ -128,7 +125,7 @@ def _choose(
     if not fitting:
         return Pairing(None, tuple(passed_over))
     # One that is named after the model's file goes first, and one without the model's name last.
-    by_file = [p for p in fitting if _label(p.name) == _label(model_path.name) != ""]
+    by_file = [p for p in fitting if label_of(p.name) == label_of(model_path.name) != ""]
     named = by_file or [p for p, facts in fitting.items() if _names_of(p, facts) & model.names]
     if not named and len({frozenset(_names_of(*each)) for each in fitting.items()}) > 1:
         names = ", ".join(path.name for path in fitting)
@@ -167,11 +164,11 @@ def _other_family(path: Path, facts: ProjectorFacts, model: _TextModel) -> str |
 
 def _doubt(path: Path, facts: ProjectorFacts, model: _TextModel, others: list[Path]) -> str | None:
     """Says why a projector that fits may be another model's, or returns None."""
-    label, names = _label(path.name), _names_of(path, facts)
-    if label == _label(model.path.name) != "":
+    label, names = label_of(path.name), _names_of(path, facts)
+    if label == label_of(model.path.name) != "":
         return None
     # A fine-tuned model often keeps the name of its base in its header, so files' names go first.
-    if label and (owner := next((p for p in others if _label(p.name) == label), None)):
+    if label and (owner := next((p for p in others if label_of(p.name) == label), None)):
         return f"{path.name} is named after {owner.name}."
     if names & model.names:
         return None
@@ -192,21 +189,13 @@ def _doubt(path: Path, facts: ProjectorFacts, model: _TextModel, others: list[Pa
 
 def _has_own_folder(model: _TextModel) -> bool:
     """Says whether the model lies in a folder that is named after it, as a repository's copy is."""
-    label = _label(model.path.name)
+    label = label_of(model.path.name)
     folders = (re.sub(r"^models--.+?--", "", each.name) for each in model.path.parents)
-    return label != "" and label in map(_label, list(folders)[:_NAMED_FOLDERS])
+    return label != "" and label in map(label_of, list(folders)[:_NAMED_FOLDERS])
 
 
 def _names_of(path: Path, facts: ProjectorFacts) -> set[str]:
-    return {_label(path.name), _label(facts.model_name)} - {""}
-
-
-def _label(name: str) -> str:
-    """Returns the letters and digits of a name that tell one model from another."""
-    words = re.findall(r"[^\W_]+", without_quantisation(name).lower())
-    label = "".join(word for word in words if word not in _EMPTY_WORDS)
-    # Google's projectors have names such as mmproj-model-f16-4B.gguf.
-    return "" if _SIZE.fullmatch(label) else label
+    return {label_of(path.name), label_of(facts.model_name)} - {""}
 
 
 def _readable(paths: list[Path]) -> Iterator[_TextModel]:

@@ -140,9 +140,19 @@ class _Source:
         shutil.rmtree(downloads / ".cache", ignore_errors=True)
         if self._ggufs:
             self._fetch(self._ggufs, downloads, output)
+            self._drop_unsound_projector(output)
         else:
             self._convert(downloads, output)
         return self._etags()
+
+    def _drop_unsound_projector(self, output: Path) -> None:
+        """A model that has just taken long to fetch is worth keeping for its text alone."""
+        path = output / as_stored_projector(self._projector) if self._projector else None
+        if path and not _is_sound(path):
+            notice = f"{self._projector} is damaged or no projector, so the model will not see."
+            print(notice, file=sys.stderr)
+            path.unlink()
+            self._projector = None
 
     def write_projector(self, downloads: Path, output: Path) -> dict[str, str]:
         print(f"Pulling the projector of {self._spec.name}", file=sys.stderr, flush=True)

@@ -195,13 +195,13 @@ def test_a_pull_that_is_killed_in_the_projector_lists_no_model_and_goes_on(
     assert only_stored(hub).projector.read_bytes() == repository["tiny.mmproj-f16.gguf"]
 
 
-def test_a_projector_counts_for_disk_space_and_a_false_one_stores_nothing(hub, repository):
+def test_a_projector_counts_for_disk_space_and_a_false_one_is_left_out(hub, repository):
     hub.claimed_size = 10**15
     assert "needs 2000000.1 GB" in hub.pull("own/sees", status=1).stderr
     hub.claimed_size = None
     repository["tiny.mmproj-f16.gguf"] = repository["tiny-Q4_0.gguf"]
-    assert "is not a projector" in hub.pull("own/sees", status=1).stderr
-    assert ModelStore(hub.settings["models_dir"]).stored() == []
+    assert "the model will not see" in hub.pull("own/sees").stderr
+    assert only_stored(hub).projector is None
 
 
 def test_a_projector_that_is_named_as_the_model_is_refused(hub, repository, pair, tmp_path):
@@ -267,6 +267,10 @@ TWO_SIZES = ["mmproj-gemma-4-E2B-it-Q8_0.gguf", "mmproj-gemma-4-E4B-it-f16.gguf"
         ("text/m-Q4_0.gguf", ["vl/m-Q4_0.gguf", "vl/mmproj-F16.gguf"], None),
         ("MTP/mtp-m-Q4_0.gguf", UNSLOTH, None),
         ("m-Q4_0.gguf", [], None),
+        ("m-v2-Q4_0.gguf", ["mmproj-m-Q8_0.gguf", "mmproj-m-v2-F16.gguf"], "mmproj-m-v2-F16.gguf"),
+        ("foo-7B-Q4_0.gguf", ["bar-VL-7B-Q4_0.gguf", "mmproj-bar-VL-7B-F16.gguf"], None),
+        ("m-head-Q4_0.gguf", ["m-Q4_0.gguf", "mmproj-m-F16.gguf"], "mmproj-m-F16.gguf"),
+        ("m-Q4_0.gguf", ["mmproj-audio-F16.gguf", "mmproj-vision.gguf"], "mmproj-vision.gguf"),
     ],
 )
 def test_a_projector_is_chosen_as_publishers_name_and_place_it(model, others, expected):
