@@ -3,7 +3,7 @@
 import pytest
 
 from sdcpd.bench.own_peer import own_peer
-from tests.support.daemon import Daemon
+from tests.support.daemon import DaemonOfModels
 from tests.support.stock_images import (
     ASKED,
     CHATS,
@@ -32,15 +32,26 @@ def family(request):
 
 
 @pytest.fixture(scope="module")
-def pair(family, tmp_path_factory):
-    return write_pair(tmp_path_factory.mktemp(family), family)
+def pairs(tmp_path_factory):
+    return {name: write_pair(tmp_path_factory.mktemp(name), name) for name in MISTAKES}
 
 
 @pytest.fixture(scope="module")
-def ours(pair, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("daemon")
-    with Daemon(folder, pair[0], context=1024, models_dir=folder / "store") as daemon:
-        return {name: reading_by(daemon, chat) for name, chat in CHATS.items()}
+def daemon(tmp_path_factory, pairs):
+    models = {name: (model, {}) for name, (model, _) in pairs.items()}
+    with DaemonOfModels(tmp_path_factory.mktemp("daemon"), models, max_loaded_models=1) as running:
+        yield running
+
+
+@pytest.fixture
+def pair(pairs, family):
+    return pairs[family]
+
+
+@pytest.fixture(scope="module")
+def ours(daemon, family):
+    daemon.current = family
+    return {name: reading_by(daemon, chat) for name, chat in CHATS.items()}
 
 
 @pytest.fixture(scope="module")

@@ -154,6 +154,34 @@ class Daemon:
         return self.chat(text, **options).choices[0].message.content
 
 
+class DaemonOfModels(Daemon):
+    """`models` gives each name its file and its settings. `chat` asks the one named `current`."""
+
+    def __init__(self, folder, models, **settings):
+        lines = []
+        for name, (path, table) in models.items():
+            table = {"name": name, "model": path, "drafts": [], "context": 1024} | table
+            lines += [
+                "[[models]]",
+                *(f"{k} = {json.dumps(v, default=str)}" for k, v in table.items()),
+            ]
+        (config := folder / "sdcpd.toml").write_text("\n".join(lines))
+        self.paths = {name: path for name, (path, _) in models.items()}
+        self.current = next(iter(models))
+        settings = {"models_dir": folder / "store", "sessions": 2} | settings
+        super().__init__(folder, None, flags=("--config", config), **settings)
+
+    def chat(self, text, *, extra=None, **options):
+        messages = user_says(text) if isinstance(text, str) else text
+        return self.client.chat.completions.create(
+            model=self.current, messages=messages, extra_body=extra, **{"temperature": 0} | options
+        )
+
+    def instances(self, role):
+        every = super().instances(role)
+        return [each for each in every if each.get("serves") == self.current]
+
+
 @contextlib.contextmanager
 def joined(daemon, role, model, folder, uri):
     """A role with nothing of the daemon's but an issued certificate."""

@@ -10,7 +10,7 @@ from gguf import PoolingType
 
 from sdcpd.engine.llama import LlamaModel
 from tests.support.commit_logs import NextLog
-from tests.support.daemon import Daemon, user_says
+from tests.support.daemon import DaemonOfModels, user_says
 from tests.support.encoders import write_qwen3_encoder
 from tests.support.held_stream import HeldStream
 from tests.support.real_engine import attach, feed
@@ -43,33 +43,7 @@ def write_encoder(folder):
     return write_qwen3_encoder(folder / "encoder.gguf", PoolingType.LAST, kind=Type.F16)
 
 
-class GpuDaemon(Daemon):
-    """`models` gives each name its file and its settings. `chat` asks the one named `current`."""
-
-    def __init__(self, folder, models, **settings):
-        lines = []
-        for name, (path, table) in models.items():
-            table = {"name": name, "model": path, "drafts": [], "context": 1024} | table
-            lines += [
-                "[[models]]",
-                *(f"{k} = {json.dumps(v, default=str)}" for k, v in table.items()),
-            ]
-        (config := folder / "sdcpd.toml").write_text("\n".join(lines))
-        self.paths = {name: path for name, (path, _) in models.items()}
-        self.current = next(iter(models))
-        settings = {"models_dir": folder / "store", "sessions": 2} | settings
-        super().__init__(folder, None, flags=("--config", config), **settings)
-
-    def chat(self, text, *, extra=None, **options):
-        messages = user_says(text) if isinstance(text, str) else text
-        return self.client.chat.completions.create(
-            model=self.current, messages=messages, extra_body=extra, **{"temperature": 0} | options
-        )
-
-    def instances(self, role):
-        every = super().instances(role)
-        return [each for each in every if each.get("serves") == self.current]
-
+class GpuDaemon(DaemonOfModels):
     def gpu_bytes(self):
         """What each loaded model says that it has on the GPU."""
         return {each["name"]: each["gpu_bytes"] for each in self.status()["models"]}
