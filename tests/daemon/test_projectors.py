@@ -1,12 +1,15 @@
 """What a daemon and the commands say and do as projectors come, change and go."""
 
 import json
+import os
 import shutil
+import signal
 
 import pytest
 from gguf import GGUFReader
 
-from tests.support.daemon import Daemon, sdcpd, wait_for
+from sdcpd.models.kv_sizes import MAX_PASS_ROWS
+from tests.support.daemon import Daemon, free_port, joined, sdcpd, wait_for
 from tests.support.seeing_models import image_part, picture, write_seeing_model
 
 ASKS = {"messages": [{"role": "user", "content": [image_part(picture())]}], "max_tokens": 1}
@@ -84,3 +87,17 @@ def test_the_commands_say_which_model_sees_and_refuse_a_named_projector_that_is_
     assert "gemma3 sees with mmproj-gemma3, on the CPU; a phone's photo takes 66 tokens" in said
     refusal = sdcpd("serve", "-m", model, "--projector", other, "--port", 0, status=78, **settings)
     assert "mmproj-qwen35.gguf is of the type qwen3vl_merger" in refusal.stderr
+
+
+def test_a_verifier_that_stands_by_takes_an_image_that_is_larger_than_a_usual_pass(tmp_path):
+    model, _ = write_seeing_model(tmp_path / "models", "gemma4")
+    message = {"role": "user", "content": [image_part(picture(640, 480))]}
+    options = {"max_tokens": 6, "extra": {"cache_prompt": False}}
+    with Daemon(tmp_path, model, own_drafters=False, context=1024) as daemon:
+        first = daemon.chat([message], **options)
+        assert MAX_PASS_ROWS < first.usage.prompt_tokens < 600
+        (own,) = daemon.instances("verifier")
+        with joined(daemon, "verifier", model, tmp_path, f"https://127.0.0.1:{free_port()}/"):
+            os.kill(own["pid"], signal.SIGKILL)
+            assert daemon.say([message], **options) == first.choices[0].message.content
+            wait_for(lambda: daemon.instances("verifier")[1]["model_seconds"])
