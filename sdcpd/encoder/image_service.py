@@ -39,9 +39,9 @@ class ImageService:
             placement.uses_gpu,
             plan.threads,
             placement.max_tokens,
+            CoreShare(plan.core_share).of,
         )
         self._fingerprint = rows_fingerprint(plan, self.kernels)
-        self._cores = CoreShare(plan.core_share)
         self._open: dict[bytes, OpenImage] = {}
 
     def answer(self, call: ImageCall) -> ImageReply:
@@ -77,7 +77,7 @@ class ImageService:
             if call.pixels is None:
                 return ImageReply()
             self._open[call.key] = self._projector.open(call.pixels)
-        self._projector.use_threads(self._cores.of(self._plan.threads))
+        self._projector.use_threads(self._plan.threads)
         image = self._open[call.key]
         rows = image.encode(call.index)
         if call.index + 1 == sum(isinstance(part, Tile) for part in image.parts):

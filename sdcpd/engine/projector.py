@@ -5,6 +5,7 @@ Importing this module loads that library, so only a process that encodes images 
 
 import ctypes
 import os
+from collections.abc import Callable
 from ctypes import c_char_p
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,9 @@ MAX_ASPECT_RATIO = 200
 # The picture by which a projector's positions are checked, and where in a prompt it is put.
 _TRIAL_SIZE, _TRIAL_START = (640, 480), 7
 _LIMITS_CROSS = "is less than image_min_pixels"
+# mtmd gives such a name to the result of each layer.
+_LAYER_END = b"layer_out-"
+_name_of = library.ggml_function("get_name", c_char_p, ctypes.c_void_p)
 
 
 class Projector:
@@ -42,12 +46,18 @@ class Projector:
         uses_gpu: bool,
         threads: int,
         max_tokens: int | None,
+        share_of: Callable[[int], int] = lambda threads: threads,
     ) -> None:
         """Loads the projector, but none of the model's weights. Raises UserError.
 
-        `max_tokens` replaces the projector's own limit for a picture, if it has one.
+        `max_tokens` replaces the projector's own limit for a picture, if it has one. `share_of`
+        says how many of the threads may be used now. One tile can take a minute, so our kernels ask
+        that after each layer.
         """
         self._ours = kernels.ours
+        self._share_of = share_of
+        self._threads = threads
+        self._on_node = llama.ggml_backend_sched_eval_callback(self._pause_after_layers)
         self._context = None
         # A vocabulary alone would lack the width of a row, and for some families the kind of RoPE.
         self._model = library.open_model(
@@ -78,6 +88,7 @@ class Projector:
             params.use_gpu = True
             params.device = image_device()
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            params.cb_eval = self._on_node
         if max_tokens:
             params.image_max_tokens = max_tokens
         while not (context := mtmd.mtmd_init_from_file(os.fsencode(path), self._model, params)):
@@ -106,8 +117,16 @@ class Projector:
 
     def use_threads(self, count: int) -> None:
         """Sets the threads of our kernels. llama.cpp's keep the count that they began with."""
+        self._threads = count
         if self._ours:
-            self._ours.use_threads(count)
+            self._ours.use_threads(self._share_of(count))
+
+    def _pause_after_layers(self, node: int, is_question: bool, _: int | None) -> bool:
+        """ggml asks whether to pause after each node, and calls again at each such pause."""
+        if is_question:
+            return bool(_name_of(node).startswith(_LAYER_END))
+        self.use_threads(self._threads)
+        return True
 
     def lay_out(self, width: int, height: int) -> tuple[Tile | int, ...]:
         """Returns what stands for a picture of this size in a prompt. Raises ValueError."""

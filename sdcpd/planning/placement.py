@@ -154,12 +154,11 @@ class ModelPlacement(Struct, frozen=True):
         return total + self._image_bytes(context) - self.gpu_bytes(context, sessions)
 
     def _image_bytes(self, context: int) -> int:
-        """Estimates what images add to a pass: their rows, and any more rows than usual."""
+        """Estimates the memory for the rows beyond the usual that a pass of an image has."""
         file = self.file
         activations = 4 * (8 * file.hidden_size + 3 * file.feed_forward_size)
         # Each row has a mask over the context, and a second for windowed layers.
-        more = max(0, self.image_rows - MAX_PASS_ROWS) * (activations + 2 * 4 * context)
-        return more + 2 * 4 * self.image_rows * file.hidden_size
+        return max(0, self.image_rows - MAX_PASS_ROWS) * (activations + 2 * 4 * context)
 
     def _state_bytes(self, context: int, sessions: int) -> int:
         return self.kv_bytes(context, sessions) + self.recurrent_bytes(sessions)

@@ -74,11 +74,20 @@ def compare_with_ggml(cases):
         # Any graph has three splits or more. A turn for ggml in each layer would add six.
         assert int(re.findall(r"graph splits = (\d+)", log.getvalue())[-1]) <= 8, name
 
-        projector = Projector(path, model, kernels, False, 3, None)
+        shares = []
+
+        def share_of(threads, shares=shares):
+            shares.append(threads - len(shares) % 2)
+            return shares[-1]
+
+        projector = Projector(path, model, kernels, False, 3, None, share_of)
         rows_of(projector, pixels(50, 200, seed=1))
         for threads in (2, 3):
             projector.use_threads(threads)
+            shares.clear()
             assert np.array_equal(rows_of(projector, photo), ours), name
+            # The last layer's result may have been given another name.
+            assert len(shares) >= ODD_TOWER.layers - 1, name
     assert not kernels.ours.declined
 
 
