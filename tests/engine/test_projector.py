@@ -7,6 +7,7 @@ import sys
 from io import BytesIO, StringIO
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -159,3 +160,18 @@ def test_a_worker_for_text_does_not_load_mtmd(module):
         f"import sys, {module}, sdcpd.engine.llama; sys.exit('llama_cpp.mtmd_cpp' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def growth_by_first_tile(model, path):
+    projector = Projector(path, model, attach("auto"), False, 1, None)
+    image, before = projector.open(pixels(8, 8)), psutil.Process().memory_info().rss
+    image.encode(0)
+    return psutil.Process().memory_info().rss - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems take freed pages when they wish")
+@pytest.mark.skipif(not supported_variants(), reason="our kernels do not run here")
+def test_weights_are_held_once_after_they_are_packed(tmp_path):
+    # Its layers are about half of it, and the matrices that merge their patches the rest.
+    model, path = write_seeing_model(tmp_path, "qwen35", Tower(heads=8, head=64, inner=1024))
+    assert in_new_process(growth_by_first_tile, model, path) < 0.3 * path.stat().st_size

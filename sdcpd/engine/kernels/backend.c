@@ -23,7 +23,7 @@ EXPORT bool sdcpd_bind(void *libllama) {
            IS_NUMBERED(SCALE) && IS_NUMBERED(SET_ROWS) && IS_NUMBERED(ROPE) &&
            IS_NUMBERED(FLASH_ATTN_EXT) && IS_NUMBERED(GLU) && IS_NUMBERED(MUL_MAT_ID) &&
            IS_NUMBERED(CPY) && IS_NUMBERED(GATED_DELTA_NET) && IS_NUMBERED(UNARY) &&
-           IS_NUMBERED(NORM) && IS_NUMBERED(CLAMP);
+           IS_NUMBERED(NORM) && IS_NUMBERED(CLAMP) && IS_NUMBERED(RESHAPE);
 }
 
 // The count of threads for our kernels alone, so that ggml's own operations can be given fewer.

@@ -20,6 +20,7 @@ enum {
     ABI_OP_MUL_MAT_ID = 29,
     ABI_OP_SCALE = 31,
     ABI_OP_CPY = 33,
+    ABI_OP_RESHAPE = 35,
     ABI_OP_SET_ROWS = 41,
     ABI_OP_ROPE = 45,
     ABI_OP_CLAMP = 47,

@@ -10,10 +10,20 @@
 // The products of one input lie within this many nodes of one another.
 #define MAX_GATHER_DISTANCE 24
 
+INLINE bool starts_with(const char *text, const char *start) { return strncmp(text, start, strlen(start)) == 0; }
+
+// Whether ggml will never read this product's weights, which for a projector are gone once we free them.
+// mtmd only multiplies by the matrices of these names. We decline that only for an input with gaps, which
+// a view might have for an image of another size.
+static bool is_always_ours(const struct abi_tensor *op) {
+    const struct abi_tensor *weights = op->sources[0], *in = op->sources[1];
+    return (starts_with(weights->name, "v.") || starts_with(weights->name, "mm.")) && (!in->view_of || in->op == ABI_OP_RESHAPE);
+}
+
 // Returns the weights' packed form, which is made on first use. A pass asks in the same order each time,
 // so the search starts where it stopped.
-static const struct matrix *packed_matrix(struct context *context, const struct abi_tensor *weights,
-                                          int num_threads) {
+static const struct matrix *packed_matrix(struct context *context, const struct abi_tensor *op, int num_threads) {
+    const struct abi_tensor *weights = op->sources[0];
     for (size_t tried = 0; tried < context->num_packed; tried++) {
         context->last_found = (context->last_found + 1) % context->num_packed;
         const struct packed *entry = &context->packed[context->last_found];
@@ -29,10 +39,8 @@ static const struct matrix *packed_matrix(struct context *context, const struct 
     if (!matrix) return NULL;
     grown[context->num_packed++] = (struct packed){weights->data, matrix};
 
-    // Hold the weights once. Pages of a mapped file come back if a tied embedding reads them. A projector's
-    // do not, so it gives up only the matrices of its layers, which nothing else reads.
-    const bool is_in_layer = context->for_images && strncmp(weights->name, "v.blk.", strlen("v.blk.")) == 0;
-    if (is_in_layer || strcmp(ggml.backend_buffer_name(weights->buffer), "CPU_Mapped") == 0) {
+    // Hold the weights once. Pages of a mapped file come back if a tied embedding reads them.
+    if ((context->for_images && is_always_ours(op)) || strcmp(ggml.backend_buffer_name(weights->buffer), "CPU_Mapped") == 0) {
         const uintptr_t page = sysconf(_SC_PAGESIZE), start = ((uintptr_t)weights->data + page - 1) & -page;
         const uintptr_t end = ((uintptr_t)weights->data + ggml.nbytes(weights)) & -page;
         if (end > start) madvise((void *)start, end - start, MADV_DONTNEED);
@@ -251,7 +259,7 @@ bool run_graph(struct context *context, void *graph, int num_threads) {
         const bool is_empty = !(op->shape[0] && op->shape[1] && op->shape[2] && op->shape[3]);
         if (!(op->flags & ABI_FLAG_COMPUTE) || is_empty) continue;
         if (is_matmul(op)) {
-            const struct matrix *matrix = packed_matrix(context, op->sources[0], num_threads);
+            const struct matrix *matrix = packed_matrix(context, op, num_threads);
             if (!matrix) return false;
             add_product(&plan, op, matrix);
         } else if (op->op == ABI_OP_FLASH_ATTN_EXT && plan.for_images) {
