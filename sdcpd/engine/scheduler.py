@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from sdcpd.engine.kv.images import SessionImages
 from sdcpd.engine.kv.pool import Claim, KvPool, Slot
 from sdcpd.engine.logit_check import UnusableLogits, check_logits
 from sdcpd.engine.model import Chunk, Model, ModelFailed
+from sdcpd.engine.work import Work, next_chunk
 from sdcpd.errors import InvariantBroken
 from sdcpd.models.kv_sizes import MAX_HELD_TILES, MAX_PASS_ROWS
 from sdcpd.protocol.messages import ImageSpan
@@ -24,8 +25,6 @@ from sdcpd.protocol.sampling import Logits
 # one would stall.
 LONE_PREFILL_ROWS = 128
 SHARED_PREFILL_ROWS = 32
-# A round may have to read this many tokens before those that get logits, without being a prefill.
-ROUND_BACKLOG = 2
 # A pass waits up to this many times its own duration for sessions that are about to need one. It
 # has to outlast a long draft: a pass that began without that session would share the cores with
 # its drafter, and the sessions would go on taking turns in half-empty passes.
@@ -58,29 +57,6 @@ class _NeedsRows(Exception):
         self.images, self.span = images, span
 
 
-@dataclass(eq=False)
-class _Work:
-    """One call of `evaluate`. It takes one pass, or several if it has a prompt to read."""
-
-    claim: Claim
-    tokens: list[int]
-    num_logits: int
-    read: Callable[[Logits], Any]
-    # Whether to hand control back, with _Placed, as soon as the claim is given a slot.
-    pauses_when_placed: bool
-    first_guess: int | None
-    done: asyncio.Future[Any]
-
-    @property
-    def first_with_logits(self) -> int:
-        return len(self.tokens) - self.num_logits
-
-    @property
-    def is_prefill(self) -> bool:
-        slot = self.claim.slot
-        return slot is None or self.first_with_logits - len(slot.tokens) > ROUND_BACKLOG
-
-
 @dataclass
 class _Lateness:
     """The record of a session that came back late, as with a slow drafter on another host."""
@@ -90,7 +66,7 @@ class _Lateness:
 
 
 class _BatchEntry(NamedTuple):
-    work: _Work
+    work: Work
     slot: Slot
     chunk: Chunk
 
@@ -117,7 +93,7 @@ class Scheduler:
         self.prefill_s = 0.0
         self._forward = forward
         self._waits_for_room = waits_for_room
-        self._waiting: dict[Claim, _Work] = {}
+        self._waiting: dict[Claim, Work] = {}
         # The claims that got logits from the last pass, and so will soon be back for another.
         self._expected: set[Claim] = set()
         # Those of them that the next pass waits for.
@@ -196,7 +172,7 @@ class Scheduler:
     ) -> T:
         while True:
             done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-            work = _Work(claim, tokens, num_logits, read, bool(restore), first_guess, done)
+            work = Work(claim, tokens, num_logits, read, bool(restore), first_guess, done)
             self._submit(work)
             try:
                 return await done
@@ -211,7 +187,7 @@ class Scheduler:
                 if self._waiting.get(claim) is work:
                     del self._waiting[claim]
 
-    def _submit(self, work: _Work) -> None:
+    def _submit(self, work: Work) -> None:
         claim, length = work.claim, len(work.tokens)
         if claim.is_closed:
             raise ClaimClosed
@@ -303,7 +279,7 @@ class Scheduler:
                     self._finish(work, need)
                 continue
             checkpoint = self.pool.next_checkpoint(claim, slot)
-            chunk = _next_chunk(work, slot, prefill_rows, free_rows, *checkpoint)
+            chunk = next_chunk(work, slot, prefill_rows, free_rows, *checkpoint)
             if chunk.tokens:
                 batch.append(_BatchEntry(work, slot, chunk))
                 if is_suspect(claim):
@@ -355,7 +331,7 @@ class Scheduler:
         finally:
             self._pass_started = None
 
-    async def _recover(self, failed: list[_Work], error: ModelFailed) -> None:
+    async def _recover(self, failed: list[Work], error: ModelFailed) -> None:
         """Starts again on empty KV memory, as a new worker would, and gives up hopeless work.
 
         The KV of sessions outside the pass cannot be trusted either. llama.cpp may have begun to
@@ -388,7 +364,7 @@ class Scheduler:
         else:
             self.prefill_s += seconds
 
-    def _finish(self, work: _Work, result: Logits | Exception) -> None:
+    def _finish(self, work: Work, result: Logits | Exception) -> None:
         if self._waiting.get(work.claim) is work:
             del self._waiting[work.claim]
         if work.done.done():
@@ -408,43 +384,3 @@ def _missing_rows(claim: Claim, index: int) -> _NeedsRows | None:
     if images is None or (span := images.next_span(index)) is None or index < span.start:
         return None
     return None if images.fetched and images.fetched.span == span else _NeedsRows(images, span)
-
-
-def _next_chunk(
-    work: _Work,
-    slot: Slot,
-    prefill_rows: int,
-    free_rows: int,
-    takes_checkpoint: bool,
-    next_checkpoint: int,
-) -> Chunk:
-    """Returns all that the slot lacks if the pass has room, or else the next part of the prompt.
-
-    A chunk has either tokens, or rows of one tile.
-    """
-    start = len(slot.tokens)
-    images, image, stop = work.claim.images, None, next_checkpoint
-    if images and (span := images.next_span(start)):
-        image = images.fetched if span.start <= start else None
-        stop = min(stop, span.end if image else span.start)
-    backlog = work.first_with_logits - start
-    fits = backlog <= max(prefill_rows, ROUND_BACKLOG) and backlog + work.num_logits <= free_rows
-    if fits and stop > work.first_with_logits:
-        tokens, num_logits = work.tokens[start:], work.num_logits
-    else:
-        count = max(0, min(backlog, prefill_rows, free_rows, stop - start))
-        if count and image and not image.span.is_causal:
-            # Each row sees the later ones. Any first ones that the slot kept have done so already.
-            count = image.span.end - start
-        tokens, num_logits = work.tokens[start : start + count], 0
-    return Chunk(
-        slot.index,
-        start,
-        tokens,
-        num_logits,
-        work.first_guess,
-        takes_checkpoint,
-        work.tokens,
-        borrows_logits=True,
-        image=image,
-    )

@@ -56,7 +56,7 @@ def test_a_grid_is_also_cut_into_blocks_where_values_are_transposed(tmp_path):
     assert seen["saved a part of a tile"] and seen["memory hit"] + seen["disk hit"]
 
 
-def in_small_chunks(*arguments, next_chunk=scheduler._next_chunk):
+def in_small_chunks(*arguments, next_chunk=scheduler.next_chunk):
     chunk = next_chunk(*arguments)
     return replace(chunk, tokens=chunk.tokens[:32]) if chunk.image else chunk
 
@@ -78,6 +78,6 @@ def test_the_mix_catches_images_that_are_told_apart_by_their_ids_alone(engine_pr
 
 
 def test_the_mix_catches_rows_that_are_parted_though_not_causal(engine_process, tmp_path):
-    fault = ("sdcpd.engine.scheduler._next_chunk", in_small_chunks)
+    fault = ("sdcpd.engine.scheduler.next_chunk", in_small_chunks)
     with pytest.raises(AssertionError, match="wrong logits"):
         engine_process.submit(run_with_fault, write_model(tmp_path, "gemma3"), *fault).result()
