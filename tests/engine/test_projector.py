@@ -16,7 +16,7 @@ from sdcpd.engine.kernels.choice import KernelPath
 from sdcpd.engine.kernels.native import Type
 from sdcpd.engine.projector import Projector
 from sdcpd.errors import UserError
-from sdcpd.generated.projectors import write_projector
+from sdcpd.generated.projectors import biased, write_projector
 from sdcpd.processes.image_wire import Pixels, Tile
 from tests.support.real_engine import attach, in_new_process
 from tests.support.seeing_models import SEEING_FAMILIES, Tower, picture, write_seeing_model
@@ -141,6 +141,14 @@ def test_the_limit_on_tokens_holds_even_below_a_projectors_own_least(load, famil
     assert most / 2 <= tile.num_rows <= most
 
 
+def sensenova(t, width):
+    """Its rows' columns and lines count from 0, and not from where the image starts."""
+    settings = {"vision.image_min_pixels": 1 << 12, "vision.image_max_pixels": 1 << 20}
+    tensors = biased("v.patch_embd", t.hidden, 3, t.patch, t.patch)
+    tensors |= biased("mm.0", width, t.hidden, t.merge, t.merge)
+    return settings | {"projector_type": "sensenova_u1"}, [], tensors
+
+
 def test_a_projector_that_does_not_fit_is_refused_with_the_cause(files, tmp_path):
     model, path = files["qwen35"]
     family = SEEING_FAMILIES["idefics3"].projector
@@ -148,6 +156,7 @@ def test_a_projector_that_does_not_fit_is_refused_with_the_cause(files, tmp_path
     for projector, model_path, cause in (
         (write_projector(tmp_path / "wide.gguf", family, Tower(), 2 * HIDDEN), model, "mismatch"),
         (files["idefics3"][1], write_gguf(tmp_path / "text.gguf", "llama"), "vocabulary lacks"),
+        (write_projector(tmp_path / "u1.gguf", sensenova, Tower(0), HIDDEN), model, "positions of"),
         (cut, model, "cannot load .*cut.gguf as the projector of qwen35.gguf"),
     ):
         with pytest.raises(UserError, match=cause):
