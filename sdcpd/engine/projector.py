@@ -141,6 +141,7 @@ class Projector:
     def close(self) -> None:
         mtmd.mtmd_free(self._context)
         llama.llama_model_free(self._model)
+        self._context = self._model = None
 
 
 class OpenImage:

@@ -26,6 +26,9 @@ class ImageEncoderPlan(Struct, frozen=True, kw_only=True):
 
     def launch(self) -> Launch:
         environment = worker_environment(self.projector.uses_gpu)
+        # mtmd makes Pixtral's line breaks from memory that it never wrote, times zero, and an
+        # earlier picture's white pixels read as NaN. With this, glibc zeroes what it hands out.
+        environment["MALLOC_PERTURB_"] = "255"
         return Launch("sdcpd.encoder.image_main", self, (self.core_share,), environment)
 
 

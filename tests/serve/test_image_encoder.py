@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import os
 import signal
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,6 +32,7 @@ from sdcpd.processes.image_wire import Pixels, Tile
 from sdcpd.serve.encoders import supervisor
 from sdcpd.serve.encoders.images import ImageEncoderSupervisor
 from tests.support.fragile_image_encoder import FATAL_WIDTH
+from tests.support.real_engine import in_new_process
 from tests.support.seeing_models import SEEING_FAMILIES, write_seeing_model
 
 pytestmark = pytest.mark.slow
@@ -229,3 +232,25 @@ def test_the_fingerprint_moves_with_whatever_changes_the_rows(tmp_path, monkeypa
     monkeypatch.setattr(KernelPath, "digest", b"ours")
     prints.append(rows_fingerprint(plan, theirs))
     assert len(set(prints)) == len(prints)
+
+
+def encode_small_pictures_after_a_large_one(plan):
+    from sdcpd.engine.projector import Projector
+
+    paths = Path(plan.projector.file.path), Path(plan.target.path)
+    projector = Projector(*paths, KernelPath(None), False, 1, None)
+    for _ in range(2):
+        projector.open(Pixels(1500, 1000, b"\xff" * 3 * 1500 * 1000)).close()
+    for side in (32, 48, 64, 100, 128, 160):
+        with contextlib.closing(projector.open(Pixels(side, side, b"\xff" * 3 * side**2))) as image:
+            yield image.encode(0)
+
+
+def all_are_finite(plan):
+    return all(np.isfinite(rows).all() for rows in encode_small_pictures_after_a_large_one(plan))
+
+
+def test_pixtrals_rows_hold_nothing_of_an_earlier_picture(tmp_path):
+    plan = plan_for(tmp_path, "pixtral")
+    with mock.patch.dict(os.environ, plan.launch().environment):
+        assert in_new_process(all_are_finite, plan)

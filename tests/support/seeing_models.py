@@ -78,6 +78,20 @@ def gemma4v(t, width):
     return settings, [layer] * t.layers, others
 
 
+def pixtral(t, width):
+    layer = norms(t.hidden, "ln1", "ln2")
+    layer |= {f"attn_{part}.weight": (t.hidden, t.hidden) for part in ("q", "k", "v", "out")}
+    layer |= {f"ffn_{part}.weight": (t.inner, t.hidden) for part in ("gate", "up")}
+    layer |= {"ffn_down.weight": (t.hidden, t.inner)}
+    others = {
+        "v.patch_embd.weight": (t.hidden, 3, t.patch, t.patch),
+        "v.token_embd.img_break": (width,),
+        "mm.1.weight": (width, t.hidden),
+        "mm.2.weight": (width, width),
+    }
+    return {"projector_type": "pixtral"}, [layer] * t.layers, others
+
+
 @dataclass(frozen=True)
 class SeeingFamily:
     architecture: str
@@ -103,6 +117,10 @@ SEEING_FAMILIES = {
     ),
     "gemma4": SeeingFamily("gemma4", gemma4v, ("<|image>", "<image|>")),
 }
+# Only its projector is tested.
+PIXTRAL = SeeingFamily(
+    "llama", pixtral, ("[IMG_END]",), Tower(layers=2, heads=4, head=64, inner=256)
+)
 
 
 def write_seeing_model(
@@ -112,7 +130,7 @@ def write_seeing_model(
 
     Give each pair a folder of its own, since a model takes the projector that lies beside it.
     """
-    seeing = SEEING_FAMILIES[family]
+    seeing = PIXTRAL if family == "pixtral" else SEEING_FAMILIES[family]
 
     def temper(name, values):
         # Gemma 4 does not scale its scores, so each head would read one row and no other.

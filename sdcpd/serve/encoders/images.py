@@ -19,6 +19,8 @@ from sdcpd.serve.encoders.supervisor import QueueSupervisor
 
 # While a tile is being encoded, this often it looks whether the model has answers running.
 STREAM_CHECK_S = 0.02
+# A phone's photo is one tile of 16,384 patches to Qwen, which takes a small processor many minutes.
+TILE_LIMIT_S = 1500
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,9 @@ class ImageEncoderSupervisor(QueueSupervisor[ImageCall, ImageReply]):
             self._note_problem(str(error))
         finally:
             self._queue.set_problem(self.problem or f"{self.plan.name} is not running.")
+
+    def _call_limit_s(self) -> float:
+        return TILE_LIMIT_S
 
     def _note_problem(self, problem: str | None) -> None:
         self.problem = problem

@@ -36,8 +36,11 @@ class QueueSupervisor(Supervisor, Generic[Call, Reply]):
             await self._exchange(child)
 
     async def _exchange(self, child: Child) -> None:
-        with child.watched(FROZEN_S, SLICE_LIMIT_S):
+        with child.watched(FROZEN_S, self._call_limit_s()):
             self._queue.deliver(await child.ask(self._queue.take()))
+
+    def _call_limit_s(self) -> float:
+        return SLICE_LIMIT_S
 
     def _is_failed_start(self, exit_code: int | None) -> bool:
         # No other instance can take over, so a crash while loading counts too.
