@@ -1,5 +1,6 @@
 """An image's KV is the same however it is cut up, shared, saved or mistaken for another's."""
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -40,10 +41,41 @@ def test_every_session_gets_the_logits_that_it_gets_alone(
 ):
     has_checkpoints = family == "qwen35" or "window_only" in options
     expected = BRANCHES | ({"loaded a checkpoint"} if has_checkpoints else set())
-    expected |= {"kept a grid"} if family == "qwen3vl" else set()
     path = write_model(tmp_path, family)
     run = partial(run_mixes, path, expected, MixedLoadWithImages, **options)
     assert engine_process.submit(run).result().keys() >= expected
+
+
+class ReturningChat(MixedLoadWithImages):
+    """A chat of two grids comes back after its slot has lost all that follows them."""
+
+    async def _client(self):
+        if self.seen["returned"]:
+            return
+        self.seen["returned"] += 1
+        pool, model = self._worker.scheduler.pool, self._loaded.llama
+        start = [*self._tile((6, 7)), 20, 21, *self._tile((6, 7)), 22]
+        prompt, answer = start + self._message(60), self._message(2)
+        while not any(slot.num_saved for slot in pool.slots):
+            await self._session(prompt, answer)
+            await asyncio.sleep(1)
+        for slot in pool.slots:
+            pool.truncate(slot, len(start))
+        self._count(model, "load", "loaded blocks", lambda *_: True)
+        self._count(model, "truncate", "lost a grid", lambda kept, _, asked: kept < asked)
+        while not self.seen["loaded blocks"]:
+            await self._session(prompt, answer)
+
+
+def return_to_a_chat(path):
+    return ReturningChat(path, attach_once("auto"), 1, has_grids=True).run()
+
+
+def test_a_block_that_begins_inside_a_grid_costs_a_slot_none_that_it_holds(
+    engine_process, tmp_path
+):
+    seen = engine_process.submit(return_to_a_chat, write_model(tmp_path, "qwen3vl")).result()
+    assert seen["loaded blocks"] and not seen["lost a grid"]
 
 
 def run_llama_cpps_kernels(path):

@@ -1,13 +1,10 @@
 """The mixed load, with images in its prompts. Half of them have the very ids of another."""
 
 import asyncio
-from collections import Counter
 from dataclasses import dataclass
-from unittest import mock
 
 import numpy as np
 
-from sdcpd.engine.image_blocks import without_first_part
 from sdcpd.engine.kv.images import SessionImages
 from sdcpd.engine.model import Chunk, ImageRows
 from sdcpd.protocol.images import ids_of
@@ -42,9 +39,7 @@ class MixedLoadWithImages(MixedLoad):
     def run(self):
         model = self._loaded.llama
         self._count(model, "save", "saved a part of a tile", self._parts_a_tile)
-        trim = mock.Mock(wraps=without_first_part)
-        with mock.patch("sdcpd.engine.kv.pool.without_first_part", trim):
-            return super().run() + Counter({"kept a grid": trim.call_count})
+        return super().run()
 
     def _parts_a_tile(self, data, sequence, start, end):
         return data and any(s.start < end < s.end for s in self._loaded.llama.images_in(sequence))

@@ -152,6 +152,9 @@ class ToyModel:
         self._cells[empty] = self._cells[source][: len(self._states[empty])]
         return len(self._states[empty])
 
+    def can_cut_at(self, sequence, length):
+        return True
+
     def images_in(self, sequence):
         return ()
 
