@@ -63,7 +63,7 @@ class ReturningChat(MixedLoadWithImages):
             pool.truncate(slot, len(start))
         self._count(model, "load", "loaded blocks", lambda *_: True)
         self._count(model, "truncate", "lost a grid", lambda kept, _, asked: kept < asked)
-        while not self.seen["loaded blocks"]:
+        for _ in range(3):  # A session may choose to use no cache.
             await self._session(prompt, answer)
 
 
