@@ -13,7 +13,7 @@ run: .venv/.for-running
 	exec env $(if $(filter-out none,$(GPU)),SDCPD_REQUIRE_GPU=true) $(BIN)/sdcpd serve $(ARGS)
 
 test: .venv/.for-developing
-	@echo "The tests take 7 to 15 minutes on two cores. The first run also downloads four small models (1.2 GB)."
+	@echo "The tests take 10 to 20 minutes on two cores. The first run also downloads four small models (1.2 GB)."
 	$(PYTEST) $(ARGS)
 
 # On Vulkan, unless GPU names another. Metal is no module: the set-up builds it into llama.cpp.
