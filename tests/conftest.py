@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from sdcpd.config.settings import Config
+from sdcpd.models.store import ModelStore
 from sdcpd.planning.probing import find_gpus
 from tests.support.daemon import Daemon, sdcpd
 from tests.support.hub_files import original_files
+from tests.support.real_models import pulled
 from tests.support.seeing_models import write_seeing_model
 from tests.support.tiny_checkpoint import write_checkpoint
 from tests.support.tiny_gguf import write_gguf
@@ -45,11 +46,10 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_configure():
     for name in [name for name in os.environ if name.startswith("SDCPD_")]:
-        if name != "SDCPD_MODELS_DIR":
+        if name != "SDCPD_MODELS_DIR":  # each process that runs tests needs it for KEPT_STORE
             del os.environ[name]
     # The developer's own settings stay out, and so does a system service when run as root.
     os.environ["XDG_CONFIG_HOME"] = os.devnull
-    os.environ.setdefault("SDCPD_MODELS_DIR", str(Config().models_path))
     # Tests run side by side, and a team of threads that shares its cores stalls at every barrier.
     # Those stalls would also spoil the pass costs by which a drafter decides whether to draft.
     os.environ["SDCPD_THREADS"] = "1"
@@ -88,6 +88,23 @@ def no_daemons_when_quick(pytestconfig):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def default_store(tmp_path_factory):
+    """Hides the developer's models, and any daemon of theirs, from a test that names no folders."""
+    folder = tmp_path_factory.mktemp("defaults")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SDCPD_MODELS_DIR", str(folder / "store"))
+        patch.setenv("XDG_STATE_HOME", str(folder / "state"))
+        yield ModelStore(folder / "store")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def default_store_stays_empty(default_store):
+    """Later modules would see a model that is left there, and their order is not fixed."""
+    yield
+    assert not default_store.stored(), "A test that pulls a model needs a `models_dir` of its own."
+
+
 @pytest.fixture(scope="module", autouse=True)
 def gpu_not_yet_probed():
     """Forgets the probe's answer, which would hide a call that blocks the event loop.
@@ -101,10 +118,6 @@ def gpu_not_yet_probed():
 def importable_tests(monkeypatch):
     """Lets a child process import from `tests.support`."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
-
-
-def pulled(spec):
-    return Path(sdcpd("pull", "--no-drafter", spec).stdout.splitlines()[-1])
 
 
 @pytest.fixture(scope="session")
@@ -153,7 +166,6 @@ def capitals_model(tmp_path_factory):
 def tiny_daemon(tmp_path_factory, capitals_model):
     """Shared by the tests that only send requests, and need no answer that makes sense."""
     folder = tmp_path_factory.mktemp("tiny-daemon")
-    # A store of its own, since a daemon offers every model that other tests have pulled.
     with Daemon(folder, capitals_model, models_dir=folder / "store") as running:
         yield running
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import os
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,7 @@ from sdcpd.planning.encoder_plan import plan_encoder
 from sdcpd.puller.pull import pull
 from sdcpd.serve.encoders.deployment import EncoderDeployment
 from sdcpd.tasks import first_of
+from tests.support.real_models import KEPT_STORE
 from tests.support.tiny_gguf import write_gguf
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -33,8 +33,7 @@ VECTORS = np.array([case["vector"] for case in _CASES]) / 10_000
 
 @functools.cache
 def real_file(repository):
-    store = ModelStore(Path(os.environ["SDCPD_MODELS_DIR"]))
-    return pull(store, parse_spec(f"{repository}:F16"))
+    return pull(ModelStore(KEPT_STORE), parse_spec(f"{repository}:F16"))
 
 
 def cosines(vectors, others):
