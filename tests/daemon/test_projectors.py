@@ -85,6 +85,9 @@ def test_the_commands_say_which_model_sees_and_refuse_a_named_projector_that_is_
     settings = {"models_dir": tmp_path / "store", "state_dir": tmp_path / "state", "kernels": "off"}
     said = sdcpd("doctor", model, **settings).stdout
     assert "gemma3 sees with mmproj-gemma3, on the CPU; a phone's photo takes 66 tokens" in said
+    assert "other models that see" not in said
+    sdcpd("models", "import", other.with_name("qwen35.gguf"), **settings)
+    assert "other models that see: qwen35" in sdcpd("doctor", model, "--quick", **settings).stdout
     refusal = sdcpd("serve", "-m", model, "--projector", other, "--port", 0, status=78, **settings)
     assert "mmproj-qwen35.gguf is of the type qwen3vl_merger" in refusal.stderr
 
