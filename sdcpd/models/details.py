@@ -12,9 +12,8 @@ from gguf import LlamaFileType
 from sdcpd.errors import UserError
 from sdcpd.models.gguf_header import GgufHeader, read_header
 from sdcpd.models.gguf_names import part_paths
-from sdcpd.models.stamps import FileStamp, stamps_of
+from sdcpd.models.stamps import MAX_REMEMBERED_FILES, FileStamp, stamps_of
 
-MAX_REMEMBERED_FILES = 1024
 _TEMPLATE = "tokenizer.chat_template"
 _REASONING = re.compile(r"think|reasoning", re.IGNORECASE)
 _INFILL_TOKEN = re.compile(r"<.?fim.(prefix|begin).?>|.?<PRE>")

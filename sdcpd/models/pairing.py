@@ -8,16 +8,14 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.models import provenance
-from sdcpd.models.details import MAX_REMEMBERED_FILES
 from sdcpd.models.gguf_header import read_header
 from sdcpd.models.gguf_names import label_of, parts_of
 from sdcpd.models.projector import ProjectorFacts, read_facts
-from sdcpd.models.stamps import FileStamp, stamps_of
+from sdcpd.models.stamps import remembered_until_changed
 
 # The values of the setting `projector` that are not paths.
 AUTO, NONE = "auto", "none"
@@ -206,16 +204,8 @@ def _readable(paths: list[Path]) -> Iterator[_TextModel]:
             continue
 
 
+@remembered_until_changed
 def _text_model(path: Path) -> _TextModel:
-    try:
-        return _read_text_model(path, stamps_of([path]))
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-@lru_cache(MAX_REMEMBERED_FILES)
-def _read_text_model(path: Path, stamps: tuple[FileStamp, ...]) -> _TextModel:
-    """`stamps` only makes a changed file be read again."""
     metadata = read_header(path, with_vocabulary=False).metadata
     architecture = str(metadata.get("general.architecture", ""))
     return _TextModel(

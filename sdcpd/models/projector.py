@@ -1,18 +1,17 @@
 """What the header of a projector tells. That is the `mmproj` file by which a chat model sees."""
 
 import math
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
 from sdcpd.errors import UserError
-from sdcpd.models.details import MAX_REMEMBERED_FILES, is_setting
+from sdcpd.models.details import is_setting
 from sdcpd.models.gguf_header import GgufHeader
 from sdcpd.models.identity import file_digest
 from sdcpd.models.soundness import read_projector_header
-from sdcpd.models.stamps import FileStamp, stamps_of
+from sdcpd.models.stamps import FileStamp, remembered_until_changed, stamps_of
 
 # These are by the projector's type, and follow llama.cpp's tools/mtmd/mtmd-model.cpp. For a type
 # that scales an image to fit, they give the most rows and the patches along a row's side.
@@ -78,24 +77,16 @@ def identify_projector(path: Path, digest_cache: Path) -> ProjectorFile:
     """Reads a projector's facts, and hashes it as `identify` does a model. Raises UserError."""
     try:
         stamps = stamps_of([path])
-        facts = _read_facts(path, stamps)
+        facts = read_facts(path)
         digest = file_digest((path,), stamps, digest_cache)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     return ProjectorFile(path.stem, str(path), digest, stamps[0].size, stamps, facts)
 
 
+@remembered_until_changed
 def read_facts(path: Path) -> ProjectorFacts:
     """Returns a projector's facts. Raises UserError unless the file is whole, and is for images."""
-    try:
-        return _read_facts(path, stamps_of([path]))
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-
-
-@lru_cache(MAX_REMEMBERED_FILES)
-def _read_facts(path: Path, stamps: tuple[FileStamp, ...]) -> ProjectorFacts:
-    """`stamps` only makes a changed file be read again."""
     header = read_projector_header(path)
     if not header.metadata.get("clip.has_vision_encoder"):
         raise UserError(f"{path} has no encoder for images. sdcpd takes no audio.")

@@ -1,10 +1,18 @@
 """Tells in microseconds whether a model's files can have changed since their digest was taken."""
 
+import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec import Struct
+
+from sdcpd.errors import UserError
+
+MAX_REMEMBERED_FILES = 1024
+
+Facts = TypeVar("Facts")
 
 
 class FileStamp(Struct, frozen=True):
@@ -26,3 +34,20 @@ def stamps_of(paths: Iterable[Path | str]) -> tuple[FileStamp, ...]:
         FileStamp(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         for stat in map(os.stat, paths)
     )
+
+
+def remembered_until_changed(read: Callable[[Path], Facts]) -> Callable[[Path], Facts]:
+    """Keeps what `read` returns for a file while its stamp holds. OSError becomes UserError."""
+
+    @functools.lru_cache(MAX_REMEMBERED_FILES)
+    def read_stamped(path: Path, stamps: tuple[FileStamp, ...]) -> Facts:
+        return read(path)
+
+    @functools.wraps(read)
+    def remembering(path: Path) -> Facts:
+        try:
+            return read_stamped(path, stamps_of([path]))
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+    return remembering
