@@ -116,6 +116,17 @@ def test_a_projector_that_cannot_be_converted_leaves_no_model(tmp_path, changes,
     assert not list(tmp_path.rglob("*.gguf"))
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("do_image_splitting", False), ("do_normalize", False), ("rescale_factor", 1 / 127.5)],
+)
+def test_images_that_llama_cpp_would_prepare_otherwise_are_refused(tmp_path, name, value):
+    settings = write_seeing_checkpoint(tmp_path / "tiny") / "preprocessor_config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {name: value}))
+    with pytest.raises(UserError, match=name):
+        converted(settings.parent, "F16")
+
+
 def test_safetensors_on_the_hub_give_both_files_and_a_lost_projector_again(hub, tmp_path):
     hub.repositories["own/raw"] = files_of(write_seeing_checkpoint(tmp_path / "raw"))
     projector = path_of(hub.pull("own/raw:Q8_0")).with_name("mmproj-raw-Q8_0.gguf")

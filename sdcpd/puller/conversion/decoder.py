@@ -80,8 +80,8 @@ class Decoder(Recipe):
         self._model_type = str(config.get("model_type"))
         if (family := _FAMILIES.get(self._model_type)) is None:
             raise UserError(
-                f"This model's architecture is {self._model_type!r}; only {', '.join(_FAMILIES)} "
-                f"and bert can be converted from safetensors. {USE_GGUF}"
+                f"This model's architecture is {self._model_type!r}; only {', '.join(_FAMILIES)}, "
+                f"idefics3, smolvlm and bert can be converted from safetensors. {USE_GGUF}"
             )
         self._config = config = family.defaults | config
         self._kind = family.gguf_architecture

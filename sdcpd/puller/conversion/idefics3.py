@@ -1,5 +1,6 @@
 """What a checkpoint of Idefics3's kind, such as SmolVLM, becomes: a model and its projector."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -50,6 +51,8 @@ _VISION_DEFAULTS = {
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
 }
+# llama.cpp takes each of these steps with every image, and transformers does unless told not to.
+_IMAGE_STEPS = ("do_resize", "do_image_splitting", "do_rescale", "do_normalize")
 _LAYER_TENSORS = (
     MODEL_TENSOR.V_ENC_INPUT_NORM,
     MODEL_TENSOR.V_ENC_ATTN_Q,
@@ -117,6 +120,10 @@ class Idefics3Projector(Recipe):
             return f"the activation {vision['hidden_act']} for images"
         if vision["num_channels"] != 3:
             return "images that are not RGB"
+        if skipped := [step for step in _IMAGE_STEPS if self._images.get(step) is False]:
+            return f"{skipped[0]} turned off for images"
+        if not math.isclose(self._images.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-4):
+            return "a rescale_factor for images other than 1/255"
         if self._images["max_image_size"]["longest_edge"] != vision["image_size"]:
             return "tiles of another size than its encoder's"
         if vision["image_size"] // vision["patch_size"] % self._scale_factor:
