@@ -293,7 +293,8 @@ class ModelStore:
     ) -> None:
         """Gives a stored model a projector, or a newer one, if that `is_wanted`. Raises UserError.
 
-        The model's own files are not touched, so their digest and saved KV stay valid.
+        The model's own files are not touched, so their digest and saved KV stay valid. If `write`
+        leaves no projector, nothing changes.
         """
         place = self._place(spec)
         downloads = _beside(place, "downloads")
@@ -303,7 +304,8 @@ class ModelStore:
                 return
             with _filling(place) as output:
                 etags = write(downloads, output)
-                (written,) = _projectors_in(output)
+                if (written := min(_projectors_in(output), default=None)) is None:
+                    return
                 with _naming_files_in(output):
                     read_projector_header(written)
                 _flush(output)

@@ -146,10 +146,10 @@ class _Source:
         return self._etags()
 
     def _drop_unsound_projector(self, output: Path) -> None:
-        """A model that has just taken long to fetch is worth keeping for its text alone."""
+        """Lets the pull succeed, since the model is still of use for text."""
         path = output / as_stored_projector(self._projector) if self._projector else None
         if path and not _is_sound(path):
-            notice = f"{self._projector} is damaged or no projector, so the model will not see."
+            notice = f"{self._projector} is damaged or no projector, so it is left out."
             print(notice, file=sys.stderr)
             path.unlink()
             self._projector = None
@@ -157,6 +157,7 @@ class _Source:
     def write_projector(self, downloads: Path, output: Path) -> dict[str, str]:
         print(f"Pulling the projector of {self._spec.name}", file=sys.stderr, flush=True)
         self._fetch([], downloads, output)
+        self._drop_unsound_projector(output)
         return self._etags()
 
     def _fetch(self, parts: list[str], downloads: Path, output: Path) -> None:

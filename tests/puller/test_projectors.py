@@ -175,7 +175,7 @@ def test_a_projector_is_replaced_only_if_damaged_or_changed_and_only_by_a_whole_
     only_stored(hub).projector.write_bytes(original[:-100])
     hub.pull("own/sees")
     repository["tiny.mmproj-f16.gguf"] = original[:-100]
-    assert "is truncated" in hub.pull("own/sees", status=1).stderr
+    assert "is left out" in hub.pull("own/sees").stderr
     assert only_stored(hub).projector.read_bytes() == original
     del repository["tiny.mmproj-f16.gguf"]
     path = path_of(hub.pull("own/sees"))
@@ -211,8 +211,9 @@ def test_a_projector_counts_for_disk_space_and_a_false_one_is_left_out(hub, repo
     assert "needs 2000000.1 GB" in hub.pull("own/sees", status=1).stderr
     hub.claimed_size = None
     repository["tiny.mmproj-f16.gguf"] = repository["tiny-Q4_0.gguf"]
-    assert "the model will not see" in hub.pull("own/sees").stderr
-    assert only_stored(hub).projector is None
+    for _ in ("first", "again"):
+        assert "is left out" in hub.pull("own/sees").stderr
+        assert only_stored(hub).projector is None
 
 
 def test_a_projector_that_is_named_as_the_model_is_refused(hub, repository, pair, tmp_path):
