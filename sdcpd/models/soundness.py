@@ -60,3 +60,10 @@ def _check_for_holes(path: Path, header: GgufHeader) -> None:
                     )
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def is_sound_projector(path: Path | None) -> bool:
+    try:
+        return path is not None and bool(read_projector_header(path))
+    except UserError:
+        return False

@@ -32,7 +32,7 @@ from sdcpd.models.gguf_names import as_stored_projector, is_stored_projector, pa
 from sdcpd.models.identity import ModelFile, identify
 from sdcpd.models.projector import ProjectorFile, identify_projector
 from sdcpd.models.provenance import Provenance, read_provenance, write_provenance
-from sdcpd.models.soundness import read_model_headers, read_projector_header
+from sdcpd.models.soundness import is_sound_projector, read_model_headers, read_projector_header
 from sdcpd.models.spec import Folder, GgufFile, Repository, Spec, parse_hub_spec
 from sdcpd.models.stamps import FileStamp, stamps_of
 
@@ -66,6 +66,11 @@ class Stored:
     def is_from_hub(self) -> bool:
         """Whether a pull can bring it back."""
         return not self.is_imported and self.place.parent.parent.name != ".local"
+
+    @property
+    def has_lost_projector(self) -> bool:
+        """Whether it was stored with a projector that is now missing or damaged."""
+        return self.provenance.has_projector and not is_sound_projector(self.projector)
 
     @property
     def model_bytes(self) -> int:
@@ -168,7 +173,7 @@ class ModelStore:
             with self._changing(place, spec.name, "put back"):
                 _finish_replacing(place)
 
-    def stored_as(self, spec: Repository) -> Stored | None:
+    def stored_as(self, spec: Repository | Folder) -> Stored | None:
         return _stored_in(self._place(self.settled(spec)))
 
     def stored(self) -> list[Stored]:

@@ -15,7 +15,7 @@ from sdcpd.models.gguf_names import (
     is_projector,
 )
 from sdcpd.models.identity import read_outline
-from sdcpd.models.soundness import read_projector_header
+from sdcpd.models.soundness import is_sound_projector
 from sdcpd.models.spec import Repository
 from sdcpd.models.store import ModelStore, Stored, check_space
 from sdcpd.puller.conversion.convert import Converter, space_needed
@@ -58,13 +58,6 @@ def update(store: ModelStore, spec: Repository) -> None:
         )
     else:
         store.fill(spec, source.write, lambda found: found != stored and source.is_origin_of(found))
-
-
-def _is_sound(projector: Path | None) -> bool:
-    try:
-        return projector is not None and bool(read_projector_header(projector))
-    except UserError:
-        return False
 
 
 def _without_projector(etags: dict[str, str]) -> dict[str, str]:
@@ -117,7 +110,7 @@ class _Source:
         if read_outline(stored.parts[0]) is None:
             return False
         # A converted projector cannot be fetched by itself, so it counts as a part of the model.
-        if not self._ggufs and stored.provenance.has_projector and not _is_sound(stored.projector):
+        if not self._ggufs and stored.has_lost_projector:
             return False
         etags = _without_projector(self._etags())
         if stored.provenance.etags:
@@ -132,7 +125,7 @@ class _Source:
         if self._projector is None:
             return False
         is_same = stored.provenance.etags.get(self._projector) == self._hub.etag_of(self._projector)
-        return not (is_same and _is_sound(stored.projector))
+        return not (is_same and is_sound_projector(stored.projector))
 
     def write(self, downloads: Path, output: Path) -> dict[str, str]:
         print(f"Pulling {self._spec.name}", file=sys.stderr, flush=True)
@@ -148,7 +141,7 @@ class _Source:
     def _drop_unsound_projector(self, output: Path) -> None:
         """Lets the pull succeed, since the model is still of use for text."""
         path = output / as_stored_projector(self._projector) if self._projector else None
-        if path and not _is_sound(path):
+        if path and not is_sound_projector(path):
             notice = f"{self._projector} is damaged or no projector, so it is left out."
             print(notice, file=sys.stderr)
             path.unlink()

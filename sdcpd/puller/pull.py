@@ -14,7 +14,7 @@ from sdcpd.models.drafters import (
 )
 from sdcpd.models.identity import ModelFile
 from sdcpd.models.spec import Folder, Repository, Spec, parse_spec
-from sdcpd.models.store import ModelStore, check_space
+from sdcpd.models.store import ModelStore, Stored, check_space
 from sdcpd.puller.conversion.convert import Converter, space_needed
 
 
@@ -30,8 +30,8 @@ def pull(
     if isinstance(spec, Repository):
         store.recover(spec)
     is_new = store.find(spec) is None
-    if isinstance(spec, Folder) and is_new:
-        store.fill(spec, partial(_convert, spec))
+    if isinstance(spec, Folder) and not _is_whole(store.stored_as(spec)):
+        store.fill(spec, partial(_convert, spec), _is_whole)
     if not isinstance(spec, Repository):
         return store.identify(spec)
     if is_new or spelling:
@@ -56,6 +56,10 @@ def pull(
         except UserError as error:
             print(f"{model.name} is pulled, but not the general drafter: {error}", file=sys.stderr)
     return model
+
+
+def _is_whole(stored: Stored | None) -> bool:
+    return stored is not None and not stored.has_lost_projector
 
 
 def _convert(spec: Folder, downloads: Path, output: Path) -> dict[str, str]:

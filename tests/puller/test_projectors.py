@@ -136,6 +136,15 @@ def test_safetensors_on_the_hub_give_both_files_and_a_lost_projector_again(hub, 
     assert "Converting" not in hub.pull("own/raw:Q8_0").stderr
 
 
+def test_a_folder_is_converted_again_only_for_a_lost_projector(tmp_path):
+    folder = write_seeing_checkpoint(tmp_path / "tiny")
+    projector = converted(folder, "F16").projector
+    stamps = stamps_of([projector])
+    assert stamps_of([converted(folder, "F16").projector]) == stamps
+    projector.unlink()
+    assert converted(folder, "F16").projector == projector
+
+
 def test_a_repositorys_projector_is_pulled_listed_and_removed_with_its_model(hub, repository):
     hub.repositories[GENERAL_DRAFTER.partition(":")[0]] = {"drafter-Q4_K_M.gguf": b"drafter"}
     path = path_of(hub.pull("own/sees"))
