@@ -1,18 +1,19 @@
 """Which files of a Hugging Face checkpoint go into the GGUF files that are made from it."""
 
+import json
 from pathlib import Path
 
 POOLING_FOLDER = "1_Pooling"
+# In these, a model that sees says how its images are prepared, and where they go in a chat. A text
+# model that was cut from one often still has them, and nothing of it depends on them.
+IMAGE_SETTINGS_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
-    # In these, a model that sees says how its images are prepared, and where they go in a chat.
-    "preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.json",
+    *IMAGE_SETTINGS_FILES,
     # In these, sentence-transformers says how a text's tokens become one vector.
     "modules.json",
     f"{POOLING_FOLDER}/config.json",
@@ -31,5 +32,13 @@ def weight_files(names: list[str]) -> list[str]:
 def files_to_convert(folder: Path) -> list[Path]:
     """Lists the settings and the weights of the checkpoint in a folder."""
     names = [path.name for path in folder.iterdir()]
-    settings = [name for name in SETTINGS_FILES if (folder / name).is_file()]
+    unused = () if _sees(folder) else IMAGE_SETTINGS_FILES
+    settings = [n for n in SETTINGS_FILES if n not in unused and (folder / n).is_file()]
     return [folder / name for name in settings + weight_files(names)]
+
+
+def _sees(folder: Path) -> bool:
+    try:
+        return "vision_config" in json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError, TypeError, RecursionError):  # converting it will name the fault
+        return False

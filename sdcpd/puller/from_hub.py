@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sdcpd.errors import UserError
-from sdcpd.models.checkpoint_files import SETTINGS_FILES, weight_files
+from sdcpd.models.checkpoint_files import IMAGE_SETTINGS_FILES, SETTINGS_FILES, weight_files
 from sdcpd.models.gguf_names import (
     as_stored_projector,
     choose_gguf,
@@ -112,9 +112,10 @@ class _Source:
         # A converted projector cannot be fetched by itself, so it counts as a part of the model.
         if not self._ggufs and stored.has_lost_projector:
             return False
-        etags = _without_projector(self._etags())
-        if stored.provenance.etags:
-            return _without_projector(stored.provenance.etags) == etags
+        etags, noted = map(_without_projector, (self._etags(), stored.provenance.etags))
+        if noted:
+            unused = () if stored.provenance.has_projector else IMAGE_SETTINGS_FILES
+            return all(etags.get(n) == noted.get(n) for n in etags | noted if n not in unused)
         # Nothing was noted when this model was stored, so its own files have to tell.
         if self._ggufs:
             return list(etags.values()) == list(map(sha256_of, stored.parts))

@@ -145,6 +145,19 @@ def test_a_folder_is_converted_again_only_for_a_lost_projector(tmp_path):
     assert converted(folder, "F16").projector == projector
 
 
+@pytest.mark.parametrize("sees", [False, True])
+def test_settings_for_images_count_as_a_change_only_for_a_model_that_sees(hub, tmp_path, sees):
+    folder = (write_seeing_checkpoint if sees else write_text_checkpoint)(tmp_path / "raw")
+    store = ModelStore(tmp_path / "local")
+    hub.repositories["own/raw"] = files_of(folder)
+    hub.pull("own/raw:F16")
+    pull(store, Folder(folder, "F16"))
+    (folder / "processor_config.json").write_text("{}")
+    hub.repositories["own/raw"] = files_of(folder)
+    assert ("Converting" in hub.pull("own/raw:F16").stderr) == sees
+    assert (store.find(Folder(folder, "F16")) is None) == sees
+
+
 def test_a_repositorys_projector_is_pulled_listed_and_removed_with_its_model(hub, repository):
     hub.repositories[GENERAL_DRAFTER.partition(":")[0]] = {"drafter-Q4_K_M.gguf": b"drafter"}
     path = path_of(hub.pull("own/sees"))
