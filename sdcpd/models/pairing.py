@@ -78,6 +78,7 @@ def pair(model_path: Path, setting: str) -> Pairing:
     """
     if setting == NONE:
         return Pairing()
+    model_path = model_path.absolute()  # The names of its folders are evidence too.
     if setting != AUTO:
         path = Path(os.path.expanduser(setting)).absolute()
         try:

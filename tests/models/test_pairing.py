@@ -91,13 +91,15 @@ def test_a_fine_tuned_model_that_keeps_its_bases_name_gets_its_own_projector(tmp
 
 
 @pytest.mark.parametrize("folder", ["me/Medic-GGUF", "models--me--Medic-GGUF/snapshots/0a1b", "Q4"])
-def test_names_need_not_agree_in_a_models_own_folder(tmp_path, folder):
+def test_names_need_not_agree_in_a_models_own_folder(tmp_path, folder, monkeypatch):
     own = model(tmp_path / folder / "medic-Q4_0.gguf", "Medic")
     path = projector(own.with_name("mmproj-F16.gguf"), "Base")
     if folder == "Q4":
         assert pair(own, "auto").path is None
         write_provenance(own.parent, Provenance())
     assert pair(own, "auto").path == path
+    monkeypatch.chdir(own.parent)
+    assert pair(own.relative_to(own.parent), "auto").path == path
     projector(own.with_name("mmproj-BF16.gguf"), "Other")
     assert "different models" in pair(own, "auto").why_none
 
