@@ -18,6 +18,7 @@ _FOR_QUANTISED_MODELS = ("Q8_0", *_FULL_PRECISIONS)
 _FOR_OTHER_MODELS = (*_FULL_PRECISIONS, "Q8_0")
 # These words say how a file was made or what it is, and not whose it is.
 _EMPTY_WORDS = {"mmproj", "model", "ggml", "gguf", "hf", "imatrix", "imat", "i1", "qat", "merged"}
+_HEAD_WORDS = {"MTP", "HEAD"}
 _SIZE = re.compile(r"e?\d+[bm]")
 
 
@@ -77,8 +78,10 @@ def choose_projector(files: list[str], model: str) -> str | None:
     precisions = _FOR_QUANTISED_MODELS if is_quantised else _FOR_OTHER_MODELS
 
     label, words = label_of(_stem(model)), _words_of(model)
-    # The other models here, but for those of which this one is a variant, such as one with a head.
-    rivals = {label_of(_stem(n)) for n in _models_among(files) if not _words_of(n) <= words}
+    # The other models here, but for one that differs from this only by a draft head.
+    rivals = {
+        label_of(_stem(n)) for n in _models_among(files) if (_words_of(n) ^ words) - _HEAD_WORDS
+    }
 
     def rank(name: str) -> tuple[int, bool, bool, int, int, str]:
         folder, precision = PurePosixPath(name).parent, _precision_of(name)

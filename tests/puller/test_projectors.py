@@ -304,6 +304,8 @@ TWO_SIZES = ["mmproj-gemma-4-E2B-it-Q8_0.gguf", "mmproj-gemma-4-E4B-it-f16.gguf"
         ("m-v2-Q4_0.gguf", ["mmproj-m-Q8_0.gguf", "mmproj-m-v2-F16.gguf"], "mmproj-m-v2-F16.gguf"),
         ("foo-7B-Q4_0.gguf", ["bar-VL-7B-Q4_0.gguf", "mmproj-bar-VL-7B-F16.gguf"], None),
         ("m-head-Q4_0.gguf", ["m-Q4_0.gguf", "mmproj-m-F16.gguf"], "mmproj-m-F16.gguf"),
+        ("m-MTP-Q4_0.gguf", ["m-Q4_0.gguf", "mmproj-m-F16.gguf"], "mmproj-m-F16.gguf"),
+        ("m-Thinking-Q4_0.gguf", ["m-Q4_0.gguf", "mmproj-m-F16.gguf"], None),
         ("m-Q4_0.gguf", ["mmproj-audio-F16.gguf", "mmproj-vision.gguf"], "mmproj-vision.gguf"),
     ],
 )
