@@ -167,5 +167,6 @@ def test_no_folder_is_named(monkeypatch):
     assert run.without_folders(text, Path("/v/My Tmp")) == shown
 
 
-def test_a_model_is_refused():
-    assert "has its own models" in sdcpd("doctor", "--verify", "a.gguf", status=2).stderr
+@pytest.mark.parametrize("given", ["a.gguf", "--projector=a.gguf"])
+def test_a_model_is_refused(given):
+    assert "has its own models" in sdcpd("doctor", "--verify", given, status=2).stderr

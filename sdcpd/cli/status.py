@@ -136,8 +136,10 @@ def doctor(
 
     if spec:
         flags["model"] = spec
-    if verify and (quick or flags["model"] or flags["drafts"]):
-        raise click.UsageError("--verify has its own models, so give no model, --draft or --quick.")
+    if verify and (quick or flags["model"] or flags["drafts"] or flags["projector"]):
+        raise click.UsageError(
+            "--verify has its own models, so give no model, --draft, --projector or --quick."
+        )
     with settings(file, flags) as config:
         for finding in () if verify else examine(config, measures=not quick):
             report(finding)
