@@ -66,9 +66,13 @@ class Setup:
 
 
 def is_whole(status: Any) -> bool:
-    """Says whether /status has every worker ready."""
-    states = {instance["state"] for instance in status["instances"]}
-    return bool(status["status"] == "ok" and states == {"ready"})
+    """Says whether /status has every worker ready, but for an image encoder that cannot start.
+
+    Text is served without that one, and a request with an image gets the cause.
+    """
+    states = {(instance["role"], instance["state"]) for instance in status["instances"]}
+    awaited = {state for _, state in states - {("image encoder", "failing")}}
+    return bool(status["status"] == "ok" and awaited == {"ready"})
 
 
 def total(status: Any, name: str) -> float:

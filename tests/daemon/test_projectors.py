@@ -8,6 +8,7 @@ import signal
 import pytest
 from gguf import GGUFReader
 
+from sdcpd.bench.own_daemon import is_whole
 from sdcpd.models.kv_sizes import MAX_PASS_ROWS
 from tests.support.daemon import Daemon, free_port, joined, sdcpd, wait_for
 from tests.support.seeing_models import image_part, picture, write_seeing_model
@@ -74,6 +75,7 @@ def test_a_model_follows_its_projector_and_never_loses_its_text(tmp_path):
         with daemon.send("/v1/chat/completions", ASKS) as response:
             assert response.status == 503 and "mm.model.fc.weight" in response.read().decode()
         assert claims(daemon) == {False} and daemon.health() == 200
+        wait_for(lambda: is_whole(daemon.status()))  # or a benchmark of text would never begin
         assert "takes no images" in daemon.status()["models"][-1]["caveats"][0]
         assert daemon.say("Hi", max_tokens=4) == text
 
