@@ -58,7 +58,6 @@ async def images(setup: Setup, workload: Workload) -> Figures:
     async with contextlib.AsyncExitStack() as stack:
         starting = own_daemon(replace(setup, threads=threads), context=context)
         servers = [(await stack.enter_async_context(starting)).server]
-        await _trial(servers[0])  # The first photo also pays for setting up.
         if setup.llama_server:
             flags = [
                 "--mmproj",
@@ -75,6 +74,8 @@ async def images(setup: Setup, workload: Workload) -> Figures:
                 _quickest_peer(setup.llama_server, model.path, flags, setup.folder)
             )
             servers.append(peer)
+        for server in servers:
+            await _trial(server)  # A server's first photo also pays for setting up.
         for step, _ in paced(range(workload.num_prompts or NUM_STEPS), workload.limit_s):
             sizes.append(len(file := photo(1 + step)))
             for server in in_turn(servers, step):

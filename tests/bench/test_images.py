@@ -57,7 +57,7 @@ async def test_each_photo_is_new_to_both_servers_and_reaches_the_tables(
             firsts.append((server.name, messages[0]["content"][0]["image_url"]["url"]))
         sample = await measure_chat(server, case, messages, fields)
         # The second trial of the peer is the one without flash attention.
-        is_made_quick = case == "trial" and len(firsts) == 3
+        is_made_quick = case == "trial" and len(firsts) == 2
         return dataclasses.replace(sample, first_token_s=1e-6) if is_made_quick else sample
 
     monkeypatch.setattr(images, "measure_chat", noting)
@@ -73,7 +73,8 @@ async def test_each_photo_is_new_to_both_servers_and_reaches_the_tables(
     (projector,) = seeing_model.parent.glob("mmproj*")
     last_flags = (tmp_path / "flags").read_text()
     assert f"--mmproj {projector} -c 2048 -t 1 -np 1 -lm none -fa off" in last_flags
-    names, files = zip(*firsts[3:], strict=True)
+    assert [name for name, _ in firsts[2:4]] == ["sdcpd", "llama-server"]
+    names, files = zip(*firsts[4:], strict=True)
     assert names == ("sdcpd", "llama-server", "llama-server", "sdcpd")
     assert firsts[0][1] != files[0] == files[1] != files[2] == files[3]
     assert figures["prompt tokens"] == figures["prompt tokens of llama-server"] > 80
