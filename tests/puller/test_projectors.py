@@ -236,6 +236,7 @@ def test_a_projector_counts_for_disk_space_and_a_false_one_is_left_out(hub, repo
     for _ in ("first", "again"):
         assert "is left out" in hub.pull("own/sees").stderr
         assert only_stored(hub).projector is None
+        assert not ModelStore(hub.settings["models_dir"]).unfinished()
 
 
 def test_a_projector_that_is_named_as_the_model_is_refused(hub, repository, pair, tmp_path):
