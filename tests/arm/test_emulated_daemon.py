@@ -18,6 +18,14 @@ from tests.support.commit_logs import NextLog, num_accepted_drafts, num_accepted
 from tests.support.daemon import BY_LOOKUP, BY_MODEL, Daemon, user_says
 from tests.support.held_stream import HeldStream, processes
 from tests.support.kernel_builds import ROOT
+from tests.support.stock_images import (
+    CHATS,
+    TOLERANCE,
+    fresh_process,
+    reading_by,
+    stock_reading,
+    write_pair,
+)
 from tests.support.tiny_gguf import write_gguf
 
 # With dot products, as in a Raspberry Pi 5; without, as in a Pi 4; and with all that qemu knows.
@@ -109,6 +117,19 @@ def test_a_core_without_dot_products_is_served_by_llama_cpps_plain_code(emulated
         assert_runs_on(daemon, "llama.cpp (ours need", "armv8.0_1")
         # These kernels round in their own way, so only the start is sure to be the same.
         assert daemon.say(CHAT, max_tokens=4) == expected[:4]
+
+
+@pytest.mark.parametrize(
+    ("family", "core", "variant"),
+    [("idefics3", DOT_PRODUCTS, "neon"), ("qwen3vl", NEWEST, "i8mm"), ("gemma4", NEWEST, "i8mm")],
+)
+def test_images_give_mtmds_logprobs_on_this_machine(emulated, tmp_path, family, core, variant):
+    pair, chat = write_pair(tmp_path / family, family), CHATS["two images"]
+    with emulated(core, pair[0], kernels=variant, drafts="") as daemon:
+        ours = reading_by(daemon, chat)
+    with fresh_process() as process:
+        expected = process.submit(stock_reading, pair, chat, ours.text).result()
+    assert ours.distance(expected) < TOLERANCE
 
 
 def test_a_real_model_gives_this_machines_text(emulated, model_135m, tmp_path_factory):
