@@ -31,6 +31,7 @@ from sdcpd.config.settings import (
     RepeatPenalty,
     Seed,
     Share,
+    Size,
     Temperature,
     Thinking,
     TuningSetting,
@@ -54,6 +55,7 @@ _TYPES = typing.get_type_hints(Config, include_extras=True)
 _TABLE_TYPES = {key: _TYPES[key] for key in ModelSettings.__struct_fields__}
 _HINTS = {
     Budget: ' Give "auto" or a size.',
+    Size: ' Give a size, such as "1 GiB".',
     Drafts: ' Give "auto" or a list of models.',
     TuningSetting: ' Give "auto" or a table, as in config/sdcpd.toml.',
     Layers: ' Give "auto", "all" or a number.',
@@ -172,7 +174,7 @@ def _checked(key: str, value: object, source: str, types: Mapping[str, Any] = _T
     if key == "models" and isinstance(value, list):
         value = [_checked_table(table, f"[[models]] of {source}") for table in value]
     try:
-        if kind == Budget and isinstance(value, str) and value != "auto":
+        if kind in (Budget, Size) and isinstance(value, str) and value != "auto":
             value = parse_size(value)
         if kind == Drafts and value in (["auto"], ("auto",)):  # from a variable or a flag
             value = "auto"

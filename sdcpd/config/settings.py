@@ -29,7 +29,8 @@ MAX_FILE_BYTES = 1 << 20
 
 Text = Annotated[str, Meta(min_length=1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
-Budget = Annotated[int, Meta(ge=0, le=1 << 42)] | Literal["auto"]
+Size = Annotated[int, Meta(ge=0, le=1 << 42)]
+Budget = Size | Literal["auto"]
 Drafts = Annotated[tuple[Text, ...], Meta(max_length=16)] | Literal["auto"]
 Folders = Annotated[tuple[Text, ...], Meta(max_length=64)]
 StopStrings = Annotated[tuple[Text, ...], Meta(max_length=64)]
@@ -151,7 +152,10 @@ class Config(ModelSettings, frozen=True, kw_only=True):
     cache_memory: Budget = "auto"
     cache_disk: Budget = "auto"
     cache_hours: Annotated[float, Meta(gt=0, le=1e6)] = 168
+    response_hours: Annotated[float, Meta(ge=0, le=1e6)] = 24
+    response_disk: Size = 1 << 30
     flush_each_round: bool = False
+    stop_seconds: Annotated[float, Meta(ge=0, le=86_400)] = 30
     state_dir: str = ""
     models_dir: str = ""
     # "auto" among them stands for the folders of Ollama, LM Studio and Hugging Face.

@@ -34,9 +34,6 @@ from sdcpd.serve.startup import Signals
 from sdcpd.tasks import first_of
 
 LOG_COLLECTION_S = 60
-# How long running answers get to finish after SIGTERM. The units' TimeoutStopSec allows for this,
-# and for the saving of KV that follows.
-DRAIN_S = 30
 # Someone is waiting at the terminal after Ctrl-C, so saving gets less time than after SIGTERM.
 INTERRUPTED_SAVE_LIMIT_S = 3
 
@@ -87,7 +84,7 @@ class Daemon:
                 parts.library.run(),
                 parts.spare_preparer.run(),
                 self._start(parts.backend, url),
-                self._stop_when_signalled(parts.backend, parts.loader, signals),
+                self._stop_when_signalled(parts, resources, signals),
                 self._notifier.run(),
                 resources.run(),
                 resources.prefix_cache.run(),
@@ -169,19 +166,22 @@ class Daemon:
             await asyncio.sleep(LOG_COLLECTION_S)
 
     async def _stop_when_signalled(
-        self, backend: DaemonBackend, loader: ModelLoader, signals: Signals
+        self, parts: _Hosting, resources: DaemonResources, signals: Signals
     ) -> None:
         """Winds down at a signal. A second one ends the waiting for answers and for saving."""
         number = await signals.get()
+        backend, stop_s = parts.backend, resources.config.stop_seconds
         backend.phase = Lifecycle.STOPPING
         self._notifier.stopping()
-        await first_of(_wind_down(backend, loader, number), signals.get())
+        await first_of(_wind_down(backend, parts.loader, number, stop_s), signals.get())
         backend.refuse_waiting()
 
 
-async def _wind_down(backend: DaemonBackend, loader: ModelLoader, signal_number: int) -> None:
+async def _wind_down(
+    backend: DaemonBackend, loader: ModelLoader, signal_number: int, stop_s: float
+) -> None:
     is_gentle = signal_number == signal.SIGTERM
     if is_gentle:
-        await first_of(backend.drain(), asyncio.sleep(DRAIN_S))
+        await first_of(backend.drain(), asyncio.sleep(stop_s))
     backend.refuse_waiting()
     await loader.save_and_stop(SAVE_LIMIT_S if is_gentle else INTERRUPTED_SAVE_LIMIT_S)

@@ -211,6 +211,7 @@ def test_a_shorter_idle_time_reaches_a_loaded_model(daemon):
 def test_every_setting_is_known_to_the_reload():
     """A new setting must be put in one of these, or a reload would claim to have applied it."""
     at_once = {"models", "model_folders", "max_loaded_models", "idle_minutes", "log_level"}
+    at_once |= {"response_hours", "response_disk", "stop_seconds"}
     access = {"api_keys", "allow_unauthenticated", "allowed_hosts", "cors_origins", *TLS_FILES}
     known = {*ModelSettings.__struct_fields__, *WORKER_SETTINGS, *NEED_RESTART} | at_once | access
     assert known == set(Config.__struct_fields__)
