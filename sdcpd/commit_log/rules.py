@@ -63,6 +63,16 @@ def fence(transaction: Transaction, log: str, epoch: int) -> None:
         transaction.add(log, codec.encode(Record(epoch=epoch)), Tail(tail.length + 1, epoch))
 
 
+def take_over(transaction: Transaction, log: str) -> int:
+    """Shuts out every writer so far, and returns the new epoch.
+
+    An empty log may have lost its records, so it too counts as having had a first epoch.
+    """
+    epoch = max(1, transaction.tail(log).epoch) + 1
+    fence(transaction, log, epoch)
+    return epoch
+
+
 def end(transaction: Transaction, log: str, epoch: int, ending: Ending) -> None:
     """Shuts out the writers before `epoch`, and records the ending that they did not."""
     fence(transaction, log, epoch)

@@ -213,6 +213,8 @@ class SessionOpen(Message, frozen=True, kw_only=True):
     # Whether the commit log takes several records in one append.
     x_groups: bool = False
     x_images: Annotated[tuple[ImageSpan, ...], Meta(max_length=MAX_LIST_LENGTH)] = ()
+    # A limit below the contract's, for a session that is resumed in a smaller context.
+    x_max_new: Positive | None = None
 
 
 class Counts(Message, frozen=True, kw_only=True):

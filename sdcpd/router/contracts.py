@@ -1,12 +1,13 @@
 """From a request to a session contract."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from sdcpd.protocol.images import pass_rows_for
+from sdcpd.protocol.images import pass_rows_for, text_of
 from sdcpd.protocol.ladder import M_MAX
 from sdcpd.protocol.messages import (
     Action,
@@ -17,6 +18,7 @@ from sdcpd.protocol.messages import (
     Rule,
     Sampling,
 )
+from sdcpd.protocol.records import LogHeader
 from sdcpd.protocol.sampling import is_greedy
 
 # The length of a draft is really decided by the drafter's Controller. The ladder is a safety net
@@ -66,6 +68,32 @@ class Job:
     def image_rows(self) -> int:
         """The `x_image_rows` that a worker needs for it."""
         return pass_rows_for(self.spans)
+
+
+def why_not_resumable(header: LogHeader, job: Job, target: Target) -> str | None:
+    """Tells the client why a session cannot go on as this job, or returns None if it can."""
+    contract = header.contract
+    if (contract.target, contract.tokenizer) != (target.digest, target.tokenizer_digest):
+        return "The model has changed since this answer began."
+    # Only the job has the images' rows, and says where they lie.
+    if header.prompt != job.prompt and len(text_of(header.prompt)) < len(header.prompt):
+        return "The model reads this prompt or its images differently since this answer began."
+    return None
+
+
+def as_begun(job: Job, header: LogHeader) -> Job:
+    """Returns the job with all that decides its output taken from the session's header."""
+    contract = header.contract
+    return dataclasses.replace(
+        job,
+        prompt=header.prompt,
+        max_new=contract.max_new,
+        stop=contract.stop,
+        sampling=contract.sampling or Sampling(),
+        scope=contract.scope,
+        logit_options=header.shaping,
+        images=job.images if job.prompt == header.prompt else None,
+    )
 
 
 def choose_rule(job: Job, forced: Rule | None) -> Rule:

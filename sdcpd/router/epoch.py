@@ -14,7 +14,6 @@ from sdcpd.protocol.messages import (
     Event,
     Output,
     Phase,
-    Resume,
     SessionOpen,
     SessionState,
     StatusRole,
@@ -73,9 +72,9 @@ class EpochRunner:
         # False after a period of self-decoding, when the same drafter may have another go.
         self._wants_another_drafter = False
 
-    async def run(self, resume: Resume | None) -> None:
+    async def run(self) -> None:
         """Runs the epoch up to the final output. Raises Problem if this verifier cannot go on."""
-        await first_of(self._serve(resume), self._fail_when_lost(), self._fail_at_unknown_event())
+        await first_of(self._serve(), self._fail_when_lost(), self._fail_at_unknown_event())
 
     def on_event(self, event: Event) -> None:
         if event.kind not in set(Action):  # counts as "fail" (section 5.2)
@@ -91,6 +90,11 @@ class EpochRunner:
         is_logged, _ = await asyncio.gather(self.verifier.close(finish), self._withdraw_drafter())
         return is_logged
 
+    async def release(self) -> bool:
+        """Frees the same, but leaves the log open. Returns whether the verifier has let go."""
+        has_let_go, _ = await asyncio.gather(self.verifier.release(), self._withdraw_drafter())
+        return has_let_go
+
     async def _withdraw_drafter(self) -> None:
         if self._drafter and self._drafter.has_extensions:
             path = f"assignments/{to_base64url(self.generation.id)}"
@@ -105,9 +109,11 @@ class EpochRunner:
         await self._has_unknown_event.wait()
         raise Problem(Code.INTERNAL, "the verifier sent an event of an unknown kind")
 
-    async def _serve(self, resume: Resume | None) -> None:
+    async def _serve(self) -> None:
         generation = self.generation
-        saved_kv = await generation.saved_kv(self.verifier.instance.status.x_binding)
+        status = self.verifier.instance.status
+        saved_kv = await generation.saved_kv(status.x_binding)
+        resume = generation.resume_point()
         request = SessionOpen(
             session=generation.id,
             epoch=self.number,
@@ -117,10 +123,14 @@ class EpochRunner:
             x_shaping=generation.job.logit_options,
             x_groups=True,
             x_images=generation.job.spans,
+            x_max_new=generation.lowered_limit(status.x_context),
             prompt_kv=None if resume else saved_kv,
             resume=replace(resume, target_kv=saved_kv) if resume else None,
         )
         state = await self.verifier.open(request)
+        if resume and self._can_decode_alone and state.digest != resume.digest:
+            # A log that has lost its tail may have lost a fence, and its epoch is then used twice.
+            raise Problem(Code.STALE_EPOCH, "the verifier has had this epoch before", state)
         if generation.prompt_logprobs is not None and not _has_ended(state):
             await self.verifier.fetch_prompt_logprobs(generation.prompt_logprobs)
         generation.note_opened(self.verifier)

@@ -10,12 +10,12 @@ from msgspec.structs import asdict, replace
 from sdcpd.protocol import codec
 from sdcpd.protocol.logit_processor import GRAMMAR_FAILED
 from sdcpd.protocol.logprobs import PromptLogprobs
-from sdcpd.protocol.messages import Action, Contract, Counts, Output, Resume, Rule, Sampling
+from sdcpd.protocol.messages import Action, Counts, Output, Resume, Rule, Sampling
 from sdcpd.protocol.problems import Code, Problem, to_base64url
-from sdcpd.protocol.records import Record
+from sdcpd.protocol.records import Ending, LogHeader, Record, read_records
 from sdcpd.protocol.references import Reference, scope_of
 from sdcpd.protocol.sampling import is_greedy
-from sdcpd.router.contracts import Job
+from sdcpd.router.contracts import Job, as_begun
 from sdcpd.router.log_reader import LogReader
 from sdcpd.router.stages import ENDS, Stage, StageTrigger, next_stage
 from sdcpd.router.verifier_client import VerifierClient
@@ -34,26 +34,45 @@ class GenerationFailed(Exception):
         self.is_bad_request = is_bad_request
 
 
+def log_of(header: LogHeader) -> Reference:
+    """Names a session's commit log."""
+    return _reference(header, "log")
+
+
+def _reference(header: LogHeader, kind: str, suffix: str = "") -> Reference:
+    scope = scope_of(header.session, header.contract)
+    return Reference.within(scope, f"{kind}.{to_base64url(header.session)}{suffix}")
+
+
 class Generation:
     """One session, from its admission to its end, through any number of epochs.
 
     The front end reads `outputs()`, and the router's EpochRunner feeds it through `deliver`.
     Whatever happens to the workers, each committed token is delivered once and in order. Its
     stage changes only in `_move`, by the table in stages.py.
+
+    The header is all that a later router needs beside the log. If the session `is_resumed` from an
+    earlier one, the job was prepared anew, and the header overrules it.
     """
 
-    def __init__(self, id: bytes, job: Job, contract: Contract, store: Store) -> None:
-        self.id = id
-        self.job = job
-        self.contract = contract
-        self.commit_log = self._reference("log")
-        self.log_reader = LogReader(store, self.commit_log, contract, job.prompt)
+    def __init__(self, header: LogHeader, job: Job, store: Store, is_resumed: bool = False) -> None:
+        self.header = header
+        self.id = header.session
+        self.contract = header.contract
+        self.is_resumed = is_resumed
+        self.job = as_begun(job, header) if is_resumed else job
+        # What a verifier must hold. The job fits today's context, and an old contract may not.
+        self.context = min(len(each.prompt) + each.max_new for each in (job, self.job))
+        self.commit_log = log_of(header)
+        self.log_reader = LogReader(store, self.commit_log, self.contract, header.prompt)
         self.epoch = 1
         # The output tokens that have been handed to the front end.
         self.delivered: list[int] = []
-        # If the job asks for them, they are complete before the first output.
+        # If the job asks for them, they are complete before the first output. No log holds them,
+        # so a resumed session has none.
         self.prompt_logprobs: PromptLogprobs | None = None
-        if job.logit_options and (count := job.logit_options.prompt_logprobs) is not None:
+        count = job.logit_options.prompt_logprobs if job.logit_options else None
+        if count is not None and not is_resumed:
             self.prompt_logprobs = PromptLogprobs(len(job.prompt), count)
         # The sampling profile in force, once the client has changed it.
         self.updated_profile: Sampling | None = None
@@ -69,10 +88,6 @@ class Generation:
         self._updates: asyncio.Queue[Output | GenerationFailed] = asyncio.Queue()
         self._has_token_or_end = asyncio.Event()
         self._published: Reference | None = None
-
-    def _reference(self, kind: str, suffix: str = "") -> Reference:
-        scope = scope_of(self.id, self.contract)
-        return Reference.within(scope, f"{kind}.{to_base64url(self.id)}{suffix}")
 
     @property
     def stage(self) -> Stage:
@@ -112,6 +127,10 @@ class Generation:
     def cancel(self) -> None:
         """Ends an answer whose rest nobody wants."""
         self._move(StageTrigger.CANCEL)
+
+    def suspend(self) -> None:
+        """Ends the session here as `cancel` does, but leaves its log open for a later router."""
+        self._move(StageTrigger.SUSPEND)
 
     async def change_sampling(self, changes: Sampling) -> Sampling:
         """Changes the given members of the profile, and returns the whole. Raises Problem."""
@@ -172,19 +191,23 @@ class Generation:
 
     def _output_in(self, records: Sequence[Record]) -> Output | None:
         """Joins the rounds that go on from what has been delivered, but for a last one."""
-        start, counts = len(self.delivered), self._counts
-        rounds, end = [], start
+        rounds, end = [], len(self.delivered)
         for record in records:
             follows = record.committed == end + len(record.emitted)
             if record.emitted and follows and not record.x_end:
                 rounds.append(record)
                 end += len(record.emitted)
-                counts = record.x_verdict.added_to(counts) if record.x_verdict else counts
         if not rounds:
             return None
+        return self._joined(rounds, rounds[0].epoch, len(self.delivered), self._counts)
+
+    def _joined(self, rounds: Sequence[Record], epoch: int, start: int, counts: Counts) -> Output:
+        """Makes one output of rounds that follow `start` tokens, which had these `counts`."""
+        for record in rounds:
+            counts = record.x_verdict.added_to(counts) if record.x_verdict else counts
         return Output(
             session=self.id,
-            epoch=rounds[0].epoch,
+            epoch=epoch,
             start=start,
             tokens=tuple(token for record in rounds for token in record.emitted),
             final=False,
@@ -219,15 +242,59 @@ class Generation:
         self._updates.put_nowait(failure)
         self._move(StageTrigger.FAIL)
 
-    async def fence(self) -> Resume:
-        """Begins a new epoch. Nothing more can be committed before it, so the log is the truth."""
+    async def take_over(self) -> None:
+        """Fences the log that an earlier router left, and delivers all of it, with any ending."""
+        self.epoch = await self._store.commit_log.take_over(self.commit_log)
+        await self._deliver_log()
+
+    async def _deliver_log(self) -> None:
+        log = self.log_reader
+        await log.catch_up()
+        records = list(read_records(await self._store.commit_log.read(self.commit_log)))
+        if policies := [record.x_policy for record in records if record.x_policy]:
+            self.updated_profile = policies[-1].sampling
+        output = self._joined(records, self.epoch, 0, Counts(cached=self._counts.cached))
+        if ending := log.ending:
+            output = replace(output, final=True, finish=ending.finish, x_reason=ending.reason)
+        self.deliver(output)
+
+    def lowered_limit(self, verifiers_context: int | None) -> int | None:
+        """Returns the output that a verifier has room for, if that is less than the contract's."""
+        room = (verifiers_context or self.context) - len(self.job.prompt)
+        return room if room < self.contract.max_new else None
+
+    async def finish_if_full(self, verifiers_context: int | None) -> bool:
+        """Finishes as at a token limit if the log already fills the context. Says if it did."""
+        limit = self.lowered_limit(verifiers_context)
+        if limit is None or len(self.log_reader.tokens) < limit:
+            return False
+        await self.end_log(Ending(finish=Action.FINISH, reason="length"))
+        await self._deliver_log()
+        return True
+
+    async def end_log(self, ending: Ending) -> None:
+        """Shuts out every verifier and records the ending, unless the log is known to have one."""
+        if self.log_reader.ending is None:
+            await self._store.commit_log.end(self.commit_log, self.epoch + 1, ending)
+
+    async def fence(self, used_epoch: int = 0) -> None:
+        """Begins a new epoch. Nothing more can be committed before it, so the log is the truth.
+
+        `used_epoch` is one that a verifier has seen, though the log may have lost it.
+        """
         self._move(StageTrigger.LOSE_VERIFIER)
-        self.epoch += 1
+        self.epoch = max(self.epoch, used_epoch) + 1
         await self._store.commit_log.fence(self.commit_log, self.epoch)
         log = self.log_reader
         await log.catch_up()
         if log.tokens[: len(self.delivered)] != self.delivered:
             raise GenerationFailed("The commit log has lost tokens that were already sent.")
+
+    def resume_point(self) -> Resume | None:
+        """Says where the log stood at its last fence, or returns None in the first epoch."""
+        if self.epoch == 1:
+            return None
+        log = self.log_reader
         return Resume(
             round=log.round,
             committed=len(log.tokens),
@@ -266,7 +333,7 @@ class Generation:
 
     def _publish(self, tokens: list[int]) -> str:
         self.end_leases()
-        self._published = self._reference("tokens", f".{len(tokens)}")
+        self._published = _reference(self.header, "tokens", f".{len(tokens)}")
         self._store.objects.leased.put(self._published, codec.encode(tokens), LEASE_OWNER)
         return str(self._published)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sdcpd.protocol.digests import extend_digest, prompt_digest
 from sdcpd.protocol.messages import Contract
-from sdcpd.protocol.records import read_records
+from sdcpd.protocol.records import Ending, read_records
 from sdcpd.protocol.references import Reference
 from sdcpd.store import Store
 
@@ -18,6 +18,7 @@ class LogReader:
     ) -> None:
         self.round = 0
         self.tokens: list[int] = []
+        self.ending: Ending | None = None
         self._store = store
         self._log = log
         self._contract = contract
@@ -32,7 +33,9 @@ class LogReader:
     async def catch_up(self) -> None:
         async with self._reading:
             stored = await self._store.commit_log.read(self._log, self._num_records)
-            commits = [record for record in read_records(stored) if record.round]
+            records = list(read_records(stored))
+            commits = [record for record in records if record.round]
+            self.ending = self.ending or next((r.x_end for r in records if r.x_end), None)
             self._num_records += len(stored)
             self.round += len(commits)
             self.tokens += [token for commit in commits for token in commit.emitted]

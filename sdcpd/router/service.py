@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 
 from sdcpd.protocol.messages import Action, Event, Rule, Status, StatusRole
 from sdcpd.protocol.problems import Code, Problem, from_base64url
-from sdcpd.protocol.records import Ending
-from sdcpd.router.contracts import Job, Target, choose_rule, make_contract
+from sdcpd.protocol.records import Ending, LogHeader
+from sdcpd.router.contracts import Job, Target, choose_rule, make_contract, why_not_resumable
 from sdcpd.router.epoch import EpochRunner
 from sdcpd.router.failures import FailureCount
 from sdcpd.router.generation import Generation, GenerationFailed
@@ -100,25 +100,41 @@ class Router:
                 task.cancel()
 
     @contextlib.contextmanager
-    def start(self, job: Job, after: Generation | None = None) -> Iterator[Generation]:
+    def start(
+        self, job: Job, after: Generation | None = None, resumed: LogHeader | None = None
+    ) -> Iterator[Generation]:
         """Queues a session for the length of the block. Raises Overloaded if the queue is full.
 
         Leaving the block cancels the session, unless it has ended. With `after`, the session
         waits until that one has a token, and so has KV to share.
+
+        `resumed` is the header of an earlier router's session, which goes on from its log and
+        delivers its output again from the first token. It has had its place in a queue already,
+        and so is never refused one.
         """
-        if self.num_queued >= MAX_QUEUED:
+        if self.num_queued >= MAX_QUEUED and not resumed:
             raise Overloaded(f"The server is busy: {MAX_QUEUED} requests are already waiting.")
-        rule = choose_rule(job, self._forced_rule)
-        can_switch = len(self.registry.drafters_for(rule)) > 1
-        spare_seed = int.from_bytes(self._random_bytes(8), "big")
-        contract = make_contract(job, self._target, rule, can_switch, spare_seed)
-        generation = Generation(self._random_bytes(16), job, contract, self._store)
+        header = resumed or self._new_header(job)
+        generation = Generation(header, job, self._store, is_resumed=resumed is not None)
+        if resumed and (reason := why_not_resumable(resumed, job, self._target)):
+            generation.fail(GenerationFailed(reason))
         task = self._generations[generation] = asyncio.create_task(self._drive(generation, after))
         task.add_done_callback(lambda _: self._forget(generation))
         try:
             yield generation
         finally:
             generation.cancel()
+
+    def _new_header(self, job: Job) -> LogHeader:
+        rule = choose_rule(job, self._forced_rule)
+        can_switch = len(self.registry.drafters_for(rule)) > 1
+        spare_seed = int.from_bytes(self._random_bytes(8), "big")
+        return LogHeader(
+            session=self._random_bytes(16),
+            contract=make_contract(job, self._target, rule, can_switch, spare_seed),
+            prompt=job.prompt,
+            shaping=job.logit_options,
+        )
 
     def _forget(self, generation: Generation) -> None:
         del self._generations[generation]
@@ -130,6 +146,10 @@ class Router:
         async with contextlib.AsyncExitStack() as admission:
 
             async def queue_and_run() -> None:
+                if generation.is_resumed and generation.stage not in ENDS:
+                    await generation.take_over()
+                if generation.stage in ENDS:
+                    return
                 if after:
                     await after.until_first_token()
                 await admission.enter_async_context(self._admission)
@@ -140,35 +160,42 @@ class Router:
                 await first_of(generation.until_ended(), queue_and_run())
             except Exception as error:
                 generation.fail(_as_failure(error))
-            if generation.stage is not Stage.FINISHED:
+            if generation.stage is Stage.SUSPENDED:
+                await self._release(generation)
+            elif generation.stage is not Stage.FINISHED:
                 await self._close_early(generation)
+
+    async def _release(self, generation: Generation) -> None:
+        epoch = self._epochs.get(generation.id)
+        if epoch and not await epoch.release():
+            # This stops a verifier that cannot be told, or that the open reaches only later.
+            with contextlib.suppress(Problem):
+                await self._store.commit_log.fence(generation.commit_log, generation.epoch + 1)
 
     async def _close_early(self, generation: Generation) -> None:
         epoch = self._epochs.get(generation.id)
-        if epoch is None:
-            return
+        if epoch is None and not generation.is_resumed:
+            return  # it has no log
         finish = Action.FINISH if generation.stage is Stage.STOPPED else Action.FAIL
         is_logged = False
         try:
-            is_logged = await epoch.close(finish)
+            is_logged = epoch is not None and await epoch.close(finish)
         finally:
             if not is_logged:
                 # This stops a verifier that cannot be told, or that the open reaches only later.
                 # Without an ending, a stop would keep the log as that of an unfinished answer.
-                ending = Ending(finish=finish, reason="ended by the router")
                 with contextlib.suppress(Problem):
-                    await self._store.commit_log.end(
-                        generation.commit_log, generation.epoch + 1, ending
-                    )
+                    await generation.end_log(Ending(finish=finish, reason="ended by the router"))
 
     async def _run_epochs(self, generation: Generation) -> None:
         """Runs epochs to the end, and fences the log whenever a verifier is lost (section 6.9)."""
-        resume = None
         failures = FailureCount(self._quarantine)
         try:
             while True:
                 await failures.wait_if_suspect()
                 verifier = await self._find_verifier(generation, failures.ruled_out)
+                if await generation.finish_if_full(verifier.status.x_context):
+                    return
                 epoch = self._epochs[generation.id] = EpochRunner(
                     generation,
                     verifier,
@@ -178,15 +205,16 @@ class Router:
                     on_progress=failures.reset,
                 )
                 try:
-                    await epoch.run(resume)
+                    await epoch.run()
                     return
                 except Problem as problem:
                     await self._judge_failure(generation, verifier, problem, failures)
                     log.warning(
                         "Resuming a session under epoch %d: %s", generation.epoch + 1, problem
                     )
+                    used_epoch = problem.state.epoch if problem.state else 0
                 self.num_failovers += 1
-                resume = await generation.fence()
+                await generation.fence(used_epoch)
         finally:
             failures.reset()
 
@@ -215,7 +243,7 @@ class Router:
             raise GenerationFailed(message)
 
     async def _find_verifier(self, generation: Generation, ruled_out: set[Instance]) -> Instance:
-        context = len(generation.job.prompt) + generation.job.max_new
+        context = generation.context
         image_rows = generation.job.image_rows
 
         def choice() -> Instance | None:

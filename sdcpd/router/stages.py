@@ -5,9 +5,10 @@
                            ^                     |
                            +--- LOSE_VERIFIER ---+     (a new epoch, section 6.9)
 
-A session ends in one of four ways. After any end but FINISHED, the router tells the workers.
-The first end counts, and whatever follows it is ignored,
-since a client may leave at the very moment that its answer finishes.
+A session ends here in one of five ways. After any end but FINISHED, the router tells the workers.
+The first end counts, and whatever follows it is ignored, since a client may leave at the very
+moment that its answer finishes. One that is resumed from an earlier router's log gets that log's
+output while it is QUEUED, and so can finish or be stopped without a verifier.
 
 While a session is RUNNING, its verifier has phases of its own: see verifier/phases.py.
 """
@@ -29,6 +30,8 @@ class Stage(Enum):
     # The client left.
     CANCELLED = auto()
     FAILED = auto()
+    # The daemon is stopping. The log stays open, for a later router to go on from.
+    SUSPENDED = auto()
 
 
 class StageTrigger(Enum):
@@ -39,24 +42,31 @@ class StageTrigger(Enum):
     STOP = auto()
     CANCEL = auto()
     FAIL = auto()
+    SUSPEND = auto()
 
 
-ENDS = frozenset({Stage.FINISHED, Stage.STOPPED, Stage.CANCELLED, Stage.FAILED})
+ENDS = frozenset({Stage.FINISHED, Stage.STOPPED, Stage.CANCELLED, Stage.FAILED, Stage.SUSPENDED})
 
 NEXT_STAGE = {
     (Stage.QUEUED, StageTrigger.ADMIT): Stage.OPENING,
+    (Stage.QUEUED, StageTrigger.FINISH): Stage.FINISHED,
+    (Stage.QUEUED, StageTrigger.STOP): Stage.STOPPED,
     (Stage.QUEUED, StageTrigger.CANCEL): Stage.CANCELLED,
     (Stage.QUEUED, StageTrigger.FAIL): Stage.FAILED,
+    (Stage.QUEUED, StageTrigger.SUSPEND): Stage.SUSPENDED,
     (Stage.OPENING, StageTrigger.OPEN): Stage.RUNNING,
     (Stage.OPENING, StageTrigger.LOSE_VERIFIER): Stage.OPENING,
+    (Stage.OPENING, StageTrigger.FINISH): Stage.FINISHED,
     (Stage.OPENING, StageTrigger.STOP): Stage.STOPPED,
     (Stage.OPENING, StageTrigger.CANCEL): Stage.CANCELLED,
     (Stage.OPENING, StageTrigger.FAIL): Stage.FAILED,
+    (Stage.OPENING, StageTrigger.SUSPEND): Stage.SUSPENDED,
     (Stage.RUNNING, StageTrigger.LOSE_VERIFIER): Stage.OPENING,
     (Stage.RUNNING, StageTrigger.FINISH): Stage.FINISHED,
     (Stage.RUNNING, StageTrigger.STOP): Stage.STOPPED,
     (Stage.RUNNING, StageTrigger.CANCEL): Stage.CANCELLED,
     (Stage.RUNNING, StageTrigger.FAIL): Stage.FAILED,
+    (Stage.RUNNING, StageTrigger.SUSPEND): Stage.SUSPENDED,
 }
 
 

@@ -132,6 +132,10 @@ class VerifierClient(ABC):
     async def close(self, finish: Action) -> bool:
         """Ends the session early. Returns whether the verifier has logged that it has ended."""
 
+    @abstractmethod
+    async def release(self) -> bool:
+        """Has the verifier let go of the session without ending it. Returns whether it has."""
+
 
 class ExtendedClient(VerifierClient):
     _timeout_s = TIMEOUT_S
@@ -146,8 +150,14 @@ class ExtendedClient(VerifierClient):
         return await self._ask(SessionState, "POST", f"{self._path}/self-decode", request)
 
     async def close(self, finish: Action) -> bool:
+        return await self._tell("DELETE", f"{self._path}?finish={finish:d}")
+
+    async def release(self) -> bool:
+        return await self._tell("POST", f"{self._path}/release?epoch={self._epoch}")
+
+    async def _tell(self, method: str, path: str) -> bool:
         try:
-            await self._peer.call("DELETE", f"{self._path}?finish={finish:d}", attempts=2)
+            await self._peer.call(method, path, attempts=2)
         except Problem:
             return False
         return True
@@ -219,4 +229,7 @@ class SpecOnlyClient(VerifierClient):
         return state
 
     async def close(self, finish: Action) -> bool:
+        return False
+
+    async def release(self) -> bool:
         return False

@@ -1,7 +1,6 @@
 """The verifier's routes and its table of sessions."""
 
 import asyncio
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -100,6 +99,7 @@ class Verifier:
             Route("POST", "sessions", router, self._open, SessionOpen),
             Route("PUT", "sessions/*/drafter", router, self._assign, Assignment),
             Route("POST", "sessions/*/policy", router, self._policy, Policy),
+            Route("POST", "sessions/*/release", router, self._release),
             Route("GET", "sessions/*/prompt-logprobs", router, self._prompt_logprobs),
             Route("GET", "sessions/*", router, self._state),
             Route("DELETE", "sessions/*", router, self._close),
@@ -149,7 +149,8 @@ class Verifier:
         for id, runner in list(self._sessions.items()):
             is_overdue = runner.tick_and_check_idle(seconds)
             if runner.is_active and is_overdue:
-                self._context.spawn(_close_quietly(runner))
+                # Its router may be asleep, or have a successor, so the log gets no ending.
+                runner.abandon(Problem(Code.NOT_FOUND, "nobody was reading the output"))
             elif not runner.is_active and (is_overdue or surplus > 0):
                 del self._sessions[id]
                 surplus -= 1
@@ -195,7 +196,13 @@ class Verifier:
         if self._count_active() >= 2 * self._max_sessions:
             raise Problem(Code.UNAVAILABLE, "the verifier has no room for another session")
         session = Session(
-            request.session, request.epoch, contract, prompt, processor, request.x_images
+            request.session,
+            request.epoch,
+            contract,
+            prompt,
+            processor,
+            request.x_images,
+            request.x_max_new,
         )
         runner = SessionRunner(session, commit_log, request.x_groups, self._context)
         self._sessions[session.id] = runner
@@ -300,7 +307,5 @@ class Verifier:
         else:
             await self._named(call).close(Action.FAIL, "cancelled")
 
-
-async def _close_quietly(runner: SessionRunner) -> None:
-    with contextlib.suppress(Problem):
-        await runner.close(Action.FAIL, "nobody was reading the output")
+    async def _release(self, call: Call) -> None:
+        await self._named(call).release(call.number("epoch"))

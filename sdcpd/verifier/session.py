@@ -65,6 +65,7 @@ class Session:
         prompt: Sequence[int],
         processor: LogitProcessor | None = None,
         images: Sequence[ImageSpan] = (),
+        max_new: int | None = None,
     ) -> None:
         self.logit_options = processor.options if processor else None
         self._processor = processor
@@ -74,6 +75,7 @@ class Session:
         self.epoch = epoch
         self.contract = contract
         self.images = images
+        self._max_new = min(max_new or contract.max_new, contract.max_new)
         self.prompt_length = len(prompt)
         self.tokens = list(prompt)  # the committed prefix
         self.first_digest = self.digest = prompt_digest(contract, prompt)
@@ -109,7 +111,7 @@ class Session:
 
     @property
     def room(self) -> int:
-        return self.contract.max_new - self.committed
+        return self._max_new - self.committed
 
     @property
     def _latest(self) -> Progress:

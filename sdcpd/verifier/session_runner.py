@@ -38,8 +38,8 @@ from sdcpd.verifier.phases import PhaseTrigger
 from sdcpd.verifier.session import Session
 
 POLL_TIMEOUT_S = 15
-# An open session that nobody polls or drafts for is closed after this long, and a closed one
-# is forgotten.
+# An open session that nobody polls or drafts for is given up after this long, and one that has
+# ended or been given up is forgotten.
 IDLE_LIMIT_S = 60
 EVENT_ATTEMPTS = 30
 # Refused proposals never move the ladder, so after this many we ask the router for another
@@ -207,6 +207,14 @@ class SessionRunner:
         async with self._turn() as session:
             if not session.ending:
                 await self._commit(session.ending_record(finish, reason))
+
+    async def release(self, epoch: int) -> None:
+        """Lets go of the session once its rounds are in the log, and leaves that open."""
+        self.session.check_epoch(epoch)
+        self._decoder.close()
+        async with self._lock:
+            await self._writer.drain()
+            self.abandon(Problem(Code.NOT_FOUND, "the router has suspended the session"))
 
     async def poll(self, start: int, is_quiet: bool = False) -> Output:
         """Waits a while for output beyond the first `start` tokens, and returns what there is.

@@ -4,6 +4,7 @@ import cbor2
 import pytest
 
 from sdcpd.protocol.messages import Output, Rule, Sampling
+from sdcpd.protocol.records import LogHeader
 from sdcpd.router.contracts import Target, make_contract
 from sdcpd.router.generation import Generation, GenerationFailed
 from sdcpd.transport.identity import Role
@@ -113,7 +114,7 @@ async def test_6_9_a_drafter_without_a_verdict_sends_the_same_proposal_again():
 
 def test_6_7_the_front_end_drops_output_of_an_older_epoch():
     contract = make_contract(job(), Target(TARGET, TOKENIZER, 16), Rule.GREEDY, False, 0)
-    session = Generation(bytes(16), job(), contract, None)
+    session = Generation(LogHeader(session=bytes(16), contract=contract, prompt=()), job(), None)
     session.epoch = 2
     for epoch, token in ((1, 7), (2, 8)):
         session.deliver(

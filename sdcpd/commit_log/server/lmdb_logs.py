@@ -170,9 +170,9 @@ class LmdbLogs:
         """Runs `work` while no transaction or flush does. Transactions go on until a flush ends."""
         await uninterrupted(self._on_flusher(lambda: self._writer.submit(work).result()))
 
-    async def close_abandoned(self) -> None:
-        """Ends the sessions that an earlier run left open; their clients went with it."""
-        await self._transact_off_loop(_close_open_logs)
+    async def close_abandoned(self, kept: Container[str] = ()) -> None:
+        """Ends the sessions that an earlier run left open, but for those `kept` to be resumed."""
+        await self._transact_off_loop(partial(_close_open_logs, kept))
 
     async def collect(self, live: Container[str], retention_s: float = RETENTION_S) -> None:
         """Deletes the logs that are not `live` and have had no append for `retention_s`."""
@@ -193,10 +193,13 @@ class LmdbLogs:
         finished = listed.keys() - live_logs()
         await self._use_exclusively(partial(self._file.rewrite, finished))
 
-    async def forget_finished(self) -> None:
-        """Does what `clear` does for the logs that have an ending. It is the last use at a stop."""
+    async def forget_finished(self, kept: Container[str] = ()) -> None:
+        """Does what `clear` does for the logs that have an ending and are not `kept`.
+
+        It is the last use at a stop.
+        """
         try:
-            finished = await self._transact_off_loop(_finished_logs)
+            finished = await self._transact_off_loop(partial(_finished_logs, kept))
             await self._use_exclusively(partial(self._file.rewrite, finished))
         except Problem as problem:
             logger.warning("Finished requests stay on the disk, because %s.", problem)
@@ -207,14 +210,14 @@ class LmdbLogs:
         self._file.close()
 
 
-def _finished_logs(transaction: FileTransaction) -> set[str]:
-    return {log for log in transaction.time_stamps() if transaction.ending(log)}
+def _finished_logs(kept: Container[str], transaction: FileTransaction) -> set[str]:
+    return {log for log in transaction.time_stamps() if log not in kept and transaction.ending(log)}
 
 
-def _close_open_logs(transaction: FileTransaction) -> None:
+def _close_open_logs(kept: Container[str], transaction: FileTransaction) -> None:
     ending = Ending(finish=Action.FAIL, reason="the daemon stopped")
     for log, time_stamp in transaction.time_stamps().items():
-        if transaction.ending(log) is None:
+        if log not in kept and transaction.ending(log) is None:
             rules.end(transaction, log, transaction.tail(log).epoch + 1, ending)
             # The request ended with the earlier run, so its retention does not begin again.
             transaction.put_tail(log, transaction.tail(log), time_stamp)

@@ -27,9 +27,9 @@ class LogFile:
 
     A transaction that has ended is with the operating system, so it outlives this process. Unless
     `flushes_each_commit`, it reaches the disk at the next `flush`, and LMDB then warns that a loss
-    of power may damage the whole file. No request outlives this process, so a file in which a check
-    finds damage is deleted, and an empty one takes its place. No error alone deletes anything, and
-    a file of a later format is left as it is.
+    of power may damage the whole file. A file in which a check finds damage is deleted, and an
+    empty one takes its place: a session that is resumed without its log begins again at its first
+    token. No error alone deletes anything, and a file of a later format is left as it is.
 
     Every method blocks. They must be called one at a time, but `flush` may run beside transactions.
     """
@@ -50,7 +50,7 @@ class LogFile:
             (folder / COPY_FILE).unlink(missing_ok=True)
             self._open_or_replace()
         except (OSError, lmdb.Error, Damaged) as error:
-            advice = "Check the disk, or move that folder away. No running request depends on it."
+            advice = "Check the disk, or move that folder away. Background answers then begin anew."
             if isinstance(error, lmdb.MemoryError):
                 advice = "The process has no room to map them. Raise `ulimit -v` or LimitAS."
             raise UserError(

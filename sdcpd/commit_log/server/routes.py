@@ -44,10 +44,14 @@ class CommitLogServer:
     async def fence(self, log: Reference, epoch: int) -> None:
         """Fences a log for this process's own router, which does not wait for the disk.
 
-        A loss of power that takes the fence takes that router too, and the next start fences every
-        log that is still open.
+        A loss of power that takes the fence takes that router too, and the next one fences every
+        log that is still open, to end it or to go on from it.
         """
         await self._storage.transact(partial(rules.fence, log=log.key, epoch=epoch))
+
+    async def take_over(self, log: Reference) -> int:
+        """Fences an earlier router's log above its last epoch, and returns the new one."""
+        return await self._storage.transact(partial(rules.take_over, log=log.key))
 
     async def end(self, log: Reference, epoch: int, ending: Ending) -> None:
         """Fences a log as `fence` does, and marks its request as finished."""
