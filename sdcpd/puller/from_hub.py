@@ -25,7 +25,8 @@ from sdcpd.models.gguf_names import (
 from sdcpd.models.identity import ENCODER_ARCHITECTURES, is_sound
 from sdcpd.models.soundness import is_sound_projector
 from sdcpd.models.spec import Repository
-from sdcpd.models.store import ModelStore, Stored, check_space
+from sdcpd.models.store import ModelStore, Stored
+from sdcpd.models.store.filling import check_space
 from sdcpd.puller.conversion.convert import Converter, space_needed
 from sdcpd.puller.hub import HubRepository, sha256_of
 

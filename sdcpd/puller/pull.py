@@ -15,7 +15,8 @@ from sdcpd.models.drafters import (
 from sdcpd.models.identity import MTP_ARCHITECTURES, ModelFile
 from sdcpd.models.mtp import misfit
 from sdcpd.models.spec import Folder, Repository, Spec, parse_spec
-from sdcpd.models.store import ModelStore, Stored, check_space
+from sdcpd.models.store import ModelStore, Stored
+from sdcpd.models.store.filling import check_space
 from sdcpd.puller.conversion.convert import Converter, space_needed
 
 

@@ -1,47 +1,50 @@
-"""The folder where pulled models live.
-
-`v1/<owner>/<repo>/<QUANT>/` holds one model's GGUF file or files, and its projector as `mmproj*` if
-it sees. It is filled under another name and renamed when whole, so a folder with that name is
-always complete. Converted folders have `.local/<hash>` for their owner and repository; imported
-files lie in `v1/.imported/<name>/`.
-
-Beside that folder, `.<QUANT>.partial` is the one being filled, `.<QUANT>.downloads` holds what was
-fetched so far, and `.<QUANT>.replaced` is an old version on its way out. Only the holder of
-`.<QUANT>.lock` changes any of them, and it then makes `changes` one byte longer.
-"""
+"""Finds, lists, adds and removes stored models by their names."""
 
 import contextlib
 import difflib
 import errno
-import glob
 import hashlib
 import os
 import shlex
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from sdcpd.errors import TransientError, UserError
 from sdcpd.models.aliases import AliasStore
 from sdcpd.models.checkpoint_files import files_to_convert
 from sdcpd.models.copies import Copy, as_copy
-from sdcpd.models.gguf_names import as_stored_projector, is_stored_projector, part_paths
+from sdcpd.models.gguf_names import as_stored_projector
 from sdcpd.models.identity import ModelFile, identify, is_draft_head
 from sdcpd.models.lora import with_adapter
 from sdcpd.models.projector import ProjectorFile, identify_projector
 from sdcpd.models.provenance import Provenance, read_provenance, write_provenance
-from sdcpd.models.soundness import is_sound_projector, read_model_headers, read_projector_header
+from sdcpd.models.soundness import read_projector_header
 from sdcpd.models.spec import Folder, GgufFile, Repository, Spec, parse_hub_spec
 from sdcpd.models.stamps import FileStamp, stamps_of
+from sdcpd.models.store.contents import (
+    Stored,
+    Unfinished,
+    beside,
+    matching,
+    parts_in,
+    projectors_in,
+    stored_in,
+)
+from sdcpd.models.store.filling import (
+    check_space,
+    filling,
+    finish_replacing,
+    flush,
+    locked,
+    naming_files_in,
+    put_in_place,
+)
 
-LOCK_WAIT_S = 6 * 3600
-SPARE_BYTES = 100_000_000
 # An imported model's name, with a suffix, must fit in that of a folder, where this spells a slash.
 MAX_NAME_BYTES = 240
 _SLASH = "%2F"
@@ -50,96 +53,6 @@ AnySpec = TypeVar("AnySpec", bound=Spec)
 # Gets a folder for downloads, which outlives an interrupted pull for the next to use, and an empty
 # folder in which to leave the model's files. Returns the hub's tags for what they were made from.
 Write = Callable[[Path, Path], dict[str, str]]
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A model that the store holds whole."""
-
-    name: str
-    parts: list[Path]
-    provenance: Provenance
-    projector: Path | None = None
-
-    @property
-    def place(self) -> Path:
-        return self.parts[0].parent
-
-    @property
-    def is_imported(self) -> bool:
-        return self.place.parent.name == ".imported"
-
-    @property
-    def is_from_hub(self) -> bool:
-        """Whether a pull can bring it back."""
-        return not self.is_imported and self.place.parent.parent.name != ".local"
-
-    @property
-    def has_lost_projector(self) -> bool:
-        """Whether it was stored with a projector that is now missing or damaged."""
-        return self.provenance.has_projector and not is_sound_projector(self.projector)
-
-    @property
-    def model_bytes(self) -> int:
-        return sum(part.stat().st_size for part in self.parts)
-
-    @property
-    def num_bytes(self) -> int:
-        return self.model_bytes + (self.projector.stat().st_size if self.projector else 0)
-
-
-@dataclass(frozen=True)
-class Unfinished:
-    """What a pull or an import has written so far, whether it still runs or was interrupted."""
-
-    name: str
-    place: Path
-
-    @property
-    def num_bytes(self) -> int:
-        total = 0
-        for kind in ("partial", "downloads"):
-            for folder, _, names in os.walk(_beside(self.place, kind)):
-                with contextlib.suppress(FileNotFoundError):  # a running pull has moved on
-                    total += sum(os.path.getsize(Path(folder, name)) for name in names)
-        return total
-
-
-def _beside(place: Path, kind: str) -> Path:
-    return place.with_name(f".{place.name}.{kind}")
-
-
-def _ggufs_in(folder: Path) -> list[Path]:
-    return _matching(folder, "*.[gG][gG][uU][fF]")
-
-
-def _parts_in(folder: Path) -> list[Path]:
-    return [path for path in _ggufs_in(folder) if not is_stored_projector(path.name)]
-
-
-def _projectors_in(folder: Path) -> list[Path]:
-    return [path for path in _ggufs_in(folder) if is_stored_projector(path.name)]
-
-
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    """Lists the matches in order. Unlike `Path.glob`, it bears a folder's removal meanwhile."""
-    return sorted(
-        folder / name for name in glob.glob(pattern, root_dir=folder, include_hidden=True)
-    )
-
-
-def _stored_in(folder: Path) -> Stored | None:
-    if not (parts := _parts_in(folder)):
-        return None
-    provenance = read_provenance(folder)
-    owner, repository, quantisation = folder.parts[-3:]
-    if repository == ".imported":
-        name = GgufFile(parts[0]).name
-    else:
-        name = parts[0].stem if owner == ".local" else f"{owner}/{repository}:{quantisation}"
-    return Stored(
-        provenance.name or name, parts, provenance, min(_projectors_in(folder), default=None)
-    )
 
 
 class ModelStore:
@@ -164,8 +77,8 @@ class ModelStore:
             usual = self._place(spec)
         except OSError:  # The folder to convert has gone, which loading it will say.
             return spec
-        folders = _matching(usual.parent, "[!.]*")
-        stored = filter(None, map(_stored_in, folders))
+        folders = matching(usual.parent, "[!.]*")
+        stored = filter(None, map(stored_in, folders))
         first = min(
             (each for each in stored if not is_draft_head(each.parts[0])),
             key=lambda each: (each.provenance.arrival, each.place != usual, each.place),
@@ -177,22 +90,22 @@ class ModelStore:
         """Returns the model's first file, or None if it must be pulled. Never uses the network."""
         if isinstance(spec, GgufFile):
             return spec.path
-        return min(_parts_in(self._place(self.settled(spec))), default=None)
+        return min(parts_in(self._place(self.settled(spec))), default=None)
 
     def recover(self, spec: Repository) -> None:
         """Puts a model back if a pull was killed between taking it away and adding the new one."""
         for folder in self._place(spec).parent.glob(".*.replaced"):
             place = folder.with_name(folder.stem[1:])
             with self._changing(place, spec.name, "put back"):
-                _finish_replacing(place)
+                finish_replacing(place)
 
     def stored_as(self, spec: Repository | Folder) -> Stored | None:
-        return _stored_in(self._place(self.settled(spec)))
+        return stored_in(self._place(self.settled(spec)))
 
     def stored(self) -> list[Stored]:
         patterns = ("v1/.imported/[!.]*", "v1/*/*/[!.]*")
-        folders = (folder for each in patterns for folder in _matching(self._root, each))
-        return list(filter(None, map(_stored_in, folders)))
+        folders = (folder for each in patterns for folder in matching(self._root, each))
+        return list(filter(None, map(stored_in, folders)))
 
     def unfinished(self) -> list[Unfinished]:
         places = {
@@ -228,8 +141,9 @@ class ModelStore:
         ]
         if matches or (spec := parse_hub_spec(name)) is None:
             return next(iter(matches), None)
-        # It is not `settled`, or a repeated removal would take one quantisation after another.
-        return _stored_in(self._place(spec))
+        # A name without a quantisation means the usual one here, and not the first that was stored.
+        # Otherwise a repeated removal would take one quantisation after another.
+        return stored_in(self._place(spec))
 
     def remove(self, name: str, waits: bool = True) -> int:
         """Deletes a model or an unfinished pull, and returns the bytes freed.
@@ -256,13 +170,13 @@ class ModelStore:
             )
         with (
             self._changing(place, name, "removed", waits),
-            _filling(place) as unnamed,
+            filling(place) as doomed,
             keeping as is_kept,
         ):
             # Moving it before it is deleted means that no half of it ever looks whole.
-            for folder in (place, _beside(place, "downloads"), _beside(place, "replaced")):
+            for folder in (place, beside(place, "downloads"), beside(place, "replaced")):
                 if folder.exists():
-                    folder.rename(unnamed / folder.name)
+                    folder.rename(doomed / folder.name)
         return 0 if is_kept else num_bytes
 
     def check_import(self, name: str, num_bytes: int) -> None:
@@ -297,12 +211,12 @@ class ModelStore:
         if not min(parts).endswith(".gguf"):
             raise UserError(f"{min(parts)} must have a name such as model.gguf.")
         place = self._imported_place(name)
-        with self._changing(place, name, f"stored in {self._root}"), _filling(place) as output:
+        with self._changing(place, name, f"stored in {self._root}"), filling(place) as output:
             self.check_import(name, sum(file.num_bytes for file in files.values()))
             for part, file in files.items():
                 file.write(output / part)
             noted = msgspec.structs.replace(provenance, name=name, arrival=self.last_arrival() + 1)
-            _finish(output, place, noted)
+            put_in_place(output, place, noted)
         # Its digest is taken now, so that the first request need not wait for that.
         self.identify_file(place / min(parts), name)
         return name
@@ -335,17 +249,17 @@ class ModelStore:
         An old version stays in use until the new one is whole.
         """
         place = self._place(spec)
-        downloads = _beside(place, "downloads")
+        downloads = beside(place, "downloads")
         with self._changing(place, spec.name, f"stored in {self._root}"):
-            old = _stored_in(place)
+            old = stored_in(place)
             if old and is_current(old):
                 return
-            with _filling(place) as output:
+            with filling(place) as output:
                 etags = write(downloads, output)
                 name = spec.prefix + spec.name if isinstance(spec, Repository) else ""
                 new = Provenance(name=name, arrival=self.last_arrival() + 1)
                 provenance = old.provenance if old else new
-                _finish(output, place, msgspec.structs.replace(provenance, etags=etags))
+                put_in_place(output, place, msgspec.structs.replace(provenance, etags=etags))
             shutil.rmtree(downloads, ignore_errors=True)
 
     def fill_projector(
@@ -357,20 +271,20 @@ class ModelStore:
         leaves no projector, nothing changes.
         """
         place = self._place(spec)
-        downloads = _beside(place, "downloads")
+        downloads = beside(place, "downloads")
         with self._changing(place, spec.name, f"stored in {self._root}"):
-            old = _stored_in(place)
+            old = stored_in(place)
             if not (old and is_wanted(old)):
                 return
-            with _filling(place) as output:
+            with filling(place) as output:
                 etags = write(downloads, output)
-                if (written := min(_projectors_in(output), default=None)) is None:
+                if (written := min(projectors_in(output), default=None)) is None:
                     return
-                with _naming_files_in(output):
+                with naming_files_in(output):
                     read_projector_header(written)
-                _flush(output)
+                flush(output)
                 new = written.replace(place / written.name)
-            for outdated in set(_projectors_in(place)) - {new}:
+            for outdated in set(projectors_in(place)) - {new}:
                 outdated.unlink()
             noted = msgspec.structs.replace(old.provenance, etags=etags, has_projector=True)
             write_provenance(place, noted)
@@ -394,9 +308,12 @@ class ModelStore:
 
     @contextlib.contextmanager
     def _changing(self, place: Path, name: str, outcome: str, waits: bool = True) -> Iterator[None]:
-        """Holds a model's lock. An OSError becomes a UserError: `name` could not be `outcome`."""
+        """Holds a model's lock, and afterwards makes `version` change.
+
+        An OSError becomes a UserError that says "`name` could not be `outcome`".
+        """
         try:
-            with _locked(place, name, waits):
+            with locked(place, name, waits):
                 yield
                 # A full disk must not fail a removal, and a daemon notices a missing file anyway.
                 with contextlib.suppress(OSError), (self._root / "changes").open("ab") as changes:
@@ -406,6 +323,7 @@ class ModelStore:
             raise kind(f"{name} could not be {outcome}: {error}") from None
 
     def _place(self, spec: Repository | Folder) -> Path:
+        """Returns the folder in which the model lies, or would lie."""
         if isinstance(spec, Repository):
             return self._root / "v1" / spec.id.lower() / spec.quantisation
         # Named after the files' sizes and times, so that a changed folder is converted again.
@@ -414,80 +332,3 @@ class ModelStore:
         )
         version = hashlib.sha256(repr((spec.path, stats)).encode()).hexdigest()[:16]
         return self._root / "v1" / ".local" / version / spec.quantisation
-
-
-@contextlib.contextmanager
-def _filling(place: Path) -> Iterator[Path]:
-    """Gives an empty folder beside `place`, and deletes it unless `_finish` has renamed it."""
-    output = _beside(place, "partial")
-    shutil.rmtree(output, ignore_errors=True)
-    output.mkdir()
-    try:
-        yield output
-    finally:
-        shutil.rmtree(output, ignore_errors=True)
-
-
-def _finish(output: Path, place: Path, provenance: Provenance) -> None:
-    """Checks the model in `output`, and puts it in the place of any that was there."""
-    parts, projectors = _parts_in(output), _projectors_in(output)
-    with _naming_files_in(output):
-        read_model_headers(part_paths((parts or projectors)[0]))
-        if not parts:
-            raise UserError(f"{projectors[0]} is named as a projector is. Give it another name.")
-        for projector in projectors:
-            read_projector_header(projector)
-    _flush(output)
-    write_provenance(output, msgspec.structs.replace(provenance, has_projector=bool(projectors)))
-    try:
-        if place.exists():
-            place.rename(_beside(place, "replaced"))
-        output.rename(place)
-    finally:
-        _finish_replacing(place)
-
-
-@contextlib.contextmanager
-def _naming_files_in(output: Path) -> Iterator[None]:
-    """Takes the folder out of an error. It is about to go, and users know a file by its name."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(str(error).replace(f"{output}/", "")) from None
-
-
-def _flush(output: Path) -> None:
-    for path in output.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-
-
-def _finish_replacing(place: Path) -> None:
-    """Deletes an old version, or puts it back if the new one never arrived."""
-    replaced = _beside(place, "replaced")
-    if replaced.exists() and not place.exists():
-        replaced.rename(place)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _locked(place: Path, name: str, waits: bool) -> contextlib.AbstractContextManager[object]:
-    place.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(_beside(place, "lock"), timeout=LOCK_WAIT_S)
-    try:
-        return lock.acquire(timeout=0)
-    except Timeout:
-        if not waits:
-            raise TransientError(f"{name} is being pulled. Try again afterwards.") from None
-        print(f"Waiting for another pull of {name}", file=sys.stderr, flush=True)
-        return lock.acquire()
-
-
-def check_space(folder: Path, needed_bytes: int, work: str = "pull") -> None:
-    """Raises UserError unless the folder's disk has this much room, and some to spare."""
-    free_bytes = shutil.disk_usage(folder).free
-    if free_bytes < needed_bytes + SPARE_BYTES:
-        raise TransientError(
-            f"This {work} needs {(needed_bytes + SPARE_BYTES) / 1e9:.1f} GB while it runs, but the "
-            f"disk of {folder} has {free_bytes / 1e9:.1f} GB free. Free some space, or set "
-            "`models_dir` to a folder on another disk."
-        )
