@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import gc
 import logging
-import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
@@ -21,31 +20,27 @@ from sdcpd.api.answers.sight import Sight
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.model_defaults import defaults_of
 from sdcpd.config.settings import Config, ModelSettings
-from sdcpd.errors import TransientError, UserError
+from sdcpd.errors import UserError
 from sdcpd.models.drafters import advice_to_pull, auto_drafters
 from sdcpd.models.held_file import HeldFile, check_unchanged
 from sdcpd.models.identity import ModelFile, ModelKind
 from sdcpd.models.store import ModelStore
-from sdcpd.objects.hidden_rows import create_table
-from sdcpd.objects.shared_memory import SharedMemory, create_arena
+from sdcpd.objects.shared_memory import SharedMemory
 from sdcpd.planning.encoder_plan import EncoderPlan, context_for, needed_bytes, plan_encoder
 from sdcpd.planning.image_encoder_plan import plan_image_encoder
 from sdcpd.planning.layout import Layout, lay_out
-from sdcpd.planning.placement import ModelPlacement
 from sdcpd.planning.projector_placement import place_projector
-from sdcpd.planning.worker_plan import Inherited, plan_worker
 from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.prompting.defaults import ModelDefaults
 from sdcpd.protocol.messages import Rule
 from sdcpd.router.contracts import Target
-from sdcpd.router.registry import Registry
 from sdcpd.router.service import Router
 from sdcpd.serve.encoders.deployment import EncoderDeployment
 from sdcpd.serve.encoders.images import ImageEncoderSupervisor
 from sdcpd.serve.hosting.deployment import Deployment, DeploymentPlan
 from sdcpd.serve.hosting.gpu_gauge import GpuGauge, GpuUse
 from sdcpd.serve.hosting.model_finder import ModelFinder, ModelVersion
-from sdcpd.serve.hosting.worker_supervisor import WorkerSupervisor
+from sdcpd.serve.hosting.worker_factory import HeldFiles, WorkerFactory
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.serve.vocabulary_server import VocabularyServer
 from sdcpd.store import Store
@@ -95,23 +90,38 @@ class Deployer:
         memory_bytes: Callable[[], int],
         gpu_use: Callable[[], GpuUse],
     ) -> AnyPlan:
-        """Pulls the drafters that are missing, and then asks how much memory the model may have."""
+        """Decides how a model will run, and pulls the drafters that it lacks.
+
+        `memory_bytes` is asked only after the pulls, since memory may change while they last.
+        """
         entry, target = version.entry, version.file
         if target.kind != "chat":
             self._paths_of_encoders_in_use.add(Path(target.path))
             gpu = await self._gpu_gauge.measure(gpu_use) if entry.gpu_layers else None
-            room = memory_bytes(), lambda: gpu, gpu_use().most_bytes
-            return await asyncio.to_thread(plan_encoder, self._config, entry, target, *room)
+            return await asyncio.to_thread(
+                plan_encoder,
+                self._config,
+                entry,
+                target,
+                memory_bytes=memory_bytes(),
+                gpu_memory=lambda: gpu,
+                taken_gpu_bytes=gpu_use().most_bytes,
+            )
         files = [target, *await self._drafters(entry, target)]
         defaults = await self._defaults(version)
         wants_gpu = entry.gpu_layers or (files[1:] and entry.draft_gpu_layers)
         gpu = await self._gpu_gauge.measure(gpu_use) if wants_gpu else None
-        cached_bytes = self._resources.prefix_cache.index.memory.used_bytes
-        memory = memory_bytes(), cached_bytes, lambda: gpu
-        earlier = self._layouts.get(entry.name)
-        projector = place_projector(entry, version.projector) if version.projector else None
         layout = self._layouts[entry.name] = await asyncio.to_thread(
-            lay_out, self._config, entry, files, *memory, self._encoder_needs, earlier, projector
+            lay_out,
+            self._config,
+            entry,
+            files,
+            cached_bytes=self._resources.prefix_cache.index.memory.used_bytes,
+            memory_bytes=memory_bytes(),
+            gpu_memory=lambda: gpu,
+            encoder_needs=self._encoder_needs,
+            earlier=self._layouts.get(entry.name),
+            projector=place_projector(entry, version.projector) if version.projector else None,
         )
         if version.why_blind:
             log.warning("%s takes no images. %s", entry.name, version.why_blind)
@@ -188,11 +198,11 @@ class Deployer:
         resources = self._resources
         target = plan.file
         async with contextlib.AsyncExitStack() as exit_stack:
-            files = _HeldFiles(plan, exit_stack)
+            files = HeldFiles(plan, exit_stack)
             target_file = partial(files.current, target.base)
             preparer = PreparerClient(target_file, plan.context, plan.defaults, self._call_memory)
             await exit_stack.enter_async_context(preparer.running())
-            workers = _WorkerFactory(resources, plan, files, exit_stack)
+            workers = WorkerFactory(resources, plan, files, exit_stack)
             verifier = workers.supervisor(Role.VERIFIER, "verifier", plan.target)
             drafters = workers.drafters()
             arenas = exit_stack.enter_context(contextlib.closing(SharedMemory(workers.arenas)))
@@ -237,117 +247,9 @@ class Deployer:
         )
 
 
-class _HeldFiles:
-    """The files of one deployment's models, held open for as long as it exists."""
-
-    def __init__(self, layout: Layout, exit_stack: contextlib.AsyncExitStack) -> None:
-        # Models with the same bytes share a file, which is the target's if that is one of them.
-        files = {model.file.base.digest: model.file.base for model in reversed(layout.models)}
-        self._by_digest = {
-            digest: exit_stack.enter_context(contextlib.closing(HeldFile(file)))
-            for digest, file in files.items()
-        }
-        adapter = layout.target.file.adapter
-        self._adapter = HeldFile(adapter.file) if adapter else None
-        if self._adapter:
-            exit_stack.callback(self._adapter.close)
-
-    async def current(self, file: ModelFile) -> ModelFile:
-        held = await self._by_digest[file.base.digest].current()
-        if file.adapter and self._adapter:
-            file = replace(file, adapter=replace(file.adapter, file=await self._adapter.current()))
-        return replace(file, path=held.path, stamps=held.stamps)
-
-
-class _WorkerFactory:
-    """Gives each worker of one deployment a port, a certificate and an arena of shared memory."""
-
-    def __init__(
-        self,
-        resources: DaemonResources,
-        layout: Layout,
-        files: _HeldFiles,
-        exit_stack: contextlib.AsyncExitStack,
-    ) -> None:
-        self._resources = resources
-        self._files = files
-        self._layout = layout
-        self._exit_stack = exit_stack
-        self._drafter_models: list[ModelPlacement | None] = list(layout.drafters)
-        if resources.config.own_drafters and not layout.drafters:
-            self._drafter_models.append(None)  # a drafter that has no model drafts by lookup
-        self.registry = Registry(resources.config.trusted_drafters)
-        self.arenas = _create_arenas(1 + len(self._drafter_models), exit_stack)
-        self._hidden_rows = _create_hidden_rows(layout, exit_stack)
-        self._own_uris: set[str] = set()
-        self._unclaimed_arenas = iter(range(len(self.arenas)))
-
-    def include(self, uri: str) -> bool:
-        """Says whether a URI is one of these workers', or that of one that has joined them."""
-        return uri in self._own_uris or uri in self.registry.instances
-
-    def drafters(self) -> list[WorkerSupervisor]:
-        drafters = [
-            self.supervisor(Role.DRAFTER, f"drafter {number}", model)
-            for number, model in enumerate(self._drafter_models, 1)
-        ]
-        self.registry.trusted_drafters += [drafter.uri for drafter in drafters]
-        return drafters
-
-    def supervisor(self, role: Role, name: str, model: ModelPlacement | None) -> WorkerSupervisor:
-        resources = self._resources
-        try:
-            listener, uri, credentials = resources.new_instance(role, name, self._exit_stack)
-        except OSError as error:
-            raise TransientError(f"The state folder cannot be used: {error}.") from None
-        plan = plan_worker(
-            resources.config,
-            self._layout,
-            model,
-            role=role,
-            name=name,
-            credentials=credentials,
-            router=resources.router_uri,
-            inherited=Inherited(
-                listener=listener.fileno(),
-                arenas=self.arenas,
-                own_arena=next(self._unclaimed_arenas, None),
-                kv_pages=resources.prefix_cache.index.memory.descriptor,
-                core_share=resources.core_share.descriptor,
-                hidden_rows=self._hidden_rows,
-            ),
-        )
-        self._own_uris.add(uri)
-        return WorkerSupervisor(plan, uri, self.registry, self._files.current)
-
-
 def _free_closed_models() -> None:
     """Frees what earlier models have left in reference cycles, such as their vocabularies.
 
     Some of those cycles are asyncio's own, and Python collects them only after dozens of loads.
     """
     gc.collect()
-
-
-def _create_arenas(count: int, exit_stack: contextlib.AsyncExitStack) -> tuple[int, ...]:
-    arenas = []
-    try:
-        for _ in range(count):
-            arena = create_arena()
-            exit_stack.callback(os.close, arena)
-            arenas.append(arena)
-    except OSError as error:
-        log.warning("No shared memory (%s); objects will go over TLS, which is slower.", error)
-    return tuple(arenas)
-
-
-def _create_hidden_rows(layout: Layout, exit_stack: contextlib.AsyncExitStack) -> int | None:
-    if not any(drafter.file.is_head for drafter in layout.drafters):
-        return None
-    try:
-        table = create_table(layout.target.file.hidden_size)
-    except OSError as error:
-        log.warning("No shared memory for the rows that the MTP head reads: %s.", error)
-        return None
-    exit_stack.callback(os.close, table)
-    return table

@@ -54,12 +54,13 @@ class ModelVersion:
     entry: ModelSettings
     digest: bytes
     file: ModelFile = field(compare=False)
+    # Nothing reads it. It makes another projector another version, as `digest` does for `file`.
     projector_digest: bytes | None = None
     projector: ProjectorFile | None = field(default=None, compare=False)
     # Why it has no projector, although some lie beside it.
     why_blind: str | None = field(default=None, compare=False)
     modelfile: Modelfile = field(default_factory=Modelfile, hash=False)
-    # Whatever else a reload may change about it.
+    # What else a reload may change: the WORKER_SETTINGS, and when its template was last written.
     surroundings: Hashable = None
 
 
