@@ -110,7 +110,8 @@ def lay_out(
 ) -> Layout:
     """Chooses the devices, context and sessions for `files`: a target, and then its drafters.
 
-    Raises UserError if they cannot fit.
+    Where memory is short, it gives up in turn: part of a default context, an optional projector,
+    optional drafters, and keeping all experts in memory. Raises UserError if they still do not fit.
 
     `memory_bytes` is free, and the prefix cache's memory tier holds `cached_bytes` besides.
     `gpu_memory` is what it may have there if other models make way. This may wait for a probe.
@@ -134,21 +135,27 @@ def lay_out(
     reserved_bytes = unfilled_cache_bytes(config, cached_bytes)
     if not configured:
         fitted = _fitted(config, layout, memory_bytes - reserved_bytes, encoder_needs)
-        # A conversation that fitted before the model was unloaded must fit again. Only an encoder
-        # that is new since then, or a real lack of memory, makes the context shorter.
-        if earlier and fitted.context < earlier.context <= layout.context:
-            same = _with_context(config, layout, earlier.context)
-            has_new_encoder = fitted.encoder_bytes > earlier.encoder_bytes
-            if same.needed_bytes <= memory_bytes and not has_new_encoder:
-                fitted = replace(same, encoder_bytes=earlier.encoder_bytes)
-        layout = fitted
-    memory = (memory_bytes, cached_bytes, gpu_memory)
+        layout = _as_earlier(config, layout, fitted, earlier, memory_bytes) or fitted
+
+    def again(files: Sequence[ModelFile], projector: ProjectorPlacement | None) -> Layout:
+        return lay_out(
+            config,
+            entry,
+            files,
+            memory_bytes,
+            cached_bytes,
+            gpu_memory,
+            encoder_needs,
+            earlier,
+            projector,
+        )
+
     if projector and projector.is_optional and _is_short(layout, wanted, memory_bytes):
         why_blind = (
             f"Memory is short, so its projector {projector.file.name} is not loaded. Free some and "
             "load the model again, or name that file as its `projector`."
         )
-        blind = lay_out(config, entry, files, *memory, encoder_needs, earlier)
+        blind = again(files, projector=None)
         log.warning("%s takes no images. %s", target_file.name, why_blind)
         return replace(blind, why_blind=why_blind)
     has_optional_drafter = any(drafter.is_optional for drafter in layout.drafters)
@@ -157,16 +164,40 @@ def lay_out(
         layout = (
             _paged(_with_context(config, layout, context), memory_bytes - reserved_bytes) or layout
         )
-    context, needed_bytes, drafters = layout.context, layout.needed_bytes, layout.drafters
-    if context < wanted:
-        log.warning("Memory is short: the context is %d tokens, not %d.", context, wanted)
-    if needed_bytes > memory_bytes and has_optional_drafter:
-        log.warning("Memory is short: %s is not started as a drafter.", drafters[-1].file.name)
-        return lay_out(config, entry, files[:-1], *memory, encoder_needs, earlier, projector)
+    if layout.context < wanted:
+        log.warning("Memory is short: the context is %d tokens, not %d.", layout.context, wanted)
+    if layout.needed_bytes > memory_bytes and has_optional_drafter:
+        last = layout.drafters[-1]
+        log.warning("Memory is short: %s is not started as a drafter.", last.file.name)
+        return again(files[:-1], projector)
+    _check_memory(config, layout, memory_bytes, reserved_bytes)
+    return layout
+
+
+def _as_earlier(
+    config: Config, layout: Layout, fitted: Layout, earlier: Layout | None, memory_bytes: int
+) -> Layout | None:
+    """Returns `layout` with its earlier context if that is to replace the shorter one of `fitted`.
+
+    A conversation that fitted before the model was unloaded must fit again. Only an encoder that
+    is new since then, or a real lack of memory, makes the context shorter.
+    """
+    if not (earlier and fitted.context < earlier.context <= layout.context):
+        return None
+    same = _with_context(config, layout, earlier.context)
+    has_new_encoder = fitted.encoder_bytes > earlier.encoder_bytes
+    if has_new_encoder or same.needed_bytes > memory_bytes:
+        return None
+    return replace(same, encoder_bytes=earlier.encoder_bytes)
+
+
+def _check_memory(config: Config, layout: Layout, memory_bytes: int, reserved_bytes: int) -> None:
+    """Refuses a layout that does not fit, and warns of one that crowds the prefix cache."""
+    name, context, needed_bytes = layout.target.file.name, layout.context, layout.needed_bytes
     if needed_bytes > memory_bytes:
         refuse_unless_overcommitted(
             config,
-            f"{target_file.name} needs {show_size(needed_bytes)} with a context of {context}, but "
+            f"{name} needs {show_size(needed_bytes)} with a context of {context}, but "
             f"{show_size(memory_bytes)} is free. Choose a smaller model or context, fewer "
             'drafters, or kv_type = "q8_0".',
         )
@@ -174,12 +205,11 @@ def lay_out(
         # This is no reason to refuse the model, since the tier may never fill.
         log.warning(
             "%s needs %s and cache_memory up to %s more, but %s is free. Lower cache_memory.",
-            target_file.name,
+            name,
             show_size(needed_bytes),
             show_size(reserved_bytes),
             show_size(memory_bytes),
         )
-    return layout
 
 
 def _is_short(layout: Layout, wanted: int, memory_bytes: int) -> bool:
