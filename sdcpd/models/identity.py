@@ -1,8 +1,6 @@
 """What a model file is: its digests, its limits and its costs."""
 
-import contextlib
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Collection, Container
@@ -12,10 +10,11 @@ from typing import Any, Literal
 
 from gguf import PoolingType, TokenType
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from sdcpd.errors import UserError
 from sdcpd.models.details import Summary, summarise
+from sdcpd.models.digests import file_digest
 from sdcpd.models.gguf_header import TensorInfo
 from sdcpd.models.gguf_names import part_paths
 from sdcpd.models.memory_needs import Layers
@@ -226,6 +225,7 @@ def is_sound(path: Path) -> bool:
 
 
 def _look_at(path: Path) -> Outline | Literal["head"] | None:
+    """Returns a model's outline, "head" for a draft head, or None for unsound files."""
     parts = part_paths(path)
     try:
         return _read_outline(parts, stamps_of(parts))
@@ -237,7 +237,7 @@ def _look_at(path: Path) -> Outline | Literal["head"] | None:
 def _read_outline(
     parts: tuple[Path, ...], stamps: tuple[FileStamp, ...]
 ) -> Outline | Literal["head"] | None:
-    """`stamps` only makes a changed file be read again."""
+    """Reads the headers. `stamps` is there for the cache, so that a changed file is read again."""
     try:
         headers = read_model_headers(parts, with_vocabulary=False)
     except UserError:
@@ -337,24 +337,3 @@ def _number(metadata: dict[str, Any], key: str, default: int) -> int:
     value = metadata.get(f"{metadata['general.architecture']}.{key}", default)
     # Some models give a list with a value for each layer.
     return int(max(value) if isinstance(value, list) else value)
-
-
-def file_digest(parts: tuple[Path, ...], stamps: tuple[FileStamp, ...], cache: Path) -> bytes:
-    """Returns the parts' SHA-256. That takes seconds, so it is kept by their paths and stamps."""
-    facts = [
-        (os.fsencode(part.resolve()), *astuple(stamp))
-        for part, stamp in zip(parts, stamps, strict=True)
-    ]
-    entry = cache / hashlib.sha256(encode(facts)).hexdigest()
-    with contextlib.suppress(OSError):
-        if len(digest := entry.read_bytes()) == 32:
-            return digest
-    hasher = hashlib.sha256()
-    for part in parts:
-        with part.open("rb") as file:
-            while block := file.read(1 << 20):
-                hasher.update(block)
-    with contextlib.suppress(OSError):  # a read-only store only costs time
-        cache.mkdir(parents=True, exist_ok=True)
-        entry.write_bytes(hasher.digest())
-    return hasher.digest()

@@ -13,9 +13,10 @@ from gguf import GGMLQuantizationType
 from msgspec.structs import replace
 
 from sdcpd.errors import ConfigurationError, UserError
+from sdcpd.models.digests import file_digest
 from sdcpd.models.gguf_header import GgufHeader, TensorInfo, read_header
 from sdcpd.models.gguf_names import part_paths
-from sdcpd.models.identity import Adapter, AdapterFile, ModelFile, file_digest
+from sdcpd.models.identity import Adapter, AdapterFile, ModelFile
 from sdcpd.models.stamps import stamps_of
 from sdcpd.protocol.codec import encode
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from sdcpd.errors import UserError
 from sdcpd.models.details import is_setting
+from sdcpd.models.digests import file_digest
 from sdcpd.models.gguf_header import GgufHeader
-from sdcpd.models.identity import file_digest
 from sdcpd.models.soundness import read_projector_header
 from sdcpd.models.stamps import FileStamp, remembered_until_changed, stamps_of
 

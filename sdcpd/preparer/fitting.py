@@ -45,7 +45,7 @@ class PromptFitter:
     context: int
 
     def fit(self, request: GenerationRequest) -> Fitted:
-        """Raises ApiError, also if what may not be dropped is too long."""
+        """Tokenises the prompt, shortened if it is too long and may be. Raises ApiError."""
         fitted: Fitted | int
         if isinstance(request.prompt, Chat) and request.prompt.truncates:
             fitted = self._without_oldest_turns(request, request.prompt)

@@ -69,7 +69,7 @@ class TurnWriter:
         return self._with_system_as_shown(turns)
 
     def _turns(self, messages: Sequence[ChatMessage], described: set[str]) -> Iterator[Json]:
-        """`described` has the names of the tools that we list ourselves."""
+        """Yields each message's turn and its results'. `described` names the tools that we list."""
         watch = _LoopWatch()
         called: set[str] = set()
         for message, results in with_results(messages):

@@ -98,7 +98,7 @@ def _manifests(folder: Path, depth: int, reader: FolderReader) -> Iterator[Path]
 
 
 def _model(name: str, path: Path, blobs: Path, reader: FolderReader) -> FoundModel:
-    """Raises _NoWeights, or the error of a file that cannot be read or decoded."""
+    """Reads one manifest. Raises _NoWeights, or the error of a file that is missing or damaged."""
 
     def blob(layer: _Layer) -> Path:
         return blobs / layer.digest.replace(":", "-")

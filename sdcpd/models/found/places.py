@@ -72,7 +72,11 @@ def usual_places(environment: Mapping[str, str]) -> Iterator[Place]:
 
 
 def _lm_studios_folders(home: Path) -> list[Path]:
-    """A file in the user's home points to LM Studio's, whose settings may name another folder."""
+    """Lists the folders in which LM Studio may keep models.
+
+    A file in the user's home may say where its own home is, and its settings there may name a
+    folder for downloads.
+    """
     homes = [home / ".lmstudio", home / ".cache/lm-studio"]
     with contextlib.suppress(OSError, ValueError, RecursionError):
         text = _read(home / ".lmstudio-home-pointer").strip()

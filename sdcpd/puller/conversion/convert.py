@@ -131,7 +131,7 @@ def _converted(name: str, values: NDArray[np.float32], kind: GGMLQuantizationTyp
 
 
 def _stored_type(name: str, shape: tuple[int, ...], precision: str) -> GGMLQuantizationType:
-    """Only a matrix whose rows are whole blocks can be quantised. Any other stays in F16."""
+    """Chooses a tensor's type. Only a matrix whose rows are whole blocks can be quantised."""
     if len(shape) <= 1 or name in _FULL_PRECISION:
         return GGMLQuantizationType.F32
     wanted = GGMLQuantizationType[precision]
