@@ -20,6 +20,7 @@ else
     unit=${XDG_CONFIG_HOME:-$HOME/.config}/systemd/user/sdcpd.service source=systemd/sdcpd-user.service
     python=${PYTHON:-python3} manager=--user gpu_source=systemd/gpu-user.conf
 fi
+socket=${unit%.service}.socket
 users=/usr/local/lib/sysusers.d/sdcpd.conf modules=/usr/local/lib/modules-load.d/sdcpd.conf
 
 # A staged installation leaves the machine alone, and so does one where systemd is not running.
@@ -31,8 +32,10 @@ put() {
 }
 
 if [ "$action" = uninstall ]; then
+    # The socket goes first, or a connection would start the service again.
+    [ ! -e "$root$socket" ] || systemd disable --now sdcpd.socket
     [ ! -e "$root$unit" ] || systemd disable --now sdcpd
-    rm -rf "$root$venv" "$root$launcher" "$root$unit" "$root$unit.d"
+    rm -rf "$root$venv" "$root$launcher" "$root$unit" "$root$unit.d" "$root$socket" "$root$socket.d"
     [ "$kind" = user ] || rm -f "$root$users" "$root$modules"
     systemd daemon-reload
     echo "Uninstalled. The configuration ($config), the models and the state are kept."
@@ -62,6 +65,7 @@ fi
 printf '#!/bin/sh\nexec "%s/bin/python" -P -m sdcpd "$@"\n' "$venv" >"$work/launcher"
 put 755 "$work/launcher" "$launcher"
 put 644 "$source" "$unit"
+put 644 systemd/sdcpd.socket "$socket"
 # It may come to hold API keys.
 [ -e "$root$config" ] || put 640 config/sdcpd.toml "$config"
 
@@ -97,6 +101,7 @@ fi
 
 systemd daemon-reload
 systemd enable sdcpd
+# Only the service is restarted, so that systemd keeps its socket open.
 systemd try-restart sdcpd
 if [ "$kind" = system ]; then start="sudo systemctl start sdcpd"; else start="systemctl --user start sdcpd"; fi
 echo "Installed. Settings are in $config. Start it with: $start"

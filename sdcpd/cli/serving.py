@@ -73,10 +73,12 @@ def serve(file: Path | None, **flags: object) -> None:
     from sdcpd.cli.first_start import with_default_model, with_unchanged_choice
     from sdcpd.planning.kernel_choice import KernelChoice
     from sdcpd.serve.daemon import Daemon
+    from sdcpd.serve.held_sockets import HeldSockets
     from sdcpd.serve.startup import run_with_signals
 
-    config = with_default_model(source.at_start)
-    run_with_signals(Daemon(KernelChoice(config).settled(), source, with_unchanged_choice).run)
+    held = HeldSockets.take()  # Timing the kernels starts processes, so this comes first.
+    config = KernelChoice(with_default_model(source.at_start)).settled()
+    run_with_signals(Daemon(config, source, with_unchanged_choice, held).run)
 
 
 @click.group()

@@ -43,17 +43,20 @@ Use = Callable[[ModelVersion], AbstractAsyncContextManager[T]]
 
 
 class Lifecycle(Enum):
-    """How far the daemon has got. It takes requests only while it is SERVING."""
+    """How far the daemon has got. It refuses requests only while it is STOPPING."""
 
+    # Requests wait for the default model.
     STARTING = auto()
     SERVING = auto()
+    # It is stopping, and answers only the connections that it has. Others wait for the next daemon.
+    HANDING_OVER = auto()
     STOPPING = auto()
 
 
 class DaemonBackend:
     """Implements the front end's Backend: gets the model for a request, and reports on the daemon.
 
-    Requests are taken only in the phase SERVING. The Daemon ends that phase.
+    The Daemon ends the phase SERVING.
     """
 
     def __init__(
@@ -75,29 +78,35 @@ class DaemonBackend:
         self._spare_preparer = spare_preparer
         self._latencies = latencies
         self._last_asked = ""
+        self._has_started = asyncio.Event()
         # The time limits of the requests that do not have their models yet.
         self._waits: set[asyncio.Timeout] = set()
 
     async def start(self) -> None:
-        """Loads the default model, and begins to take requests. Raises UserError."""
-        model, _ = await self._finder.choose("", None)
-        _, version = await self._version_of(model, "", None)
-        async with self._loader.use(version):
-            if self.phase == Lifecycle.STARTING:
-                self.phase = Lifecycle.SERVING
+        """Loads the default model, and lets the requests go on that wait. Raises UserError."""
+        try:
+            model, _ = await self._finder.choose("", None)
+            _, version = await self._version_of(model, "", None)
+            async with self._loader.use(version):
+                if self.phase == Lifecycle.STARTING:
+                    self.phase = Lifecycle.SERVING
+                self._has_started.set()
+        except UserError:
+            self.refuse_requests()
+            raise
 
     def check_serving(self) -> None:
-        if self.phase != Lifecycle.SERVING:
-            is_starting = self.phase == Lifecycle.STARTING
-            raise ApiError("The model is still loading." if is_starting else _STOPPING, status=503)
+        if self.phase == Lifecycle.STOPPING:
+            raise ApiError(_STOPPING, status=503)
 
     async def drain(self) -> None:
         """Waits until no request holds a model, or waits for one."""
         while self._waits or any(model.holders for model in self._loader.models):
             await asyncio.sleep(DRAIN_POLL_S)
 
-    def refuse_waiting(self) -> None:
-        """Gives a 503 to the requests that still wait for their models, as the daemon stops."""
+    def refuse_requests(self) -> None:
+        """Gives a 503 to new requests, and to those that still wait for their models."""
+        self.phase = Lifecycle.STOPPING
         for wait in self._waits:
             if not wait.expired():
                 wait.reschedule(0)
@@ -172,6 +181,7 @@ class DaemonBackend:
         self.check_serving()
         async with contextlib.AsyncExitStack() as stack:
             async with self._waiting():
+                await self._has_started.wait()
                 held = await self._enter(name or "", kind, use, stack)
             yield held
 

@@ -34,6 +34,7 @@ class ClientConnections:
     def __init__(self) -> None:
         # It is set once users are to be told apart, which keys make needless.
         self.owners: SocketOwners | None = None
+        self.keeps_alive = True
         self._clients: WeakKeyDictionary[object, _Client] = WeakKeyDictionary()
 
     def close(self) -> None:
@@ -55,6 +56,12 @@ class ClientConnections:
             return await handler(request)
         finally:
             client.request, client.last_used = None, now()
+
+    async def announce_closing(self, _: web.Request, response: web.StreamResponse) -> None:
+        """Tells the client to connect anew, once connections are no longer kept alive."""
+        if not self.keeps_alive:
+            response.force_close()
+            response.headers["Connection"] = "close"
 
     def idle_from(self, connection: web.RequestHandler) -> float:
         """Says when the connection may be closed for another. A stalled transfer holds no place."""

@@ -18,6 +18,7 @@ from sdcpd.planning.worker_plan import SAVE_LIMIT_S
 from sdcpd.processes.forking.call_memory import CallMemory
 from sdcpd.prompting.request import Json
 from sdcpd.serve.backend import DaemonBackend, Lifecycle
+from sdcpd.serve.held_sockets import HeldSockets
 from sdcpd.serve.hosting.deployer import Deployer
 from sdcpd.serve.hosting.memory_account import MemoryAccount, promised_bytes
 from sdcpd.serve.hosting.model_finder import ModelFinder
@@ -59,18 +60,22 @@ class Daemon:
     """
 
     def __init__(
-        self, config: Config, source: ConfigSource, with_default_model: Callable[[Reading], Config]
+        self,
+        config: Config,
+        source: ConfigSource,
+        with_default_model: Callable[[Reading], Config],
+        held: HeldSockets,
     ) -> None:
         """`config` is what `source` gave at the start, with the choices that it leaves made.
 
         `with_default_model` completes a later reading, which may name no model.
         """
-        self._config = config
+        self._config = held.placed(config)
         self._source = source
         self._with_default_model = with_default_model
-        self._port = ClientPort(config)
-        self._catalogue = Catalogue(config)
         self._notifier = Notifier()
+        self._port = ClientPort(self._config, held, self._notifier)
+        self._catalogue = Catalogue(self._config)
 
     async def run(self, signals: Signals) -> None:
         async with contextlib.AsyncExitStack() as exit_stack:
@@ -171,17 +176,19 @@ class Daemon:
         """Winds down at a signal. A second one ends the waiting for answers and for saving."""
         number = await signals.get()
         backend, stop_s = parts.backend, resources.config.stop_seconds
-        backend.phase = Lifecycle.STOPPING
-        self._notifier.stopping()
-        await first_of(_wind_down(backend, parts.loader, number, stop_s), signals.get())
-        backend.refuse_waiting()
+        backend.phase = Lifecycle.HANDING_OVER if self._port.hand_over() else Lifecycle.STOPPING
+        self._notifier.stopping(stop_s)
+        await first_of(self._wind_down(parts, number, stop_s), signals.get())
+        backend.refuse_requests()
 
+    async def _wind_down(self, parts: _Hosting, signal_number: int, stop_s: float) -> None:
+        is_gentle = signal_number == signal.SIGTERM
+        if is_gentle:
+            await first_of(self._drain(parts.backend), asyncio.sleep(stop_s))
+        parts.backend.refuse_requests()
+        await parts.loader.save_and_stop(SAVE_LIMIT_S if is_gentle else INTERRUPTED_SAVE_LIMIT_S)
 
-async def _wind_down(
-    backend: DaemonBackend, loader: ModelLoader, signal_number: int, stop_s: float
-) -> None:
-    is_gentle = signal_number == signal.SIGTERM
-    if is_gentle:
-        await first_of(backend.drain(), asyncio.sleep(stop_s))
-    backend.refuse_waiting()
-    await loader.save_and_stop(SAVE_LIMIT_S if is_gentle else INTERRUPTED_SAVE_LIMIT_S)
+    async def _drain(self, backend: DaemonBackend) -> None:
+        if backend.phase == Lifecycle.HANDING_OVER:
+            await self._port.drain()
+        await backend.drain()

@@ -16,9 +16,10 @@ from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError
 from sdcpd.prompting.request import Json
 from sdcpd.serve.client_connections import ClientConnections
+from sdcpd.serve.held_sockets import HeldSockets
+from sdcpd.serve.notify import Notifier
 from sdcpd.serve.resources import DaemonResources
 from sdcpd.serve.socket_owners import SocketOwners
-from sdcpd.serve.startup import listen_or_explain
 from sdcpd.serve.state import DaemonAddress
 from sdcpd.transport.accepting import Acceptor, share_of_descriptors
 from sdcpd.transport.identity import BaseUri
@@ -47,8 +48,10 @@ def check_exposure(config: Config) -> None:
 class ClientPort:
     """The front end's socket, and who may use it. Constructing it only checks the settings."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, held: HeldSockets, notifier: Notifier) -> None:
         check_exposure(config)
+        self._held = held
+        self._notifier = notifier
         self._tls = tls_context(config)
         self._clients = ClientConnections()
 
@@ -62,7 +65,7 @@ class ClientPort:
     ) -> str:
         """Starts listening for clients, and returns the URL at which this machine reaches it."""
         config, clients = resources.config, self._clients
-        listener = exit_stack.enter_context(listen_or_explain(config.host, config.port, "--port"))
+        listener = exit_stack.enter_context(self._held.listener(config, self._notifier))
         self._listener = listener
         exit_stack.callback(clients.close)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
@@ -73,6 +76,7 @@ class ClientPort:
         self.reconfigure(config)
         application = FrontEnd(backend, library, self._access, reload).application()
         application.middlewares.insert(0, clients.note_use)
+        application.on_response_prepare.append(clients.announce_closing)
         # Cancelling the handler of a client that has gone is what frees its session.
         runner = web.AppRunner(
             application, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_S
@@ -85,6 +89,17 @@ class ClientPort:
         await exit_stack.enter_async_context(self._acceptor.running())
         exit_stack.enter_context(address.published(config.state_path))
         return address.url
+
+    def hand_over(self) -> bool:
+        """If systemd holds the port, leaves new connections to the next daemon and returns True."""
+        if self._held.outlive_daemon:
+            self._acceptor.stop_accepting()
+            self._clients.keeps_alive = False
+        return self._held.outlive_daemon
+
+    async def drain(self) -> None:
+        """After `hand_over`, waits until every connection has had its last answer."""
+        await self._acceptor.drain()
 
     def reconfigure(self, config: Config) -> None:
         """Applies the keys, hosts and origins to the requests that are yet to come."""

@@ -14,7 +14,7 @@ from sdcpd.config.reading import ConfigSource, Reading
 from sdcpd.config.settings import NOT_INHERITED, Config
 from sdcpd.errors import ConfigurationError, UserError
 from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json
-from sdcpd.serve.backend import DaemonBackend
+from sdcpd.serve.backend import DaemonBackend, Lifecycle
 from sdcpd.serve.hosting.deployer import Deployer
 from sdcpd.serve.hosting.model_finder import ModelFinder
 from sdcpd.serve.hosting.model_loader import ModelLoader
@@ -69,7 +69,10 @@ class Reloader:
 
     async def reload(self) -> Json:
         """Returns which settings changed, and what became of each. Raises ApiError."""
-        self._backend.check_serving()
+        if self._backend.phase != Lifecycle.SERVING:
+            raise ApiError(
+                f"Nothing was changed: the daemon is {self._backend.health()}.", status=503
+            )
         if self._is_reloading:
             raise ApiError("Another reload is under way.", status=409)
         self._is_reloading = True

@@ -74,23 +74,38 @@ class Acceptor(Generic[P]):
         self._accepted: list[_Accepted[P]] = []
         self._handshakes: set[asyncio.Task[None]] = set()
         self._warn_at = 0.0
+        self._is_accepting = True
+        self._wake = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Accepts during the block, and then closes the listener, but no established connection."""
         self._listener.setblocking(False)
-        accepting = asyncio.create_task(self._accept_forever())
+        self._accepting = asyncio.create_task(self._accept())
         try:
             yield
         finally:
-            tasks = [accepting, *self._handshakes]
+            tasks = [self._accepting, *self._handshakes]
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             self._listener.close()
 
-    async def _accept_forever(self) -> None:
-        while True:
+    def stop_accepting(self) -> None:
+        """Leaves later connections in the kernel's queue, for whoever has the listener next."""
+        self._is_accepting = False
+        self._wake.set()
+
+    async def drain(self) -> None:
+        """After `stop_accepting`, closes each connection once it is idle, until none is left."""
+        await asyncio.wait([self._accepting])
+        while self._num_open():
+            for accepted in [e for e in self._accepted if self._expendable_from(e) <= now()]:
+                self._close(accepted)
+            await asyncio.sleep(RETRY_S)
+
+    async def _accept(self) -> None:
+        while self._is_accepting:
             try:
                 newcomer, _ = self._listener.accept()
             except (BlockingIOError, ConnectionError):
@@ -114,11 +129,11 @@ class Acceptor(Generic[P]):
 
     async def _until_readable(self) -> None:
         loop = asyncio.get_running_loop()
-        is_readable = asyncio.Event()
+        self._wake.clear()
         descriptor = self._listener.fileno()
-        loop.add_reader(descriptor, is_readable.set)
+        loop.add_reader(descriptor, self._wake.set)
         try:
-            await is_readable.wait()
+            await self._wake.wait()
         finally:
             loop.remove_reader(descriptor)
 
@@ -132,23 +147,26 @@ class Acceptor(Generic[P]):
             )
 
     async def _make_room(self) -> None:
-        while self._is_full():
+        while self._num_open() >= self._limit:
             self._warn(f"All {self._limit} connections are taken, so idle ones are closed.")
             idlest = min(self._accepted, key=self._expendable_from)
             if self._expendable_from(idlest) > now():
                 await asyncio.sleep(RETRY_S)
-                continue
-            if idlest.connection:
-                idlest.connection[0].abort()
             else:
-                with contextlib.suppress(OSError):  # The peer has just left.
-                    idlest.socket.shutdown(socket.SHUT_RDWR)
-            # Its descriptor is closed within a few turns of the loop.
-            self._accepted.remove(idlest)
+                self._close(idlest)
 
-    def _is_full(self) -> bool:
+    def _close(self, accepted: _Accepted[P]) -> None:
+        if accepted.connection:
+            accepted.connection[0].abort()
+        else:
+            with contextlib.suppress(OSError):  # The peer has just left.
+                accepted.socket.shutdown(socket.SHUT_RDWR)
+        # Its descriptor is closed within a few turns of the loop.
+        self._accepted.remove(accepted)
+
+    def _num_open(self) -> int:
         self._accepted = [each for each in self._accepted if each.socket.fileno() >= 0]
-        return len(self._accepted) >= self._limit
+        return len(self._accepted)
 
     def _expendable_from(self, accepted: _Accepted[P]) -> float:
         idle_from = self._idle_from(accepted.connection[1]) if accepted.connection else 0

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import cbor2
-import openai
 import psutil
 import pytest
 
@@ -72,12 +71,18 @@ def test_health_says_503_while_loading_and_a_signal_stops_the_load(tmp_path, mod
     daemon = Daemon(tmp_path, model_135m).launch()
     assert wait_for(daemon.health) == 503
     assert daemon.client.models.list().data
-    with pytest.raises(openai.InternalServerError, match="still loading") as raised:
-        daemon.say("Hi")
-    assert raised.value.response.headers["Retry-After"]
     processes = wait_for(lambda: daemon.processes()[1:])
     daemon.stop()
     assert daemon.process.returncode == 0 and all(map(is_gone, processes))
+
+
+def test_a_request_waits_while_the_default_model_loads(tmp_path, capitals_model):
+    daemon = Daemon(tmp_path, capitals_model).launch()
+    try:
+        assert wait_for(daemon.health) == 503
+        assert re.fullmatch("[A-Z]{5}", daemon.say("Hi", max_tokens=5))
+    finally:
+        daemon.stop()
 
 
 def test_a_start_that_cannot_work_says_what_to_do(tiny_daemon, tmp_path, tiny_model):

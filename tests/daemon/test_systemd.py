@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from sdcpd.config.settings import Config
 from tests.support.daemon import Daemon, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -87,6 +88,20 @@ def test_the_unit_is_hardened_with_and_without_a_gpu(tmp_path):
         assert float(re.search(r"exposure level for \S+ ([\d.]+)", report.stdout)[1]) <= 2.5
 
 
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+@pytest.mark.parametrize("unit", ["sdcpd.service", "sdcpd-user.service"])
+def test_systemd_finds_no_fault_in_the_units(tmp_path, unit):
+    service = (ROOT / "systemd" / unit).read_text()
+    # The programs must exist, and nothing is installed here.
+    (tmp_path / "sdcpd.service").write_text(re.sub(r"[%/]\S*/bin/\w+", "/bin/true", service))
+    shutil.copy(ROOT / "systemd/sdcpd.socket", tmp_path)
+    report = subprocess.run(["systemd-analyze", "verify", *tmp_path.iterdir()], capture_output=True)
+    assert (report.returncode, report.stderr) == (0, b"")
+    assert (
+        f"ListenStream={Config().host}:{Config().port}" in (tmp_path / "sdcpd.socket").read_text()
+    )
+
+
 @pytest.mark.slow
 def test_installing_again_keeps_the_settings_and_uninstalling_keeps_data(staged):
     root, make = staged
@@ -95,6 +110,7 @@ def test_installing_again_keeps_the_settings_and_uninstalling_keeps_data(staged)
     assert str(root) in subprocess.check_output([python, "-I", "-c", check], text=True)
     assert str(root) not in (root / "usr/local/bin/sdcpd").read_text()
     assert not (root / "usr/local/lib/systemd/system/sdcpd.service.d/gpu.conf").exists()
+    assert (root / "usr/local/lib/systemd/system/sdcpd.socket").exists()
 
     config.write_text("port = 1\n")
     make("install")
