@@ -66,6 +66,9 @@ class Access:
     cors_origins: Sequence[str]
     # From an API key, or a name that `user_of` gave, to its cache scope.
     scope_for: Callable[[str], bytes]
+    # From the same to the owner of its stored responses. Clearing the cache changes every scope,
+    # but no owner, so that a background response stays within its client's reach.
+    owner_for: Callable[[str], bytes]
     # Names the user of the machine who sent a request.
     user_of: Callable[[web.Request], str] = lambda _: ""
 
@@ -113,10 +116,17 @@ class Access:
 
     def scope_of(self, request: web.Request) -> bytes:
         """Returns the request's cache scope. Raises ApiError if it needs a key and lacks one."""
+        return self.scope_for(self._client_of(request))
+
+    def owner_of(self, request: web.Request) -> str:
+        return self.owner_for(self._client_of(request)).hex()
+
+    def _client_of(self, request: web.Request) -> str:
+        """Returns the request's API key, or else its user's name. Raises ApiError likewise."""
         matches = [key for key in self.api_keys if _has_key(request, key)]
         if self.api_keys and not matches and not _has_key(request, self.administrator_key):
             raise ApiError("The API key is missing or wrong.", status=401, code="invalid_api_key")
-        return self.scope_for(matches[0] if matches else self.user_of(request))
+        return matches[0] if matches else self.user_of(request)
 
     def check_administrator(self, request: web.Request) -> None:
         if not _has_key(request, self.administrator_key):

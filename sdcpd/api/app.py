@@ -23,7 +23,8 @@ from sdcpd.api.dialects.ollama.generating import OllamaCall
 from sdcpd.api.dialects.openai.chat import ChatCompletion
 from sdcpd.api.dialects.openai.completions import TextCompletion
 from sdcpd.api.dialects.openai.embeddings import EmbeddingsCall, RerankCall, RerankV2Call
-from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api.dialects.openai.responses.keeper import ResponseKeeper
+from sdcpd.api.dialects.openai.responses.routes import ResponseRoutes
 from sdcpd.api.model_routes import ModelRoutes
 from sdcpd.api.page_files import PAGE_PATHS, page_routes
 from sdcpd.api.request_log import describe_request, logged_encoding
@@ -31,6 +32,7 @@ from sdcpd.api.streams import EARLY_STREAM
 from sdcpd.api_errors import ApiError, internal_error, unsupported
 from sdcpd.prompting.images import images_in, with_images, without_faulty_images, without_images
 from sdcpd.prompting.request import GenerationRequest, Json
+from sdcpd.response_store.store import ResponseStore
 
 # llama-server also answers without the /v1, so some clients' base URLs lack it. Anthropic's
 # clients add one of their own to a base URL that may have it already.
@@ -41,7 +43,6 @@ MODEL_BASE = "/model/{model:.+}/"
 ADAPTERS: dict[str, type[ApiCall]] = {
     "chat/completions": ChatCompletion,
     "completions": TextCompletion,
-    "responses": ResponsesCall,
     "messages": MessagesCall,
     "completion": NativeCompletion,
     "infill": NativeInfill,
@@ -63,6 +64,7 @@ class FrontEnd:
         library: Library,
         access: Access,
         reload: Callable[[], Awaitable[Json]],
+        response_store: ResponseStore,
     ) -> None:
         self._reload_configuration = reload
         self._backend = backend
@@ -70,6 +72,8 @@ class FrontEnd:
         self._access = access
         self._bodies = BodyReader(backend.call_memory, parsers=__name__)
         self._model_routes = ModelRoutes(backend, library)
+        self.responses = ResponseKeeper(response_store, backend, library, self._bodies)
+        self._response_routes = ResponseRoutes(self.responses, backend, access, self._bodies)
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._guard])
@@ -88,6 +92,7 @@ class FrontEnd:
                     web.post(base + "{_:rerank|reranking}", partial(self._rerank, RerankCall)),
                     web.post(base + "{kind:audio|images}{rest:.*}", _not_served),
                     *self._model_routes.routes(base),
+                    *self._response_routes.routes(base),
                 ]
             )
         application.add_routes(
@@ -231,6 +236,7 @@ class FrontEnd:
 
     async def _clear_cache(self, request: web.Request) -> web.Response:
         self._access.check_administrator(request)
+        self.responses.forget_finished()
         await self._backend.clear_cache()
         return web.json_response({"status": "cleared"})
 

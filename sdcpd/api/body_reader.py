@@ -65,21 +65,36 @@ class BodyReader:
 
         `parse` and its result must pickle.
         """
+        return await self.parse(parse, await self.receive(request, takes_images), request)
+
+    async def receive(self, request: web.Request, takes_images: bool) -> bytes:
         limit = MAX_BODY_WITH_IMAGES_BYTES if takes_images else MAX_BODY_BYTES
         try:
             async with asyncio.timeout(BODY_TIMEOUT_S):
-                data = await self._receive(request, limit)
+                return await self._receive(request, limit)
         except TimeoutError:
             message = f"The body did not arrive within {BODY_TIMEOUT_S} s."
             raise ApiError(message, status=408) from None
         except web.RequestPayloadError:
             raise ApiError("The body's encoding cannot be read.") from None
+
+    async def parse(
+        self, parse: Callable[[bytes], T], data: bytes, request: web.Request | None = None
+    ) -> T:
+        """Parses a body, whose images count as held by the `request` if there is one."""
         if len(data) <= SMALL_BODY_BYTES:
             return parse(data)
         parsed: T
         parsed, has_images = await self._pool.call("parse", parse, data)
-        self._hold(request, len(data) if has_images else 0)
+        if request is not None:
+            self._hold(request, len(data) if has_images else 0)
         return parsed
+
+    async def compute(self, work: Callable[[], bytes], num_bytes: int) -> bytes:
+        """Makes one body from others. `work` must pickle, and goes through so much JSON at most."""
+        if num_bytes <= SMALL_BODY_BYTES:
+            return work()
+        return bytes(await self._pool.call("compute", work, num_bytes))
 
     async def _receive(self, request: web.Request, limit: int) -> bytes:
         _check_size(request.content_length or 0, limit)
@@ -143,6 +158,13 @@ class BodyParser:
                 f"The request holds more than {MAX_OBJECTS:,} strings, arrays and objects."
             )
         return parsed, gauge.has_images
+
+    def compute(self, work: Callable[[], bytes], num_bytes: int) -> bytes:
+        time_s = PARSING_S_PER_BYTE * min(num_bytes, 2 * MAX_BODY_WITH_IMAGES_BYTES)
+        with doing(Activity.PARSING), extra_time(time_s):
+            body = work()
+        _check_size(len(body), MAX_BODY_WITH_IMAGES_BYTES)
+        return body
 
 
 class _Gauge(pickle.Pickler):

@@ -65,7 +65,7 @@ class Stream:
         if early := request.get(EARLY_STREAM):
             self.response = early.response
         await self.response.prepare(request)
-        heartbeat = asyncio.create_task(self._break_silences(keep_alive))
+        self._heartbeat = asyncio.create_task(self._break_silences(keep_alive))
         try:
             try:
                 yield
@@ -80,7 +80,11 @@ class Stream:
             if request.transport:
                 request.transport.abort()
         finally:
-            heartbeat.cancel()
+            self.stop_filling()
+
+    def stop_filling(self) -> None:
+        """Lets silences be, for a stream whose last event is made some time before it is sent."""
+        self._heartbeat.cancel()
 
     async def _break_silences(self, keep_alive: Callable[[], Awaitable[None]]) -> None:
         with contextlib.suppress(ConnectionError):

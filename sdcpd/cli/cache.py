@@ -42,7 +42,7 @@ def stats(file: Path | None, state_dir: str | None, as_json: bool) -> None:
 @config_option
 @state_option
 def clear(file: Path | None, state_dir: str | None) -> None:
-    """Delete all saved KV and the logs of finished requests, whether or not the daemon runs."""
+    """Delete saved KV, stored responses and finished requests' logs, even if no daemon runs."""
     from sdcpd.cli.client import DaemonClient, NotRunning
 
     with settings(file, {"state_dir": state_dir}) as config:
@@ -65,12 +65,14 @@ def _without_daemon(config: Config, clears: bool) -> Any:
     from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
     from sdcpd.planning.cache_budgets import disk_use
     from sdcpd.prefix_cache.server.disk_files import DiskFiles
+    from sdcpd.response_store.folder import wipe_responses
 
     state = config.state_path
     try:
         with claimed(state):
             if clears:
                 try:
+                    wipe_responses(state)
                     DiskFiles(state / "cache").wipe()
                 finally:
                     with contextlib.closing(LmdbLogs(state / "commit-logs")) as logs:

@@ -85,6 +85,8 @@ class Daemon:
             reload = partial(self._reload, parts.reloader)
             url = await self._port.open(parts.backend, parts.library, reload, resources, exit_stack)
             await first_of(
+                # It comes first, so that it is cancelled before the sessions are.
+                self._port.responses.run(),
                 parts.loader.run(),
                 parts.library.run(),
                 parts.spare_preparer.run(),
@@ -160,6 +162,7 @@ class Daemon:
             log.info("Models that are served in place: %s", found)
         say_what_is_unseen(self._config, self._catalogue.findings.problems)
         await backend.start()
+        self._port.responses.resume()
         wants_gpu = self._catalogue.default.entry.gpu_layers == "auto"
         if wants_gpu and (advice := await asyncio.to_thread(advice_on_unused_gpu)):
             log.warning("%s", advice)
@@ -175,6 +178,7 @@ class Daemon:
     ) -> None:
         """Winds down at a signal. A second one ends the waiting for answers and for saving."""
         number = await signals.get()
+        self._port.responses.suspend()
         backend, stop_s = parts.backend, resources.config.stop_seconds
         backend.phase = Lifecycle.HANDING_OVER if self._port.hand_over() else Lifecycle.STOPPING
         self._notifier.stopping(stop_s)

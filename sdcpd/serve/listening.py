@@ -72,9 +72,12 @@ class ClientPort:
         authority = BaseUri(host, listener.getsockname()[1]).authority
         scheme = "https" if self._tls else "http"
         address = DaemonAddress(f"{scheme}://{authority}", secrets.token_hex(32))
-        self._access = Access((), address.key, (), (), resources.scopes.of, clients.user_of)
+        scope_for, owner_for = resources.scopes.of, resources.owners.of
+        self._access = Access((), address.key, (), (), scope_for, owner_for, clients.user_of)
         self.reconfigure(config)
-        application = FrontEnd(backend, library, self._access, reload).application()
+        front_end = FrontEnd(backend, library, self._access, reload, resources.responses)
+        self.responses = front_end.responses
+        application = front_end.application()
         application.middlewares.insert(0, clients.note_use)
         application.on_response_prepare.append(clients.announce_closing)
         # Cancelling the handler of a client that has gone is what frees its session.
@@ -83,6 +86,9 @@ class ClientPort:
         )
         await runner.setup()
         exit_stack.push_async_callback(runner.cleanup)
+        # Before the first client, who may ask for a response that the last daemon left.
+        await self.responses.load()
+        exit_stack.push_async_callback(self.responses.close)
         limit = share_of_descriptors(DESCRIPTOR_SHARE)
         server = cast(web.Server, runner.server)
         self._acceptor = Acceptor(listener, server, self._tls, limit, clients.idle_from)

@@ -20,6 +20,9 @@ from sdcpd.planning.layout import unfilled_cache_bytes
 from sdcpd.prefix_cache.server.routes import PrefixCacheServer
 from sdcpd.processes.core_share import CoreShare
 from sdcpd.protocol.problems import Problem
+from sdcpd.response_store.folder import ResponseFolder
+from sdcpd.response_store.store import ResponseStore
+from sdcpd.router.generation import log_of
 from sdcpd.serve.dispatcher import Dispatcher
 from sdcpd.serve.service_folders import check_folders
 from sdcpd.serve.startup import listen_or_explain
@@ -54,10 +57,13 @@ class DaemonResources:
         try:
             exit_stack.enter_context(claimed(state))
             self._authority = Authority(state / "authority")
-            self.scopes = Scopes(state)
+            self.scopes = Scopes(state / "scope-secret.v1", "the cache starts empty")
+            self.owners = Scopes(state / "owner-secret.v1", "no stored response is found")
+            self.responses = ResponseStore(lambda: self.config)
+            exit_stack.callback(self.responses.close)
             self.logs = LmdbLogs(state / "commit-logs", flushes_each_commit=config.flush_each_round)
             exit_stack.callback(self.logs.close)
-            exit_stack.push_async_callback(self.logs.forget_finished)
+            exit_stack.push_async_callback(self._forget_finished_logs)
             self.prefix_cache = exit_stack.enter_context(
                 contextlib.closing(PrefixCacheServer(open_prefix_index(config)))
             )
@@ -103,14 +109,23 @@ class DaemonResources:
     def reserved_cache_bytes(self) -> int:
         return unfilled_cache_bytes(self.config, self.prefix_cache.index.memory.used_bytes)
 
+    async def _resumable_logs(self) -> set[str]:
+        """Returns the keys of the logs of unfinished background responses, running or not."""
+        sessions = await self.responses.call(ResponseFolder.unfinished_sessions)
+        return {log_of(session).key for session in sessions}
+
+    async def _forget_finished_logs(self) -> None:
+        await self.logs.forget_finished(await self._resumable_logs())
+
     async def close_abandoned_logs(self) -> None:
-        """Closes the logs that an earlier daemon left open, and deletes the expired ones.
+        """Closes the logs that an earlier daemon left open for good, and deletes the expired ones.
 
         They are deleted now because loading a model may take long, or fail.
         """
+        kept = await self._resumable_logs()
         try:
-            await self.logs.collect(live=())
-            await self.logs.close_abandoned()
+            await self.logs.collect(kept)
+            await self.logs.close_abandoned(kept)
         except Problem as problem:
             raise UserError(
                 f"Cannot start: {problem}. Check the disk of {self.config.state_path}."
@@ -128,19 +143,22 @@ class DaemonResources:
         try:
             await self.prefix_cache.clear(self.scopes.renew())
         finally:
-            await self.logs.clear(live_logs)
+            await self.responses.call(ResponseFolder.clear)
+            kept = await self._resumable_logs()
+            await self.logs.clear(lambda: live_logs() | kept)
             await asyncio.to_thread(self.scopes.save)
 
     async def collect_logs(self, live_logs: LiveLogs) -> None:
         """Deletes the commit logs whose retention has ended."""
+        kept = await self._resumable_logs()
         try:
-            await self.logs.collect(live_logs())
+            await self.logs.collect(live_logs() | kept)
         except Problem as problem:
             log.warning("Old commit logs were not removed: %s", problem)
 
     async def run(self) -> None:
         async with serving(self._listener, self.credentials, self.dispatcher):
-            await first_of(self._renew_certificates(), self.logs.run())
+            await first_of(self._renew_certificates(), self.logs.run(), self.responses.run())
 
     async def _renew_certificates(self) -> None:
         """Checks often, because a machine may wake, or have its clock set, outside their dates."""

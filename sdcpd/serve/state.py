@@ -1,4 +1,4 @@
-"""Small files in the state folder: the secret behind cache scopes, and where the daemon listens."""
+"""Small files in the state folder: the secrets behind scopes, and where the daemon listens."""
 
 import contextlib
 import hmac
@@ -39,15 +39,16 @@ def claimed(state: Path) -> Iterator[None]:
 class Scopes:
     """Gives each client's name a scope that lasts, and from which the name cannot be worked out."""
 
-    def __init__(self, state: Path) -> None:
-        self._path = state / "scope-secret.v1"
+    def __init__(self, secret: Path, loss: str) -> None:
+        """`loss` says what is lost with the file of the secret."""
+        self._path = secret
         self._given_out: set[bytes] = set()
         if self._path.exists():
             self._secret = self._path.read_bytes()
             # A crash can leave zeros in a file, and anybody could guess those.
             if len(self._secret) == SECRET_BYTES and bytes(8) not in self._secret:
                 return
-            log.warning("%s was damaged. With the new one, the cache starts empty.", self._path)
+            log.warning("%s was damaged. With the new one, %s.", self._path, loss)
         self.renew()
         self.save()
 

@@ -72,7 +72,7 @@ def test_local_pages_and_desktop_apps_get_cors_headers(tiny_daemon, origin):
 
 
 def test_a_range_of_addresses_fits_no_name_that_begins_like_one():
-    access = Access((), "key", ["192.168.*"], ["http://192.168.1.*"], str.encode)
+    access = Access((), "key", ["192.168.*"], ["http://192.168.1.*"], str.encode, str.encode)
 
     def send(**headers):
         access.check_sender(make_mocked_request("POST", "/", {"Host": "localhost"} | headers))

@@ -6,7 +6,7 @@ import pytest
 from sdcpd.api.dialects.anthropic.messages import MessagesCall
 from sdcpd.api.dialects.openai.chat import ChatCompletion
 from sdcpd.api.dialects.openai.completions import TextCompletion
-from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api.dialects.openai.responses.call import ResponsesCall
 from sdcpd.api_errors import ApiError
 from sdcpd.engine.text.grammar import Grammars
 from sdcpd.engine.text.tokenizer import Tokenizer

@@ -11,7 +11,7 @@ from sdcpd.api.dialects.llama_server.completion import NativeCompletion, NativeI
 from sdcpd.api.dialects.ollama.generating import OllamaChat, OllamaGenerate
 from sdcpd.api.dialects.openai.chat import ChatCompletion
 from sdcpd.api.dialects.openai.completions import TextCompletion
-from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api.dialects.openai.responses.call import ResponsesCall
 from sdcpd.api_errors import ApiError
 from sdcpd.preparer import gbnf
 from sdcpd.prompting.defaults import ModelDefaults

@@ -163,8 +163,7 @@ def test_responses_whole_streamed_and_parsed(daemon):
         assert stream.get_final_response().output_parsed == Trip.model_validate_json(
             "".join(deltas)
         )
-    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-        responses.create(**request, previous_response_id=whole.id)
+    assert responses.retrieve(whole.id).output == whole.output
 
 
 def test_responses_with_tools(tiny_daemon):

@@ -12,7 +12,7 @@ from sdcpd.api.dialects.common import image_sources
 from sdcpd.api.dialects.common.transcript import MAX_IMAGES
 from sdcpd.api.dialects.ollama.generating import OllamaChat, OllamaGenerate
 from sdcpd.api.dialects.openai.chat import ChatCompletion
-from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api.dialects.openai.responses.call import ResponsesCall
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.images import images_in, with_images, without_faulty_images, without_images
 from tests.support.pictures import data_url, in_base64

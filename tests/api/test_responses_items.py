@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses import ResponseInputItemParam
 from typing_extensions import get_type_hints, is_typeddict
 
-from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api.dialects.openai.responses.call import ResponsesCall
 from sdcpd.api_errors import ApiError
 from tests.support.daemon import user_says
 

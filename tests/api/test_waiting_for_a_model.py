@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import anthropic
 import ollama
@@ -61,7 +62,8 @@ async def begin_ollama_chat(url):
 async def test_a_load_that_fails_after_the_stream_began_is_still_an_error(monkeypatch, begin):
     monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.02)
     backend = SlowBackend()
-    front_end = FrontEnd(backend, backend, Access((), "secret", (), (), lambda key: b""), None)
+    access = Access((), "secret", (), (), str.encode, str.encode)
+    front_end = FrontEnd(backend, backend, access, None, SimpleNamespace(is_on=False))
     async with TestServer(front_end.application()) as server:
         stream = await begin(str(server.make_url("/")))
         backend.has_begun.set()

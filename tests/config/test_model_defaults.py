@@ -8,7 +8,7 @@ from sdcpd.api.dialects.llama_server.completion import NativeCompletion, NativeI
 from sdcpd.api.dialects.ollama.generating import OllamaChat, OllamaGenerate
 from sdcpd.api.dialects.openai.chat import ChatCompletion
 from sdcpd.api.dialects.openai.completions import TextCompletion
-from sdcpd.api.dialects.openai.responses import ResponsesCall
+from sdcpd.api.dialects.openai.responses.call import ResponsesCall
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.model_defaults import defaults_of
 from sdcpd.config.reading import load_config

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
-from sdcpd.api.answers.answer import new_call_id
+from sdcpd.api.answers.answer import call_id
 from sdcpd.prompting.formats.base import DecodedCall, Start
 from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Image, Tool, ToolCall
 from tests.support import llama_cpp_files
@@ -221,7 +221,7 @@ def test_a_call_as_the_template_writes_it_is_allowed_parsed_and_rendered_back(
     ], written
     assert (reasoning, text) == (THOUGHT if THOUGHT in written else "", "")
 
-    sent = [replace(call, id=new_call_id(call.id)) for call in parsed]
+    sent = [replace(call, id=call_id("a", n, call.id)) for n, call in enumerate(parsed)]
     again = model.ask(after_calls(sent, text, reasoning))
     assert again.tokens == finished.tokens
     if name not in (NEMO, *REWRITES_ITS_TURN):

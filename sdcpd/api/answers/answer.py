@@ -1,5 +1,6 @@
 """One answer in the making: from a session's tokens to what a client is sent."""
 
+import hashlib
 import logging
 import secrets
 import time
@@ -52,6 +53,10 @@ class Step:
         return [token.id for token in (*self.tokens, self.stop_token) if token]
 
 
+def new_answer_id() -> str:
+    return secrets.token_hex(12)
+
+
 @dataclass(eq=False)
 class Answer:
     """A session's output as reasoning, text and calls, with figures that `steps()` completes."""
@@ -65,14 +70,14 @@ class Answer:
     # The time that its images took before the session began, which counts as the prompt's.
     encoding_s: float = 0
     dropped: Dropped = field(default_factory=Dropped)
+    id: str = field(default_factory=new_answer_id)
 
     def __post_init__(self) -> None:
-        self.id = secrets.token_hex(12)
         self.num_tokens = 0
         self.num_reasoning_tokens = 0
         self.counts = Counts()
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-        self._has_called = False
+        self._num_calls = 0
         self._failure = ""
         self._started = self._first_token_at = self._last_token_at = time.perf_counter()
         self._started -= self.encoding_s
@@ -139,7 +144,7 @@ class Answer:
         if output.final or has_ended or self.stops.matched:
             step.pieces += self._released(self.parser.finish()) + self._held_text()
             self.finish_reason = "stop" if has_ended or self.stops.matched else "length"
-            if has_ended and self._has_called:
+            if has_ended and self._num_calls:
                 self.finish_reason = "tool_calls"
         return step
 
@@ -159,8 +164,8 @@ class Answer:
                 piece = replace(piece, text=watch(piece.text))
             elif piece.kind == "call":
                 released += self._held_text()
-                piece = replace(piece, call_id=new_call_id(piece.call_id))
-                self._has_called = True
+                piece = replace(piece, call_id=call_id(self.id, self._num_calls, piece.call_id))
+                self._num_calls += 1
             released += [piece] if piece.text else []
         return released
 
@@ -204,11 +209,13 @@ class Answer:
         )
 
 
-def new_call_id(models_own: str) -> str:
-    """Makes a unique id for a call. It ends in the model's own, which the next prompt needs."""
-    if models_own:
-        return f"call_{secrets.token_hex(8)}_{models_own}"
-    return f"call_{secrets.token_hex(12)}"
+def call_id(answer_id: str, index: int, models_own: str) -> str:
+    """Gives an answer's call an id that is unique, and the same when the answer is resumed.
+
+    It ends in the model's own, which the next prompt needs.
+    """
+    digits = hashlib.sha256(f"{answer_id} {index}".encode()).hexdigest()
+    return f"call_{digits[:16]}_{models_own}" if models_own else f"call_{digits[:24]}"
 
 
 def joined(pieces: list[Piece], kind: Kind) -> str:

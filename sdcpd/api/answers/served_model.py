@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby, starmap
 from typing import Self
 
-from sdcpd.api.answers.answer import Answer, Observer
+from msgspec import structs
+
+from sdcpd.api.answers.answer import Answer, Observer, new_answer_id
 from sdcpd.api.answers.preparer_client import PreparerClient
 from sdcpd.api.answers.sight import RequestImages, Sight
 from sdcpd.api_errors import ApiError, context_overflow
@@ -22,6 +24,7 @@ from sdcpd.prompting.request import Chat, GenerationRequest, sampling_of_choice
 from sdcpd.prompting.truncation import Cuts
 from sdcpd.protocol.messages import Sampling
 from sdcpd.protocol.problems import Problem
+from sdcpd.protocol.records import LogHeader
 from sdcpd.router.contracts import Job
 from sdcpd.router.generation import Generation
 from sdcpd.router.service import Overloaded, Router
@@ -34,6 +37,20 @@ class _Prompt:
     prepared: PreparedRequest
     images: RequestImages | None = None
     encoding_s: float = 0
+
+
+@dataclass(frozen=True)
+class Lasting:
+    """Makes an answer one that a later daemon can go on with."""
+
+    answer_id: str
+    # The session that an earlier daemon began for it, if one did.
+    session: LogHeader | None
+
+    def seeded(self, sampling: Sampling) -> Sampling:
+        """Gives a seed, with which even tokens that a loss of power takes can be made again."""
+        seed = int(self.answer_id[:16], 16) if sampling.seed is None else sampling.seed
+        return structs.replace(sampling, seed=seed)
 
 
 class ServedModel:
@@ -66,11 +83,16 @@ class ServedModel:
 
     @contextlib.asynccontextmanager
     async def answers(
-        self, requests: Sequence[GenerationRequest], scope: bytes, asker: str
+        self,
+        requests: Sequence[GenerationRequest],
+        scope: bytes,
+        asker: str,
+        lasting: Lasting | None = None,
     ) -> AsyncIterator[list[Answer]]:
         """Runs the answers for the length of a block. A bad request raises ApiError first.
 
-        `asker` names the route and the client, for each answer's line in the log.
+        `asker` names the route and the client, for each answer's line in the log. `lasting` is for
+        a single request.
         """
         # Neighbours that differ in their sampling alone are prepared only once.
         alike = groupby(requests, lambda request: replace(request, sampling=Sampling()))
@@ -84,7 +106,7 @@ class ServedModel:
                 for choice in choices:
                     # A later choice for a prompt waits until it can share the first one's KV.
                     first = first_by_prompt.get(prompt.prepared.prompt)
-                    answer = self._start(choice, prompt, scope, first, stack)
+                    answer = self._start(choice, prompt, scope, first, lasting, stack)
                     stack.callback(answer.write_to_log, self.name, asker)
                     first_by_prompt.setdefault(prompt.prepared.prompt, answer.generation)
                     started[-1].append(answer)
@@ -133,6 +155,7 @@ class ServedModel:
         prompt: _Prompt,
         scope: bytes,
         after: Generation | None,
+        lasting: Lasting | None,
         stack: contextlib.ExitStack,
     ) -> Answer:
         prepared, vocabulary = prompt.prepared, self.preparer.vocabulary
@@ -141,7 +164,7 @@ class ServedModel:
             prepared.prompt,
             max_new=min(request.max_tokens or room, room),
             stop=(*vocabulary.end_tokens, *request.stop_tokens),
-            sampling=request.sampling,
+            sampling=lasting.seeded(request.sampling) if lasting else request.sampling,
             scope=scope if request.uses_cache else None,
             speculative=request.speculative,
             fixed_draft=request.fixed_draft,
@@ -150,14 +173,22 @@ class ServedModel:
             images=prompt.images,
         )
         try:
-            generation = stack.enter_context(self._router.start(job, after=after))
+            resumed = lasting.session if lasting else None
+            generation = stack.enter_context(self._router.start(job, after, resumed))
         except Overloaded as error:
             raise ApiError(str(error), status=429) from None
         stops = StopFilter(request.stop_strings, prepared.output.stop_markers)
         parser = OutputParser(prepared.output)
-        encoding_s, dropped = prompt.encoding_s, prepared.dropped
         return Answer(
-            job, generation, vocabulary, parser, stops, self._observer, encoding_s, dropped
+            generation.job,
+            generation,
+            vocabulary,
+            parser,
+            stops,
+            self._observer,
+            prompt.encoding_s,
+            prepared.dropped,
+            lasting.answer_id if lasting else new_answer_id(),
         )
 
     def is_answering(self, answer_id: str) -> bool:

@@ -67,7 +67,7 @@ class MessagesCall(ApiCall):
 
         async with stream.opened(request, self.error_body, lambda: {"type": "ping"}):
             await send("message_start", message=self._message(answer, model_name, []))
-            async for change, block, added in changes(answer):
+            async for change, block, added, _ in changes(answer):
                 if self._only_warms_cache:
                     continue
                 if change == "open":

@@ -1,7 +1,5 @@
 """The bodies of Ollama's requests."""
 
-import math
-import re
 from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import product
@@ -11,6 +9,7 @@ from msgspec import Meta, Struct
 
 from sdcpd.api.dialects.common.bodies import checked, fields_in
 from sdcpd.api.dialects.common.constraints import ResponseFormat
+from sdcpd.api.dialects.common.keep_alive import seconds_to_keep
 from sdcpd.api.dialects.common.long_chats import truncating
 from sdcpd.api.dialects.common.reasoning import Word
 from sdcpd.api.dialects.common.tools import Toolbox, ToolChoice
@@ -29,13 +28,6 @@ from sdcpd.prompting.request import (
     Prompt,
     ToolCall,
 )
-
-# The units of Go's durations, in seconds. "ms" comes before "m" so that it is matched whole.
-_UNITS = {"ns": 1e-9, "us": 1e-6, "\u00b5s": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
-_AMOUNT = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
-_DURATION = re.compile(rf"[-+]?(?:0|(?:{_AMOUNT.pattern})+)")
-# A model that is to be kept for longer is kept for ever.
-LONGEST_KEEP_S = 1e9
 
 T = TypeVar("T")
 
@@ -67,15 +59,7 @@ class Named(Struct, kw_only=True):
         raise ApiError("model is required", "model")
 
     def keep_s(self) -> float | None:
-        """Returns `keep_alive` in seconds, which are infinite if it is negative or huge."""
-        given = self.keep_alive
-        if isinstance(given, str):
-            if not _DURATION.fullmatch(given):
-                message = '`keep_alive` must be seconds, or a duration such as "5m" or "1h30m".'
-                raise ApiError(message, "keep_alive")
-            sign = -1 if given.startswith("-") else 1
-            given = sign * sum(float(n) * _UNITS[unit] for n, unit in _AMOUNT.findall(given))
-        return given if given is None or 0 <= given <= LONGEST_KEEP_S else math.inf
+        return seconds_to_keep(self.keep_alive)
 
 
 class GeneratingBody(Named, kw_only=True):

@@ -10,7 +10,7 @@ import msgspec
 from gguf import GGMLQuantizationType
 
 from sdcpd.api.backend import ModelCard, RunningModel
-from sdcpd.api.dialects.ollama.bodies import LONGEST_KEEP_S
+from sdcpd.api.dialects.common.keep_alive import LONGEST_KEEP_S
 from sdcpd.models.details import Summary
 from sdcpd.models.modelfile import Parameter
 from sdcpd.models.projector import ProjectorFacts

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Literal
 
@@ -10,12 +11,12 @@ from msgspec import Meta, Struct
 from sdcpd.api.dialects.common import client_tools, tools
 from sdcpd.api.dialects.common.bodies import checked
 from sdcpd.api.dialects.common.constraints import schema_in
-from sdcpd.api.dialects.common.fields import CommonFields, Limit
+from sdcpd.api.dialects.common.fields import CommonFields, Limit, StopString, StopStrings
 from sdcpd.api.dialects.common.long_chats import Truncation, truncating
-from sdcpd.api.dialects.common.reasoning import ReasoningObject
+from sdcpd.api.dialects.common.reasoning import ReasoningObject, Word
 from sdcpd.api.dialects.common.tools import ClientName, Toolbox
 from sdcpd.api.dialects.common.transcript import MAX_SENT_MESSAGES, ChatTranscript, Part
-from sdcpd.api.dialects.openai.responses_tools import ActiveTools, ResponsesTool, ToolUpdate
+from sdcpd.api.dialects.openai.responses.tools import ActiveTools, ResponsesTool, ToolUpdate
 from sdcpd.api_errors import ApiError, unsupported
 from sdcpd.prompting.images import as_text
 from sdcpd.prompting.request import Chat, ChatMessage, GenerationRequest, Json, ToolCall
@@ -84,6 +85,10 @@ class _Item(Struct):
     reasoning: object = None
     text: object = None
 
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or not (self.type or self.role)
+
     def as_update(self) -> _Update:
         members = {"reasoning": self.reasoning, "text": self.text, "tools": self.tools}
         return checked(members, _Update)
@@ -148,12 +153,14 @@ class _Reader:
                 self._dropped.append("the encrypted summary in a `compaction` item")
                 return ChatMessage("user", _COMPACTION_NOTE)
             case "item_reference" | None if item.id:
+                # A reference to an item that is stored has been replaced by that item.
                 if not item.id.startswith("rs_"):
                     raise ApiError(
-                        "Items are not stored here, so an `item_reference` cannot be followed. "
-                        "Set `store` to false, and send the items themselves.",
+                        f"Item with id {item.id[:80]!r} not found. An `item_reference` needs a "
+                        "stored response of the same key that has not expired. With `store` set "
+                        "to false, clients send the items themselves.",
                         "input",
-                        code="unsupported_parameter",
+                        status=404,
                     )
                 self._dropped.append("a reference to earlier reasoning")
                 return None
@@ -192,7 +199,10 @@ class _CacheOptions(Struct):
 
 
 class ResponsesBody(CommonFields, kw_only=True):
-    input: str | Annotated[list[_Item], Meta(min_length=1, max_length=MAX_SENT_MESSAGES)]
+    input: str | Annotated[list[_Item], Meta(max_length=MAX_SENT_MESSAGES)] | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    background: bool | None = None
     instructions: str | None = None
     max_output_tokens: Limit | None = None
     tools: list[ResponsesTool] | None = None
@@ -205,16 +215,30 @@ class ResponsesBody(CommonFields, kw_only=True):
     prompt_cache_key: str | None = None
     prompt_cache_options: _CacheOptions | None = None
     safety_identifier: str | None = None
+    # These are our extensions, which `sdcpd chat` needs.
+    stop: StopString | StopStrings | None = None
+    keep_alive: float | Word | None = None
+    defaults: Literal["ollama"] | None = None
 
     @property
     def only_warms_cache(self) -> bool:
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     @property
+    def has_origins(self) -> bool:
+        return "origins" in (self.include or ())
+
+    def referenced_ids(self) -> list[str]:
+        items = self.input if isinstance(self.input, list) else []
+        return [item.id for item in items if item.is_reference and item.id]
+
+    @property
     def format(self) -> Json | None:
         return self.text.format if self.text else None
 
     def read(self, toolbox: Toolbox, dropped: list[str]) -> GenerationRequest:
+        if self.input is None or self.input == []:
+            raise ApiError("`input` is missing or empty.", "input")
         if _LOGPROBS in (self.include or ()):
             raise unsupported(f"`include` with {_LOGPROBS}", "include")
         items = self._items()
@@ -227,13 +251,14 @@ class ResponsesBody(CommonFields, kw_only=True):
         schema = schema_in(self.format, "text")
         # A session makes at least one token, which a request to warm the cache is not sent.
         limit = 1 if self.only_warms_cache else self.limit("max_output_tokens")
-        return self.request(chat, limit, schema=schema)
+        request = self.request(chat, limit, self.stop, schema)
+        return replace(request, is_from_ollama=self.defaults == "ollama")
 
     def _items(self) -> list[_Item]:
         items = [_Item(role="system", content=self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
             return [*items, _Item(role="user", content=self.input)]
-        return items + self.input
+        return items + (self.input or [])
 
     def _follow_updates(self, items: list[_Item], toolbox: Toolbox, dropped: list[str]) -> None:
         """Sets the tools, the effort and the format to what they are after the last item."""

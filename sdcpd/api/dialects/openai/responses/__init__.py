@@ -1,0 +1,1 @@
+"""/v1/responses: its requests and events, stored responses, and those in the background."""

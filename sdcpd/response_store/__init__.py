@@ -1,0 +1,1 @@
+"""The stored responses of /v1/responses, as files in the state folder."""
