@@ -189,7 +189,8 @@ def test_a_mutated_body_is_read_or_refused(adapter):
             refusals.append(pickle.loads(pickle.dumps(error)))
     assert 200 < len(refusals) < 900
     for error in refusals:
-        assert error.status == 400 and "\n" not in error.summary
+        assert error.status == (404 if "Item with id" in str(error) else 400)
+        assert "\n" not in error.summary
         assert json.dumps(str(error)) in json.dumps(adapter.error_body(error))
 
 

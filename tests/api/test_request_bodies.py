@@ -249,7 +249,7 @@ def test_a_refusal_is_logged_without_the_users_words():
     ("adapter", "members", "param"),
     [
         (ResponsesCall, {"include": ["message.output_text.logprobs"]}, "include"),
-        (ResponsesCall, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input"),
+        (ResponsesCall, {"conversation": "conv_1"}, "conversation"),
         (ResponsesCall, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
         (MessagesCall, {"continue_final_message": True}, "continue_final_message"),
         (ChatCompletion, {"continue_final_message": True}, "continue_final_message"),

@@ -76,8 +76,9 @@ def assert_is_missing(responses, response):
             call(response.id)
     with pytest.raises(openai.NotFoundError):
         responses.delete(response.id)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, match="Previous response") as refusal:
         responses.create(**SHORT, input="And?", previous_response_id=response.id)
+    assert refusal.value.code == "previous_response_not_found"
     with pytest.raises(openai.NotFoundError, match="item_reference"):
         responses.create(**SHORT, input=[{"id": response.output[0].id}, *user_says("And?")])
 

@@ -1,5 +1,6 @@
 """The files of stored responses: their format, damage, budget and lifetime."""
 
+import json
 import random
 import resource
 import time
@@ -31,6 +32,16 @@ class Folder(ResponseFolder):
 
     def has(self, key):
         return self.read(key, ()) is not None
+
+
+def test_a_file_that_a_daemon_wrote_in_format_1_opens_whole():
+    path = Path(__file__).with_name("format-1.bin")
+    contents = read_contents(path)
+    assert contents.num_bytes == path.stat().st_size
+    assert json.loads(contents.request)["input"] == "Say hello."
+    assert contents.session.contract.scope == contents.scope
+    assert "".join(event.get("delta", "") for event in contents.events) == "Hello, I"
+    assert json.loads(contents.response) == contents.events[-1]["response"]
 
 
 @pytest.mark.parametrize("seed", range(200))
