@@ -12,6 +12,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import openai
 import psutil
 import pytest
@@ -19,8 +20,9 @@ import pytest
 from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError
 from sdcpd.serve.held_sockets import HeldSockets
+from tests.support.background import read_on, text_in
 from tests.support.daemon import COMMAND, Daemon, environment, free_port, sdcpd, wait_for
-from tests.support.held_stream import HeldStream, thaw
+from tests.support.held_stream import HeldStream, freeze, processes, thaw
 
 QUESTION = json.dumps({"prompt": "a", "max_tokens": 5, "temperature": 0})
 JSON = {"Content-Type": "application/json"}
@@ -184,6 +186,25 @@ def test_a_stopping_daemon_answers_its_connections_and_takes_no_more(tmp_path, c
         assert not select.select([late.sock], [], [], 0)[0]
         daemon.launch()
         assert answer(late)
+
+
+def test_a_background_stream_holds_no_stop_up_and_its_client_waits(tmp_path, capitals_model):
+    with Managed(tmp_path, capitals_model) as daemon, ThreadPoolExecutor() as pool:
+        daemon.file.write_text(f"port = {daemon.port}\nstop_seconds = 500")
+        sdcpd("reload", "--state-dir", daemon.state)
+        freeze(*(verifiers := processes(daemon, "verifier")))
+        body = {"model": "local", "input": "Hi", "max_output_tokens": 50, "background": True}
+        id = daemon.client.responses.create(**body).id
+        stream = daemon.client.responses.retrieve(id, stream=True)
+        events = [next(stream)]
+        daemon.process.terminate()
+        with pytest.raises((openai.APIConnectionError, httpx2.TransportError)):
+            events.extend(stream)
+        thaw(*verifiers)
+        rest = pool.submit(read_on, daemon.client, id, events)
+        assert daemon.process.wait(60) == 0
+        daemon.launch()
+        assert len(text_in(rest.result())) == 50
 
 
 def test_a_stored_socket_gives_way_to_new_settings(tmp_path, capitals_model):
