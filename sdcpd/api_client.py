@@ -15,6 +15,8 @@ from sdcpd.errors import UserError
 CONNECT_LIMIT_S = 10
 # A long prompt on a slow processor may take many minutes to its first token.
 SILENCE_LIMIT_S = 900
+# The last event of a response repeats its whole answer.
+MAX_EVENT_BYTES = 64 << 20
 MAX_QUOTED_CHARACTERS = 500
 
 Json = dict[str, Any]
@@ -47,7 +49,13 @@ class ApiClient:
     client holds nothing between calls that would have to be closed.
     """
 
-    def __init__(self, url: str, key: str = "", checks_certificate: bool = True) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str = "",
+        checks_certificate: bool = True,
+        silence_limit_s: float = SILENCE_LIMIT_S,
+    ) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         headers = {b"Content-Type": b"application/json"}
         if key:
@@ -57,7 +65,7 @@ class ApiClient:
             verify=ssl.create_default_context() if checks_certificate else False,
             trust_env=False,
             follow_redirects=True,
-            timeout=httpx2.Timeout(SILENCE_LIMIT_S, connect=CONNECT_LIMIT_S),
+            timeout=httpx2.Timeout(silence_limit_s, connect=CONNECT_LIMIT_S),
             limits=httpx2.Limits(max_keepalive_connections=0),
         )
 
@@ -82,15 +90,20 @@ class ApiClient:
         self, body: Json, on_chunk: Callable[[Json], None], path: str = "/v1/chat/completions"
     ) -> None:
         """Streams a completion, and hands over each of its chunks as soon as it arrives."""
-        body = body | {"stream": True}
-        async with self._response("POST", path, body) as response:
-            async for event in httpx2.EventSource(response):
+        await self.follow_events("POST", path, body | {"stream": True}, on_chunk)
+
+    async def follow_events(
+        self, method: str, path: str, body: Json | None, on_event: Callable[[Json], None]
+    ) -> None:
+        """Sends a request, and hands over the JSON of each server-sent event."""
+        async with self._response(method, path, body) as response:
+            async for event in httpx2.EventSource(response, MAX_EVENT_BYTES):
                 if event.data in ("", "[DONE]"):
                     continue
                 chunk = event.json()
                 if not isinstance(chunk, dict) or "error" in chunk:
                     raise _refusal(event.data, response.status_code)
-                on_chunk(chunk)
+                on_event(chunk)
 
     @contextlib.asynccontextmanager
     async def _response(

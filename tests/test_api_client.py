@@ -45,6 +45,11 @@ async def test_events_arrive_whole_however_they_are_spelled_and_cut(line_end, mo
     assert await chunks_of(pieces) == [{"a": "猫\u2028"}, {"b": 2}]
 
 
+async def test_an_event_may_hold_a_whole_long_answer():
+    event = {"text": "猫" * 250_000}
+    assert await chunks_of([f"data: {json.dumps(event)}\n\n".encode()]) == [event]
+
+
 @pytest.mark.parametrize(
     ("text", "options", "error", "message"),
     [

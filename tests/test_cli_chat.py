@@ -9,10 +9,12 @@ import psutil
 import pytest
 
 from tests.support.daemon import COMMAND, DaemonOfModels, sdcpd, user_says, wait_for
+from tests.support.templates import HERMES
 from tests.support.terminal import Terminal
 from tests.support.tiny_gguf import write_gguf
 
 LENGTH = 12
+THINKER = {"template": HERMES, "added": ["<think>", "</think>"]}
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +25,9 @@ def daemon(tmp_path_factory, capitals_model):
         "capitals": (capitals_model, {}),
         "mario:7b": (capitals_model, {"system": "Be Mario.\x1b[2J", "temperature": 0}),
         "small": (write_gguf(folder / "small.gguf", alphabet=string.ascii_lowercase), {}),
+        "terse": (capitals_model, {"max_tokens": 3}),
+        "thinker": (write_gguf(folder / "thinker.gguf", alphabet="xyz", **THINKER), {}),
+        "hasty": (folder / "thinker.gguf", {"thinking": False}),
         "damaged": (folder / "damaged.gguf", {}),
     }
     with DaemonOfModels(folder, models, own_drafters="false") as running:
@@ -191,6 +196,62 @@ def test_a_model_keeps_its_own_temperature_unless_a_flag_gives_one(daemon):
     assert done.stdout.splitlines() == answer(daemon, "One", "mario:7b")
     (loaded,) = (model for model in daemon.status()["models"] if model["name"] == "capitals")
     assert 0 < loaded["seconds_left"] <= 600
+
+
+def as_on_ollamas_route(daemon, model="capitals", **options):
+    body = {"model": model, "messages": user_says("One"), "stream": False, "options": options}
+    return [json.load(daemon.send("/api/chat", body))["message"]["content"]]
+
+
+def test_every_parameter_and_every_default_is_as_on_ollamas_route(daemon, chat):
+    def ask_with(options, model="capitals"):
+        chat.enter(f"/load {model}")
+        for name, value in options.items():
+            assert chat.enter(f"/set parameter {name} {value}") == [f"{name} is {value}."]
+        screen = chat.enter("One")
+        for name in options:
+            chat.enter(f"/set parameter {name} default")
+        assert screen == as_on_ollamas_route(daemon, model, **options)
+        return screen
+
+    chat.enter("/set parameter temperature default")
+    seeded = {"seed": 7, "num_predict": 60}
+    assert ask_with(seeded) != answer(daemon, "One", temperature=None, seed=7, max_tokens=60)
+    every = seeded | {"temperature": 3, "top_k": 20, "top_p": 0.99, "min_p": 0.01, "stop": "ZZZ"}
+    every |= {"repeat_penalty": 1.3, "repeat_last_n": 9, "presence_penalty": 0.4}
+    every |= {"frequency_penalty": 0.2, "typical_p": 0.9, "xtc_probability": 0.5}
+    every |= {"xtc_threshold": 0.05, "dry_multiplier": 2, "dry_base": 2, "dry_allowed_length": 1}
+    every |= {"dry_penalty_last_n": 30}
+    assert set(re.findall(r"(\w+)[,.]", chat.enter("/set parameter")[0])) == set(every)
+    ask_with(every)
+    assert len(ask_with({"temperature": 0}, "terse")[0]) == 3
+    assert len(ask_with({"temperature": 0, "num_predict": -1}, "terse")[0]) > 900
+
+
+def test_a_model_reasons_unless_it_or_the_user_says_otherwise(daemon):
+    def reasons(model, *flags):
+        usual = ("--state-dir", daemon.state, "--max-tokens", LENGTH, "--quiet")
+        done = sdcpd("chat", *usual, "-m", model, *flags, "One", input="")
+        assert re.fullmatch(f"[xyz]{{{LENGTH}}}\n", done.stderr + done.stdout)
+        return bool(done.stderr)
+
+    assert reasons("thinker") and not reasons("thinker", "--no-think")
+    assert reasons("hasty", "--think") and not reasons("hasty")
+
+
+def test_a_format_holds_until_it_is_taken_back(daemon, chat):
+    chat.enter("/set format json")
+    held = chat.enter("One")
+    chat.enter("/set noformat")
+    chat.enter("/clear")
+    assert held[0].startswith("{") and chat.enter("One") == answer(daemon, "One")
+
+
+def test_the_default_model_does_not_answer_for_one_that_was_removed(daemon, chat):
+    chat.enter("/save gpt-4o")
+    chat.enter("/load gpt-4o")
+    assert daemon.send("/api/delete", {"model": "gpt-4o"}, method="DELETE").status == 200
+    assert "gpt-4o" in chat.enter("One")[-1]
 
 
 def test_ctrl_c_ends_an_answer_or_a_line_and_only_ctrl_d_the_chat(daemon):

@@ -134,6 +134,7 @@ def _talk(
     keepalive: str | None,
     **flags: Any,
 ) -> None:
+    from sdcpd.cli.background_answers import BackgroundAnswers
     from sdcpd.cli.conversation import ChatSettings, Conversation
     from sdcpd.cli.keyboard import single_question
 
@@ -142,10 +143,11 @@ def _talk(
     settings = ChatSettings(model, parameters=parameters, keep_alive=keepalive, **flags)
     with contextlib.suppress(ValueError):  # The API takes seconds only as a number.
         settings.keep_alive = int(keepalive or "")
-    conversation = Conversation(daemon, settings, images)
-    if question := single_question(words):
-        conversation.take_turn(question)
-    else:
-        from sdcpd.cli.chat_commands import converse
+    with BackgroundAnswers(daemon) as answers:
+        conversation = Conversation(daemon, answers, settings, images)
+        if question := single_question(words):
+            conversation.take_turn(question)
+        else:
+            from sdcpd.cli.chat_commands import converse
 
-        converse(conversation)
+            converse(conversation)

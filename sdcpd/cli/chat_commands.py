@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from sdcpd.api.dialects.common.fields import CommonFields, StopStrings
 from sdcpd.api_client import Json
-from sdcpd.cli.conversation import IMAGE_MARK, Conversation
+from sdcpd.cli.conversation import Conversation
 from sdcpd.cli.keyboard import QUOTES, Command, typed
 from sdcpd.cli.terminal_text import as_facts, printable, remark
 from sdcpd.errors import UserError
@@ -221,15 +221,7 @@ class _Commands:
         source = self._daemon.chat_model_named(settings.model)
         # A new model's messages replace its source's, which are the start of this conversation.
         earlier = self._daemon.ask("POST", "/api/show", {"model": source}).get("messages") or []
-        texts = [
-            {
-                "role": message["role"],
-                "content": message["content"].replace(
-                    IMAGE_MARK, "", len(message.get("images", ()))
-                ),
-            }
-            for message in messages
-        ]
+        texts = [{"role": message.role, "content": message.text} for message in messages]
         body: Json = {"model": name, "from": source, "system": settings.system}
         body |= {"parameters": settings.parameters, "messages": [*earlier, *texts]}
         steps: list[Json] = []
@@ -240,7 +232,7 @@ class _Commands:
         self._conversation.note_saved_as(self._daemon.chat_model_named(name))
         # The name by which the chat knew its model may now stand for the saved one.
         settings.model = self._daemon.chat_model_named(settings.model)
-        has_images = any("images" in message for message in messages)
+        has_images = any(message.images for message in messages)
         return (
             f"Saved{' without the images' if has_images else ''}. /load {name} goes on from here."
         )

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import copy
+import subprocess
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from sdcpd.api_client import ApiClient, Json, NotUnderstood, Refused, Unreachable
+from sdcpd.api_client import SILENCE_LIMIT_S, ApiClient, Json, NotUnderstood, Refused, Unreachable
 from sdcpd.cli.system_service import RUNTIME, settings
 from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
@@ -24,38 +26,70 @@ class DaemonClient:
     """Calls this user's daemon, or else the system service, or else whatever is at the set port.
 
     If the settings name a state folder, only the daemon of that folder will do, and the
-    constructor raises NotRunning when there is none.
+    constructor raises NotRunning when there is none. Calls follow a daemon that starts again from
+    the same folder, with whatever port and key it has then.
     """
 
-    def __init__(self, config: Config) -> None:
-        address = _find_daemon(config)
-        key = address.key or next(iter(config.api_keys), "")
+    def __init__(self, config: Config, own_process: subprocess.Popen[bytes] | None = None) -> None:
+        # The daemon's process, if this command has started it and will end it.
+        self.own_process = own_process
+        self._api_key = next(iter(config.api_keys), "")
+        self._silence_limit_s: float = SILENCE_LIMIT_S
+        self._folder, address = _find_daemon(config)
+        self._turn_to(address)
+
+    def _turn_to(self, address: DaemonAddress) -> None:
+        self._address = address
         # An https URL comes only from the daemon's own files, and names this machine by an
         # address that its certificate, made for other hosts, need not list.
-        self.api = ApiClient(address.url, key, checks_certificate=False)
+        self.api = ApiClient(
+            address.url,
+            address.key or self._api_key,
+            checks_certificate=False,
+            silence_limit_s=self._silence_limit_s,
+        )
+
+    def another(self, silence_limit_s: float = SILENCE_LIMIT_S) -> "DaemonClient":
+        """Returns a client of the same daemon, which another thread may use."""
+        other = copy.copy(self)
+        other._silence_limit_s = silence_limit_s
+        other._turn_to(self._address)
+        return other
 
     def ask(self, method: str, path: str, body: Json | None = None) -> Any:
-        with self._explaining():
+        with self._calling():
             return asyncio.run(self.api.ask(method, path, body))
 
     def sees(self, model: str) -> bool:
         listing = self.ask("GET", f"/v1/models/{quote(model, safe='')}")
         return "vision" in listing.get("capabilities", ())
 
+    def listing_of(self, name: str) -> Json:
+        """Describes the model that a name stands for. Raises UserError if there is none."""
+        # Unless asked to be exact, the API lets the default model answer to some unknown names.
+        return dict(self.ask("GET", f"/v1/models/{quote(name, safe='')}?exact=true"))
+
     def chat_model_named(self, name: str) -> str:
         """Returns the listed name of the chat model that a name stands for. Raises UserError."""
-        # Unless asked to be exact, the API lets the default model answer to some unknown names.
-        listing = self.ask("GET", f"/v1/models/{quote(name, safe='')}?exact=true")
+        listing = self.listing_of(name)
         if listing["kind"] != "chat":
             raise UserError(f"{listing['id']} cannot chat: its kind is {listing['kind']}.")
         return str(listing["id"])
 
     def follow(self, path: str, body: Json, on_line: Callable[[Json], None]) -> None:
-        with self._explaining():
+        with self._calling():
             asyncio.run(self.api.follow(path, body, on_line))
 
+    def follow_events(self, path: str, on_event: Callable[[Json], None]) -> None:
+        with self._calling():
+            asyncio.run(self.api.follow_events("GET", path, None, on_event))
+
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _calling(self) -> Iterator[None]:
+        """Points `api` at where the daemon is now, and explains a call's errors."""
+        address = self._folder and DaemonAddress.read(self._folder)
+        if address and address != self._address:
+            self._turn_to(address)
         url = self.api.url
         try:
             yield
@@ -65,7 +99,8 @@ class DaemonClient:
             raise UserError(f"What answers at {url} is not sdcpd ({error}).") from None
         except Refused as refusal:
             if refusal.status == HTTPStatus.UNAUTHORIZED:
-                raise UserError(f"{refusal} Put one in SDCPD_API_KEYS, or use sudo.") from None
+                advice = "Put one in SDCPD_API_KEYS, or use sudo."
+                raise Refused(f"{refusal} {advice}", refusal.status) from None
             raise
 
 
@@ -75,10 +110,12 @@ def daemon_named_by(file: Path | None, state_dir: str | None) -> DaemonClient:
         return DaemonClient(config)
 
 
-def _find_daemon(config: Config) -> DaemonAddress:
+def _find_daemon(config: Config) -> tuple[Path | None, DaemonAddress]:
+    """Returns the daemon's address, after the folder in which it is published, if it is."""
     if address := DaemonAddress.read(config.state_path):
-        return address
+        return config.state_path, address
     if config.state_dir:
         raise NotRunning(f"No sdcpd is running with the state folder {config.state_path}.")
-    at_set_port = DaemonAddress(f"http://{BaseUri(config.host, config.port).authority}", "")
-    return DaemonAddress.read(RUNTIME) or at_set_port
+    if address := DaemonAddress.read(RUNTIME):
+        return RUNTIME, address
+    return None, DaemonAddress(f"http://{BaseUri(config.host, config.port).authority}", "")

@@ -1,8 +1,4 @@
-"""A conversation with the daemon, for `sdcpd chat` and `sdcpd run`.
-
-It uses Ollama's route, on which the daemon drops the oldest turns of a long chat, and where a model
-that states no sampling gets values that suit a chat.
-"""
+"""A conversation with the daemon, for `sdcpd chat` and `sdcpd run`."""
 
 import re
 from collections.abc import Sequence
@@ -12,14 +8,15 @@ from pathlib import Path
 import click
 
 from sdcpd.api_client import Json, Refused
+from sdcpd.cli.background_answers import BackgroundAnswers
 from sdcpd.cli.client import DaemonClient
 from sdcpd.cli.image_files import ImageFile, existing_file, read_image, readings_of, split_at_images
 from sdcpd.cli.keyboard import Question
 from sdcpd.cli.terminal_text import printable, remark
 from sdcpd.errors import UserError
 
-# In a message's text, this marks the place of its next image.
-IMAGE_MARK = "[img]"
+# More tokens than any context has, so it lifts a model's own limit too.
+_NO_LIMIT = 1 << 31
 _WHICH_IMAGE = re.compile(r"(The image|Image (?P<number>\d+) of (?P<count>\d+))(?= cannot be used)")
 _DOES_NOT_SEE = "This model does not see images."
 
@@ -38,15 +35,44 @@ class ChatSettings:
     shows_speed: bool = True
 
 
+@dataclass(frozen=True)
+class Message:
+    role: str
+    # No two texts are neighbours, since the daemon would put a line break between them.
+    pieces: Sequence[str | ImageFile]
+
+    @property
+    def text(self) -> str:
+        return "".join(piece for piece in self.pieces if isinstance(piece, str))
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return [piece for piece in self.pieces if isinstance(piece, ImageFile)]
+
+    def as_item(self) -> Json:
+        parts = [
+            {"type": "input_text", "text": piece}
+            if isinstance(piece, str)
+            else {"type": "input_image", "image_url": piece.in_base64}
+            for piece in self.pieces
+        ]
+        return {"role": self.role, "content": parts if self.images else self.text}
+
+
 class Conversation:
     """A chat's settings, and its turns that got some answer."""
 
     def __init__(
-        self, daemon: DaemonClient, settings: ChatSettings, images: Sequence[ImageFile]
+        self,
+        daemon: DaemonClient,
+        answers: BackgroundAnswers,
+        settings: ChatSettings,
+        images: Sequence[ImageFile],
     ) -> None:
         self.daemon = daemon
+        self._answers = answers
         self.settings = settings
-        self._messages: list[Json] = []
+        self._messages: list[Message] = []
         # By their names, how many of those messages the models that /save made hold themselves.
         self._num_saved: dict[str, int] = {}
         # These go with the next message, and with no later one if that is refused.
@@ -54,7 +80,7 @@ class Conversation:
         self._num_dropped = 0
 
     @property
-    def messages(self) -> list[Json]:
+    def messages(self) -> list[Message]:
         """Those that the model must be sent. The daemon puts a saved model's own before them."""
         return self._messages[self._num_saved.get(self.settings.model, 0) :]
 
@@ -77,22 +103,41 @@ class Conversation:
     def take_turn(self, question: Question) -> None:
         """Asks a question, and prints the answer. Raises UserError."""
         typed = self._with_images(question.typed)
-        pieces = [*self._waiting_images, *typed]
+        turn = Message("user", _with_piped([*self._waiting_images, *typed], question.piped))
         self._waiting_images = []
-        images = [piece for piece in pieces if isinstance(piece, ImageFile)]
-        turn: Json = {"role": "user", "content": _content_of(pieces, question.piped)}
-        if images:
-            turn["images"] = [image.in_base64 for image in images]
         try:
-            answer, totals = _show_answer(self.daemon, self._body([*self.messages, turn]))
+            response = self._show_answer_to(turn)
+        except KeyboardInterrupt:
+            return
+        if response["status"] == "failed":
+            raise UserError(_naming_the_file(response["error"]["message"], turn.images))
+        if response["status"] == "cancelled":
+            raise UserError("The answer was cancelled at the daemon.")
+        self._say_what_was_dropped(response.get("dropped", {}))
+        if self.settings.shows_speed:
+            remark(_describe_speed(response["timings"]))
+
+    def _show_answer_to(self, turn: Message) -> Json:
+        """Prints the answer as it arrives, and keeps as much as came. Returns its response."""
+        texts: list[str] = []
+
+        def show(event: Json) -> None:
+            if event["type"] == "response.reasoning_text.delta":
+                click.secho(printable(event["delta"]), dim=True, nl=False, err=True)
+            elif event["type"] == "response.output_text.delta":
+                texts.append(event["delta"])
+                click.echo(printable(event["delta"]), nl=False)
+
+        try:
+            # If the model has been removed meanwhile, the default one must not answer for it.
+            self.daemon.listing_of(self.settings.model)
+            return self._answers.ask(self._body([*self.messages, turn]), show)
         except Refused as refusal:
-            raise UserError(_naming_the_file(str(refusal), images)) from None
-        if answer:
-            self._messages += [turn, {"role": "assistant", "content": answer}]
-        if totals:
-            self._say_what_was_dropped(totals.get("dropped", {}))
-            if self.settings.shows_speed:
-                remark(_describe_speed(totals["timings"]))
+            raise UserError(_naming_the_file(str(refusal), turn.images)) from None
+        finally:
+            if answer := "".join(texts):
+                self._messages += [turn, Message("assistant", [answer])]
+            click.echo()
 
     def _say_what_was_dropped(self, dropped: Json) -> None:
         """Speaks only of a change. The messages are kept, since another model may have room."""
@@ -101,16 +146,20 @@ class Conversation:
             remark(f"The context is full, so the model no longer sees the {count} oldest messages.")
         self._num_dropped = count
 
-    def _body(self, messages: list[Json]) -> Json:
+    def _body(self, messages: list[Message]) -> Json:
         settings = self.settings
-        opening = [{"role": "system", "content": settings.system}] if settings.system else []
+        opening = [Message("system", [settings.system])] if settings.system else []
         return {
             "model": settings.model,
-            "messages": [*opening, *messages],
-            "think": settings.think,
-            "format": settings.format,
+            "input": [message.as_item() for message in (*opening, *messages)],
+            "truncation": "auto",
+            # These suit a chat, where a model states no sampling of its own.
+            "defaults": "ollama",
+            # With this word a model reasons if it can, unless its settings say otherwise.
+            "think": "adaptive" if settings.think is None else settings.think,
+            "text": {"format": {"type": "json_object" if settings.format else "text"}},
             "keep_alive": settings.keep_alive,
-            "options": settings.parameters,
+            **_as_fields(settings.parameters),
         }
 
     def _with_images(self, typed: str) -> list[str | ImageFile]:
@@ -128,9 +177,24 @@ class Conversation:
         return read
 
 
-def _content_of(pieces: Sequence[str | ImageFile], piped: str) -> str:
-    typed = "".join(piece if isinstance(piece, str) else IMAGE_MARK for piece in pieces)
-    return "\n\n".join(filter(None, (typed, piped)))
+def _as_fields(parameters: Json) -> Json:
+    """Turns Ollama's parameters into the fields of a request to /v1/responses."""
+    fields = dict(parameters)
+    if (limit := fields.pop("num_predict", None)) is not None:
+        fields["max_output_tokens"] = limit if limit > 0 else _NO_LIMIT
+    if fields.get("seed") == -1:  # Ollama's word for none
+        del fields["seed"]
+    return fields
+
+
+def _with_piped(pieces: list[str | ImageFile], piped: str) -> list[str | ImageFile]:
+    pieces = [piece for piece in pieces if piece]
+    if not (pieces and piped):
+        return pieces or [piped]
+    *earlier, last = pieces
+    if isinstance(last, str):
+        return [*earlier, f"{last}\n\n{piped}"]
+    return [*pieces, f"\n\n{piped}"]
 
 
 def _naming_the_file(refusal: str, newest: Sequence[ImageFile]) -> str:
@@ -139,35 +203,6 @@ def _naming_the_file(refusal: str, newest: Sequence[ImageFile]) -> str:
         return refusal
     image = newest[int(which["number"] or 1) - int(which["count"] or 1) - 1]
     return f"The image {image.path}{refusal[which.end() :]}"
-
-
-def _show_answer(daemon: DaemonClient, body: Json) -> tuple[str, Json]:
-    """Prints the answer as it arrives, and returns it with the stream's last line.
-
-    After Ctrl-C the answer is as much as had come, and the last line is empty.
-    """
-    answer = ""
-    totals: Json = {}
-
-    def show(line: Json) -> None:
-        nonlocal answer
-        if thought := line["message"].get("thinking"):
-            click.secho(printable(thought), dim=True, nl=False, err=True)
-        if text := line["message"]["content"]:
-            click.echo(printable(text), nl=False)
-            answer += text
-        if line["done"]:
-            totals.update(line)
-
-    try:
-        daemon.follow("/api/chat", body, show)
-    except KeyboardInterrupt:
-        return answer, totals
-    finally:
-        click.echo()
-    if not totals:
-        raise UserError("The connection broke before the answer ended.")
-    return answer, totals
 
 
 def _describe_speed(timings: Json) -> str:

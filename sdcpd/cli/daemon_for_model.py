@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from sdcpd.api_client import Json, Refused
 from sdcpd.cli.client import DaemonClient, NotRunning
+from sdcpd.cli.signals import exit_on_ending_signals
 from sdcpd.cli.system_service import settings
 from sdcpd.config.catalogue import Catalogue
 from sdcpd.config.reading import load_config
@@ -146,8 +147,7 @@ def _model_flags(text: str, config: Config) -> list[str]:
 
 @contextlib.contextmanager
 def _own_daemon(flags: list[str], config: Config) -> Iterator[DaemonClient]:
-    for number in (signal.SIGHUP, signal.SIGTERM):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    exit_on_ending_signals()
     process = subprocess.Popen(
         [
             *(sys.executable, "-P", "-m", "sdcpd", "serve", *flags),
@@ -169,7 +169,7 @@ def _once_ready(process: subprocess.Popen[bytes], config: Config) -> DaemonClien
     deadline = time.monotonic() + START_LIMIT_S
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(NotRunning):
-            daemon = DaemonClient(config)
+            daemon = DaemonClient(config, process)
             if daemon.ask("GET", "/status")["status"] == "ok":
                 return daemon
         time.sleep(POLL_S)

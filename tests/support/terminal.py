@@ -53,6 +53,15 @@ class Terminal:
         self.process.wait()
         os.close(self._keyboard)
 
+    def fileno(self):
+        """Lets `select` wait for something on the screen."""
+        return self._keyboard
+
+    def hang_up(self):
+        """Closes the terminal's window."""
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), self._keyboard)
+
     def read_until(self, pattern):
         data, text = b"", ""
         while not re.search(pattern, text):
