@@ -214,7 +214,9 @@ def test_every_parameter_and_every_default_is_as_on_ollamas_route(daemon, chat):
         assert screen == as_on_ollamas_route(daemon, model, **options)
         return screen
 
-    chat.enter("/set parameter temperature default")
+    names = re.findall(r"(\w+)[,.]", chat.enter("/set parameter")[0])
+    for name in names:
+        chat.enter(f"/set parameter {name} default")
     seeded = {"seed": 7, "num_predict": 60}
     assert ask_with(seeded) != answer(daemon, "One", temperature=None, seed=7, max_tokens=60)
     every = seeded | {"temperature": 3, "top_k": 20, "top_p": 0.99, "min_p": 0.01, "stop": "ZZZ"}
@@ -222,7 +224,7 @@ def test_every_parameter_and_every_default_is_as_on_ollamas_route(daemon, chat):
     every |= {"frequency_penalty": 0.2, "typical_p": 0.9, "xtc_probability": 0.5}
     every |= {"xtc_threshold": 0.05, "dry_multiplier": 2, "dry_base": 2, "dry_allowed_length": 1}
     every |= {"dry_penalty_last_n": 30}
-    assert set(re.findall(r"(\w+)[,.]", chat.enter("/set parameter")[0])) == set(every)
+    assert set(names) == set(every)
     ask_with(every)
     assert len(ask_with({"temperature": 0}, "terse")[0]) == 3
     assert len(ask_with({"temperature": 0, "num_predict": -1}, "terse")[0]) > 900

@@ -139,6 +139,16 @@ def held_at(daemon):
     return held(processes(daemon, "verifier")[0])
 
 
+def begin(chat, question, until_text):
+    """Types a question to a held daemon, and returns as much of the answer as shows at first."""
+    chat.press(f"{question}\r")
+    text = chat.read_until(f"{question}\n").partition("\n")[2]
+    while not text:  # What shows may be only a code for the terminal.
+        until_text(chat)
+        text = re.sub("[^A-Z]", "", os.read(chat.fileno(), LENGTH).decode())
+    return text
+
+
 def is_deleted(daemon, id):
     return daemon.send(f"/v1/responses/{id}").status == 404
 
@@ -202,12 +212,8 @@ def test_a_stopped_answer_stays_in_the_chat_and_a_closed_terminal_cancels(daemon
         history = []
         for question, stop in (("One", "Ctrl-C"), ("Two", "cancel")):
             with held_at(daemon) as until_text:
-                chat.press(f"{question}\r")
-                text = chat.read_until(rf"{question}\n").partition("\n")[2]
-                if not text:
-                    until_text(chat)
+                text = begin(chat, question, until_text)
                 if stop == "Ctrl-C":
-                    text += chat.read_until("[A-Z]") if not text else ""
                     text += chat.interrupt().replace("^C", "")
                 else:
                     daemon.send(f"/v1/responses/{relay.ids[-1]}/cancel", {})
@@ -236,26 +242,25 @@ def test_an_answer_goes_on_through_a_kill_and_a_stop_with_new_ports_and_keys(
     with contextlib.ExitStack() as stack:
         daemon = next_daemon()
         chat = stack.enter_context(Terminal(chat_command(daemon.state), PROMPT))
-        with held_at(daemon) as until_text:
-            chat.press("One\r")
-            screen = chat.read_until("One\n").partition("\n")[2]
-            if not screen:
-                until_text(chat)
-            first = DaemonAddress.read(daemon.state)
-            kill(daemon)
-        screen += chat.read_until(BROKE + "\n")
-        daemon = next_daemon()
-        second = DaemonAddress.read(daemon.state)
-        assert first.url != second.url and first.key != second.key
-        screen += chat.read_until(PROMPT)
-        before, *remarks, after, _ = screen.split("\n")
-        assert before and after and before + after == expected
-        assert remarks == [BROKE, BACK]
+        history = []
+        for question, end in (("One", kill), ("Two", lambda each: each.process.terminate())):
+            old = DaemonAddress.read(daemon.state)
+            with held_at(daemon) as until_text:
+                screen = begin(chat, question, until_text)
+                end(daemon)
+                screen += chat.read_until(BROKE + "\n")
+            daemon.process.wait(60)
+            daemon = next_daemon()
+            new = DaemonAddress.read(daemon.state)
+            assert old.url != new.url and old.key != new.key
+            before, *remarks, after, _ = (screen + chat.read_until(PROMPT)).split("\n")
+            assert remarks == [BROKE, BACK] and before and after
+            history += user_says(question)
+            assert before + after == daemon.say(history, max_tokens=LENGTH)
+            history.append({"role": "assistant", "content": before + after})
+        assert history[1]["content"] == expected
         daemon.stop()
-        assert "No sdcpd answers" in chat.enter("Lost")[-1]
-        daemon = next_daemon()
-        history = [*user_says("One"), {"role": "assistant", "content": expected}, *user_says("Two")]
-        assert chat.enter("Two") == [daemon.say(history, max_tokens=LENGTH)]
+        assert "No sdcpd answers" in chat.enter("Three")[-1]
 
 
 def test_a_chat_says_why_an_answer_cannot_go_on(tmp_path, capitals_model, tiny_model, expected):
@@ -273,7 +278,7 @@ def test_a_chat_says_why_an_answer_cannot_go_on(tmp_path, capitals_model, tiny_m
     with Daemon(tmp_path, tiny_model, models_dir=tmp_path / "store"):
         text, remarks = patient.communicate()
     assert patient.returncode == 1 and text.strip() and expected.startswith(text.strip())
-    assert re.search(f"{BACK}\nError: .*model", remarks)
+    assert f"{BACK}\nError: capitals, which began this answer, is gone." in remarks
 
 
 def test_the_daemon_that_run_started_leaves_no_answer_for_its_next_start(tmp_path, capitals_model):
