@@ -30,12 +30,14 @@ BACK = "The daemon is back."
 class Relay:
     """Stands between the command line and a daemon, which is published in `state`.
 
-    Each of the `faults` is "cut" or "silence", and strikes one stream in the middle of an event.
+    Each of the `faults` strikes one stream in the middle of an event. It is "cut", "silence", or
+    "outage", after which nothing passes while `is_out` stays true.
     """
 
     def __init__(self, daemon, state):
         self.state, self.faults, self.ids = state, [], []
         self.bytes_before_fault = 9000
+        self.is_out = False
         self.passes_ids = threading.Event()
         self.passes_ids.set()
         self._port = daemon.port
@@ -55,6 +57,8 @@ class Relay:
         server = socket.create_connection(("127.0.0.1", self._port))
         with client, server, contextlib.suppress(OSError):
             while data := (sender := select.select([client, server], [], [])[0][0]).recv(1 << 16):
+                if self.is_out:
+                    return
                 if sender is client:
                     request += data
                     if b"?stream=true" in data and self.faults:
@@ -62,6 +66,7 @@ class Relay:
                     server.sendall(data)
                 elif fault and len(reply + data) > self.bytes_before_fault:
                     client.sendall(data[: self.bytes_before_fault - len(reply)])
+                    self.is_out = fault == "outage"
                     if fault == "silence":
                         client.recv(1)
                     return
@@ -194,6 +199,28 @@ def test_a_chat_that_ends_takes_its_answer_along(daemon, relay, ending, status):
             chat.send_signal(getattr(signal, ending))
         assert (chat.wait(60), chat.stderr.read()) == (status, "")
         assert is_deleted(daemon, *relay.ids)
+
+
+def test_ctrl_c_during_an_outage_takes_effect_after_it(daemon, relay):
+    relay.faults = ["outage"]
+    chat = start(chat_command(relay.state, "One"))
+    assert chat.stderr.readline() + chat.stderr.readline() == f"\n{BROKE}\n"
+    chat.send_signal(signal.SIGINT)
+    assert "Waiting for the daemon to drop the answer" in chat.stderr.readline()
+    assert not is_deleted(daemon, *relay.ids)
+    relay.is_out = False
+    assert chat.wait(60) == 0 and is_deleted(daemon, *relay.ids)
+
+
+def test_an_answer_that_is_gone_after_an_outage_is_not_waited_for(daemon, relay):
+    relay.faults = ["outage"]
+    chat = start(chat_command(relay.state, "One"))
+    wait_for(lambda: relay.is_out)
+    daemon.send(f"/v1/responses/{relay.ids[0]}", method="DELETE")
+    relay.is_out = False
+    remarks = chat.communicate()[1]
+    assert chat.returncode == 1 and "no longer has the answer" in remarks
+    assert "could not be told" not in remarks
 
 
 def test_an_answer_is_cancelled_even_if_its_id_was_still_on_the_way(daemon, relay):

@@ -69,7 +69,7 @@ class BackgroundAnswers:
             if not all(keeper.is_settled for keeper in self._keepers):
                 _remark_if_heard(
                     "The daemon could not be told to drop the answer, and may finish and keep it. "
-                    "`sdcpd cache clear` deletes it."
+                    "While the daemon is stopped, `sdcpd cache clear` deletes it."
                 )
 
     def _settle_within(self, limit_s: float) -> bool:
