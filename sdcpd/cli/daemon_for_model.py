@@ -152,6 +152,8 @@ def _own_daemon(flags: list[str], config: Config) -> Iterator[DaemonClient]:
         [
             *(sys.executable, "-P", "-m", "sdcpd", "serve", *flags),
             *("--host=127.0.0.1", "--port=0", f"--state-dir={config.state_path}"),
+            # It may lack their models, and they would slow the chat down.
+            "--no-resume",
         ],
         stdin=subprocess.DEVNULL,
         env={"SDCPD_LOG_LEVEL": "warning", **os.environ, "SDCPD_SDCP_PORT": "0"},

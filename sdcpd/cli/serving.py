@@ -61,7 +61,13 @@ lora_scale_option = click.option(
     help="Serve the models in it, in place of those of Ollama and the like; repeatable.",
 )
 @state_option
-def serve(file: Path | None, **flags: object) -> None:
+@click.option(
+    "--resume/--no-resume",
+    "resumes",
+    default=True,
+    help="Go on with the background responses that are unfinished, or keep them for later.",
+)
+def serve(file: Path | None, resumes: bool, **flags: object) -> None:
     """Run the daemon until Ctrl-C, first pulling any model that is missing.
 
     Without --model, a first start offers the models that are on this machine, such as Ollama's. If
@@ -78,7 +84,7 @@ def serve(file: Path | None, **flags: object) -> None:
 
     held = HeldSockets.take()  # Timing the kernels starts processes, so this comes first.
     config = KernelChoice(with_default_model(source.at_start)).settled()
-    run_with_signals(Daemon(config, source, with_unchanged_choice, held).run)
+    run_with_signals(Daemon(config, source, with_unchanged_choice, held, resumes).run)
 
 
 @click.group()

@@ -65,13 +65,16 @@ class Daemon:
         source: ConfigSource,
         with_default_model: Callable[[Reading], Config],
         held: HeldSockets,
+        resumes: bool,
     ) -> None:
         """`config` is what `source` gave at the start, with the choices that it leaves made.
 
-        `with_default_model` completes a later reading, which may name no model.
+        `with_default_model` completes a later reading, which may name no model. Unless it `resumes`,
+        the background responses that an earlier daemon left are kept for a later one.
         """
         self._config = held.placed(config)
         self._source = source
+        self._resumes = resumes
         self._with_default_model = with_default_model
         self._notifier = Notifier()
         self._port = ClientPort(self._config, held, self._notifier)
@@ -162,7 +165,8 @@ class Daemon:
             log.info("Models that are served in place: %s", found)
         say_what_is_unseen(self._config, self._catalogue.findings.problems)
         await backend.start()
-        self._port.responses.resume()
+        if self._resumes:
+            self._port.responses.resume()
         wants_gpu = self._catalogue.default.entry.gpu_layers == "auto"
         if wants_gpu and (advice := await asyncio.to_thread(advice_on_unused_gpu)):
             log.warning("%s", advice)
