@@ -79,6 +79,8 @@ class Generation:
         self.assignment_seq = 0
         # How often each drafter has died, hung, refused or committed nothing in this session.
         self.strikes: Counter[str] = Counter()
+        # Why the rows of an image could not be had, if the last attempt failed.
+        self.rows_problem: Problem | None = None
         self._store = store
         # The counts that go with the tokens that have been delivered.
         self._counts = Counts()
@@ -321,7 +323,12 @@ class Generation:
             await self.until_ended()
             raise Problem(Code.SESSION_CLOSED, "the request has ended")
 
-        return await first_of(images.piece_of_rows(span, piece), refuse_at_end())
+        self.rows_problem = None
+        try:
+            return await first_of(images.piece_of_rows(span, piece), refuse_at_end())
+        except Problem as problem:
+            self.rows_problem = problem
+            raise
 
     async def committed_tokens(self, count: int) -> str:
         """Publishes the first `count` output tokens, and returns a reference to them."""

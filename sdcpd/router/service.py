@@ -222,6 +222,10 @@ class Router:
         self, generation: Generation, verifier: Instance, problem: Problem, failures: FailureCount
     ) -> None:
         """Counts an epoch's failure, and raises GenerationFailed if another would be in vain."""
+        if generation.rows_problem and problem.code == Code.NOT_FOUND:  # it gave the session up
+            raise GenerationFailed(
+                f"Generation failed: an image could not be had: {generation.rows_problem}."
+            )
         message = f"The verifier cannot serve this request: {problem}"
         if not verifier.has_extensions:
             failures.add_foreign(verifier, is_final=problem.code in HOPELESS)

@@ -34,10 +34,14 @@ class CannotGoOn(Exception):
     """No further token can be decided. The message is the reason with which the session fails."""
 
 
+class NoRows(Exception):
+    """The router gave no rows for an image. Only it can tell whether that is the request's end."""
+
+
 class Decoder:
     """Holds a session's claim on the KV memory. It commits nothing, which is left to its caller.
 
-    Its coroutines run one at a time. They raise CannotGoOn, or ClaimClosed once it is closed.
+    Its coroutines run one at a time. They raise CannotGoOn, NoRows, or ClaimClosed after `close`.
     """
 
     def __init__(self, session: Session, context: VerifierContext) -> None:
@@ -117,7 +121,7 @@ class Decoder:
         except Problem as problem:
             if self._claim.is_closed:
                 raise ClaimClosed from None
-            raise CannotGoOn(f"an image could not be had: {problem}") from None
+            raise NoRows(f"an image could not be had: {problem}") from None
         if len(data) != num_bytes:
             raise CannotGoOn("an image's rows are not as wide as this model's")
         return np.frombuffer(data, "<f4").reshape(span.num_rows, -1)

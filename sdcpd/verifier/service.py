@@ -150,7 +150,7 @@ class Verifier:
             is_overdue = runner.tick_and_check_idle(seconds)
             if runner.is_active and is_overdue:
                 # Its router may be asleep, or have a successor, so the log gets no ending.
-                runner.abandon(Problem(Code.NOT_FOUND, "nobody was reading the output"))
+                runner.abandon(Problem(Code.SESSION_CLOSED, "nobody was reading the output"))
             elif not runner.is_active and (is_overdue or surplus > 0):
                 del self._sessions[id]
                 surplus -= 1

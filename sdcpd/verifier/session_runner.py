@@ -32,7 +32,7 @@ from sdcpd.protocol.references import Reference, rows_prefix, scope_of
 from sdcpd.protocol.sampling import SparseRow
 from sdcpd.transport.identity import Identity, Role
 from sdcpd.verifier.context import VerifierContext
-from sdcpd.verifier.decoder import CannotGoOn, Decoder
+from sdcpd.verifier.decoder import CannotGoOn, Decoder, NoRows
 from sdcpd.verifier.log_writer import LogWriter
 from sdcpd.verifier.phases import PhaseTrigger
 from sdcpd.verifier.session import Session
@@ -349,6 +349,11 @@ class SessionRunner:
         except ClaimClosed:
             self._check_served()
             raise Problem(Code.SESSION_CLOSED, "the session was cancelled") from None
+        except NoRows as error:
+            # The router may have died, and its successor must find the log open.
+            refusal = Problem(Code.NOT_FOUND, f"the verifier gave the session up: {error}")
+            self.abandon(refusal)
+            raise refusal from None
         except CannotGoOn as error:
             await self._commit(self.session.ending_record(Action.FAIL, str(error)))
             raise Problem(Code.SESSION_CLOSED, str(error)) from None

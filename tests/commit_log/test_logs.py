@@ -80,6 +80,18 @@ async def test_a_stop_keeps_only_unfinished_logs_and_a_failed_rewrite_keeps_all(
     logs.close()
 
 
+async def test_kept_logs_are_neither_closed_at_a_start_nor_forgotten_at_a_stop(tmp_path):
+    logs = LmdbLogs(tmp_path)
+    for log in ("open", "kept open"):
+        await append(logs, log, 0, round=1)
+    await append(logs, "kept ended", 0, x_end={"finish": 4, "reason": "stop"})
+    kept = {"kept open", "kept ended"}
+    await logs.close_abandoned(kept)
+    await logs.forget_finished(kept)
+    assert [len(await read(logs, log)) for log in ("open", "kept open", "kept ended")] == [0, 1, 1]
+    logs.close()
+
+
 async def test_format_1_as_documented_opens(tmp_path):
     record = cbor2.dumps({"epoch": 1, "round": 1})
     with lmdb.open(str(tmp_path), max_dbs=3, lib_version=0) as environment:

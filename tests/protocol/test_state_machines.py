@@ -35,8 +35,11 @@ def test_at_the_router_the_first_end_counts_and_a_client_can_always_leave():
     for stage, trigger in itertools.product(stages.Stage, stages.StageTrigger):
         if stage in stages.ENDS:
             assert stages.next_stage(stage, trigger) is stage
-        elif trigger.name in ("CANCEL", "FAIL"):
+        elif trigger.name in ("CANCEL", "FAIL", "SUSPEND"):
             assert stages.next_stage(stage, trigger) in stages.ENDS
         elif (stage, trigger) not in stages.NEXT_STAGE:
             with pytest.raises(InvariantBroken):
                 stages.next_stage(stage, trigger)
+    # Leaving the block of a suspended session cancels it, which must not end its log.
+    suspended = stages.next_stage(stages.Stage.RUNNING, stages.StageTrigger.SUSPEND)
+    assert stages.next_stage(suspended, stages.StageTrigger.CANCEL) is stages.Stage.SUSPENDED

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,10 +17,15 @@ from sdcpd.prefix_cache.server.disk_tier import DiskTier
 from sdcpd.prefix_cache.server.index import PrefixIndex
 from sdcpd.prefix_cache.server.routes import PrefixCacheServer
 from sdcpd.protocol.messages import FixedDraft, LogitOptions, Sampling
-from sdcpd.router.generation import GenerationFailed
+from sdcpd.protocol.records import LogHeader
+from sdcpd.router.contracts import Job
+from sdcpd.router.generation import Generation, GenerationFailed
+from sdcpd.transport.exchange import CALL_TIMEOUT_S
 from sdcpd.transport.identity import Role
+from sdcpd.verifier.session_runner import IDLE_LIMIT_S
 from tests.support import plain_sampling
 from tests.support.cluster import GREEDY, Cluster, SpecOnlyDrafter, job
+from tests.support.commit_logs import num_committed
 from tests.support.toy_model import (
     STOP,
     WIDTH,
@@ -72,6 +78,20 @@ class ToyVocabularies:
         return SimpleNamespace(grammars=SimpleNamespace(compile=ToyGrammar))
 
 
+@dataclass
+class Request:
+    """What the front end knows of a request. That of a background one outlives `serve`."""
+
+    job: Job
+    is_background: bool
+    # The most that any router has delivered.
+    received: list[int] = field(default_factory=list)
+    header: LogHeader | None = None
+    generation: Generation | None = None
+    client: asyncio.Task | None = None
+    has_ended: bool = False
+
+
 class Scenario:
     def __init__(self, seed):
         self.random = random.Random(seed)
@@ -86,24 +106,27 @@ class Scenario:
         self.system_prompt = self.random.choice(([], [], [*[3, 5, 7] * 23, STOP]))
         self.failing = {Role.VERIFIER: set(), Role.DRAFTER: set()}
         self.requests = []
+        # The share of the faults that hit `serve`.
+        self.serve_fault_chance = self.random.choice((0, 0, 0.3, 0.8))
+        # Each log as it was before it lost its tail.
+        self.uncut_logs = []
         self.seen = Counter()
 
     async def run(self):
         async with self.cluster:
             self._start_workers()
-            clients = [
-                self.cluster.node.spawn(self._client(self._random_job()))
-                for _ in range(self.random.randint(1, 4))
-            ]
+            self.requests = [self._random_request() for _ in range(self.random.randint(1, 4))]
+            self._start_clients(self.requests)
             self.world.chances = {
                 fault: self.random.choice((0, 0.01, 0.06))
                 for fault in ("drop", "reset", "delay", "repeat")
             }
             for _ in range(self.random.randint(1, 7)):
                 await asyncio.sleep(self.random.expovariate(self.random.choice((5, 1, 0.3))))
-                if not all(client.done() for client in clients):
+                if not all(request.client.done() for request in self.requests):
                     await self._fault()
             self._heal()
+            clients = [request.client for request in self.requests]
             _, unfinished = await asyncio.wait(clients, timeout=RECOVERY_LIMIT_S)
             assert not unfinished, "a session did not end once the faults had stopped"
             # Lets a deposed verifier that has only now woken up try its append.
@@ -112,16 +135,19 @@ class Scenario:
             self.seen["KV loaded"] += self.kv.index.stats()["memory"]["hits"]
             for role, toys in self.failing.items():
                 self.seen[f"failed pass {role}"] += sum(toy.num_failed_passes for toy in toys)
-            for client in clients:
-                client.result()
+            for request in self.requests:
+                if not request.client.cancelled():
+                    request.client.result()
+                assert request.has_ended or not request.is_background
             for node in self.world.nodes.values():
-                assert node is self.cluster.node or not node.running.done(), node.running.result()
+                assert not node.running.done(), node.running.result()
         return self
 
     def _start_workers(self):
         cluster, choose = self.cluster, self.random.choice
         capacity = choose((80, 4096)) + len(self.system_prompt)
-        pass_s = choose((0.04, 0.1))
+        # Only the quickest passes make rounds share their appends often.
+        pass_s = choose((0.015, 0.04, 0.1))
         # Workers of one role share saved KV, so all of them have checkpoints, or none has.
         snapshots = {
             role: choose((None, None, None, 0, 3)) for role in (Role.VERIFIER, Role.DRAFTER)
@@ -157,6 +183,12 @@ class Scenario:
             self.workers[node.uri] = start
             start(node)
 
+    def _random_request(self):
+        wanted = self._random_job()
+        # The front end gives every background request a seed.
+        is_repeatable = wanted.sampling.top_k is None
+        return Request(wanted, is_background=is_repeatable and self.serve_fault_chance > 0)
+
     def _random_job(self):
         choose = self.random.choice
         seeded = Sampling(temperature_milli=900, seed=self.random.getrandbits(64))
@@ -174,25 +206,103 @@ class Scenario:
             logit_options=LogitOptions(grammar=choose("abc")) if has_grammar else None,
         )
 
+    def _start_clients(self, requests):
+        for request in requests:
+            request.client = self.cluster.node.spawn(self._client(request))
+
     async def _client(self, request):
         await asyncio.sleep(self.random.uniform(0, 1))
-        received = []
-        self.requests.append((request, received))
-        leaves_after_s = self.random.uniform(0, 3) if self.random.random() < 0.1 else None
+        wanted, received = request.job, request.received
+        leaves = self.random.random() < 0.1 and not request.is_background
         try:
-            async with asyncio.timeout(leaves_after_s):
-                await self.cluster.generate(request, received)
+            async with asyncio.timeout(self.random.uniform(0, 3) if leaves else None):
+                await self._read_answer(request)
         except TimeoutError:
             self.seen["client left"] += 1
-            _check_is_targets(request, received)
         except GenerationFailed as failure:
             raise AssertionError(f"a healthy request failed: {failure}") from None
         else:
-            _check_is_targets(request, received)
-            self.seen["finished under a grammar"] += request.logit_options is not None
-            assert len(received) == request.max_new or received[-1] in request.stop
+            self.seen["finished under a grammar"] += wanted.logit_options is not None
+            assert len(received) == wanted.max_new or received[-1] in wanted.stop
+        _check_is_targets(wanted, received)
+        request.has_ended = True
+
+    async def _read_answer(self, request):
+        tokens, known = [], request.received
+        with self.cluster.router.start(request.job, resumed=request.header) as generation:
+            if request.header:
+                self._note_resumption(request, generation)
+            request.header, request.generation = generation.header, generation
+            async for output in generation.outputs():
+                assert (output.start, len(output.x_origins)) == (len(tokens), len(output.tokens))
+                tokens += output.tokens
+                assert tokens[: len(known)] == known[: len(tokens)], "the output has changed"
+                known += tokens[len(known) :]
+        assert tokens == known
+
+    def _note_resumption(self, request, generation):
+        stored = self.world.logs.records.get(generation.commit_log.key, [])
+        records = [cbor2.loads(record) for record in stored]
+        num_logged = num_committed(records)
+        self.seen.update(
+            {
+                "resumed with output": num_logged > 0,
+                "resumed under a grammar": num_logged > 0 and bool(request.job.logit_options),
+                "resumed again": num_logged > 0 and request.generation.is_resumed,
+                "resumed without a log": not records,
+                "resumed behind the client": 0 < num_logged < len(request.received),
+                "resumed ahead of the client": num_logged > len(request.received),
+                "resumed after its ending": any("x_end" in record for record in records),
+            }
+        )
+
+    async def _restart_serve(self):
+        cluster, choose = self.cluster, self.random.choice
+        background = [each for each in self.requests if each.is_background]
+        how = choose(("kill", "stop", "power loss"))
+        self.seen[f"{how} serve"] += 1
+        if how == "stop":
+            for request in self.requests:
+                if request.is_background and request.generation:
+                    request.generation.suspend()
+                request.client.cancel()
+            await asyncio.sleep(choose((0, 0.001, 1)))
+            cluster.node.running.cancel()
+            await asyncio.sleep(choose((0, 0.1)))
+        cluster.node.kill()
+        # Those that are spared are on other hosts.
+        for uri in self.workers:
+            if self.random.random() < 0.5:
+                self.world.nodes[uri].kill()
+        if how == "power loss":
+            for log, stored in self.world.logs.records.items():
+                self.uncut_logs.append(list(stored))
+                self.world.logs.cut(log, self.random.randint(0, len(stored)))
+        await asyncio.sleep(choose((0.01, 0.01, 3, 2 * IDLE_LIMIT_S)))
+        cluster.restart_router()
+        for uri in self.workers:
+            if not self.world.nodes[uri].is_alive:
+                self._revive(self.world.nodes[uri])
+        # The store takes appends while the model loads.
+        await asyncio.sleep(choose((0, 0, 2, 2 * IDLE_LIMIT_S)))
+        for request in background:
+            if not request.client.cancelled():
+                request.client.result()
+        # One that has ended is resumed too if `serve` died before it had stored that.
+        self._start_clients([r for r in background if not r.has_ended or choose((False, True))])
+
+    async def _sleep_serve_alone(self):
+        self.seen["verifier faults"] += 1
+        if self.seen["verifier faults"] <= MAX_VERIFIER_FAULTS:
+            self.seen["sleep serve"] += 1
+            self.cluster.node.freeze()
+            await asyncio.sleep(3 * IDLE_LIMIT_S)
+            self.cluster.node.thaw()
 
     async def _fault(self):
+        if self.random.random() < self.serve_fault_chance:
+            sleeps = self.random.random() < 0.15
+            return await (self._sleep_serve_alone() if sleeps else self._restart_serve())
         if self.random.random() < 0.1:
             return await self._sleep_whole_machine()
         node = self.world.nodes[self.random.choice(list(self.workers))]
@@ -204,6 +314,8 @@ class Scenario:
             self.seen["verifier faults"] += 1
             if self.seen["verifier faults"] > MAX_VERIFIER_FAULTS:
                 return None
+            if self.random.random() < 0.2:
+                return await self._freeze_in_a_group(node)
         fault = self.random.choice(("kill", "restart", "freeze", "long freeze"))
         self.seen[f"{fault} {node.role}"] += 1
         (node.freeze if "freeze" in fault else node.kill)()
@@ -212,6 +324,19 @@ class Scenario:
         if fault in ("restart", "long freeze"):
             self._revive(node)
         return None
+
+    async def _freeze_in_a_group(self, node):
+        """Freezes a verifier as it sends several records, which chance alone would seldom do."""
+
+        def loses(sender, request):
+            if sender is node and request.method == "POST" and "cache/logs/" in request.path:
+                node.freeze()
+            return sender is node and node.is_frozen
+
+        self.world.loses = loses
+        await asyncio.sleep(CALL_TIMEOUT_S + 2)  # so that it sends them again as it wakes
+        self.world.loses = lambda *_: False
+        node.thaw()
 
     def _fail_a_pass(self, node):
         """The pass fails part of the way through, and so leaves its sequences half written."""
@@ -245,7 +370,7 @@ class Scenario:
     def _check_logs(self):
         logged = []
         committed = set()
-        for stored in self.world.logs.records.values():
+        for stored in (*self.uncut_logs, *self.world.logs.records.values()):
             records = [cbor2.loads(record) for record in stored]
             epochs = [record["epoch"] for record in records]
             assert epochs == sorted(epochs), "a fenced epoch committed"
@@ -262,9 +387,10 @@ class Scenario:
             self.seen["failovers under a grammar"] += has_failed_over and any(
                 record.get("x_open", {}).get("shaping") for record in records
             )
-        for request, received in self.requests:
+        for request in self.requests:
+            received = request.received
             assert not received or any(
-                prompts == [list(request.prompt)] and tokens[: len(received)] == received
+                prompts == [list(request.job.prompt)] and tokens[: len(received)] == received
                 for prompts, tokens in logged
             ), "tokens were released that the log does not hold"
         for exchange in self.cluster.traffic:
@@ -280,6 +406,8 @@ class Scenario:
                 if "records" in exchange.sent and exchange.response:
                     is_refused = exchange.response.status >= 400
                     self.seen["group refused" if is_refused else "group appended"] += 1
+            elif "/release" in path:
+                self.seen["released"] += bool(exchange.response and exchange.response.status < 300)
             elif "/output" in path:
                 self.seen["quiet poll" if "quiet" in path else "poll"] += 1
             if exchange.response and exchange.response.status >= 400:

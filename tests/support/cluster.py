@@ -103,24 +103,40 @@ class Cluster:
         self.traffic = []
         self._routes = list(routes)
         self._max_sessions = max_sessions
-        self.node = self.world.add_node(Role.ROUTER)
+        self._target = Target(TARGET, TOKENIZER, vocabulary_size)
+        self._forced_rule = forced_rule
+        # As the daemon prefers its own. This is the URI that a SimulatedWorld will give it.
+        self._preferred_verifier = "https://verifier-1:443/" if prefers_first_verifier else ""
+        self._make_router(self.world.add_node(Role.ROUTER), kv, trusted_drafters=[])
+
+    def _make_router(self, node, kv, trusted_drafters):
+        self.node = node
         self.store = Store(self.world.logs, SharedMemory(), kv)
-        self.registry = Registry([])
+        self.registry = Registry(trusted_drafters)
         self.router = Router(
-            Target(TARGET, TOKENIZER, vocabulary_size),
+            self._target,
             self.registry,
             self.store,
-            self.node.network,
-            max_sessions,
+            node.network,
+            self._max_sessions,
             self.random.randbytes,
-            forced_rule,
-            # As the daemon prefers its own. This is the URI that a SimulatedWorld will give it.
-            "https://verifier-1:443/" if prefers_first_verifier else "",
+            self._forced_rule,
+            self._preferred_verifier,
         )
 
-    async def __aenter__(self):
+    def _run_router(self):
         self.serve(self.node, Routes(self.store.routes() + self.router.routes() + self._routes))
-        self.node.spawn(self.router.run())
+        self.node.running = self.node.spawn(self.router.run())
+
+    def restart_router(self):
+        """Replaces `serve` in a SimulatedWorld. Only the logs and the saved KV outlive it."""
+        self.node.kill()
+        node = self.world.add_node(Role.ROUTER, self.node.uri)
+        self._make_router(node, self.store.prefix_cache, self.registry.trusted_drafters)
+        self._run_router()
+
+    async def __aenter__(self):
+        self._run_router()
         return self
 
     async def __aexit__(self, *_):
@@ -192,6 +208,7 @@ class Cluster:
         compile_grammar=None,
         kind=Verifier,
         image_rows=0,
+        context=None,
     ):
         node = node or self.world.add_node(Role.VERIFIER)
         model = model or ToyModel()
@@ -202,6 +219,7 @@ class Cluster:
             x_tokenizer=TOKENIZER,
             x_pass_us=pass_us,
             x_image_rows=image_rows,
+            x_context=context,
             x_takes_drafts=model.capabilities.can_cut_back or isinstance(model, CheckpointedModel),
         )
         router = Peer(node.network, self.node.uri)
@@ -277,10 +295,10 @@ class Cluster:
     async def joined(self, *nodes):
         await until(lambda: all(node.uri in self.registry.instances for node in nodes))
 
-    async def generate(self, job, received=None):
+    async def generate(self, job, received=None, resumed=None):
         """Tokens are added to `received` as they arrive."""
         received = [] if received is None else received
-        with self.router.start(job) as generation:
+        with self.router.start(job, resumed=resumed) as generation:
             self.generation = generation
             async for output in generation.outputs():
                 assert output.start == len(received)

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import random
 
+import cbor2
+
 from sdcpd.commit_log.rules import Tail
 from sdcpd.commit_log.server.lmdb_logs import LmdbLogs
 from sdcpd.transport.certificates import Authority, Credentials
 from sdcpd.transport.client import Client
 from sdcpd.transport.identity import Identity
 from sdcpd.transport.server import listen, serving
-from tests.support.virtual_time import Process
+from tests.support.virtual_time import Process, stop_if_dead
 
 
 class TlsNode:
@@ -69,7 +71,13 @@ class MemoryLogs:
 
     async def transact(self, work):
         await asyncio.sleep(self._delay())
+        stop_if_dead()
         return work(self)
+
+    def cut(self, log, length):
+        """Loses all but the first records of a log, as a loss of power may."""
+        kept = self.records[log] = self.records[log][:length]
+        self._tails[log] = Tail(len(kept), cbor2.loads(kept[-1])["epoch"] if kept else 0)
 
     def tail(self, log):
         return self._tails.get(log, Tail())

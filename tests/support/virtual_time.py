@@ -78,6 +78,12 @@ class _Loop(asyncio.SelectorEventLoop):
         return _gated(functools.partial(super().call_at, when), callback, args, context)
 
 
+def stop_if_dead():
+    """Keeps the clean-up code of a killed process from having any effect outside it."""
+    if (process := _PROCESS.get()) and not process.is_alive:
+        raise asyncio.CancelledError
+
+
 def _owner(context):
     return _PROCESS.get() if context is None else context.get(_PROCESS)
 
