@@ -83,7 +83,8 @@ class FrontEnd:
             application.add_routes(
                 [
                     *(web.post(base + p, partial(self._generate, a)) for p, a in ADAPTERS.items()),
-                    web.post(base + "messages/count_tokens", self._count_tokens),
+                    web.post(base + "messages/count_tokens", self._count_for_messages),
+                    web.post(base + "responses/input_tokens", self._count_for_responses),
                     web.post(base + "apply-template", self._apply_template),
                     web.post(base + "tokenize", self._tokenize),
                     web.post(base + "detokenize", self._detokenize),
@@ -164,18 +165,24 @@ class FrontEnd:
             with logged_encoding(request, encoder.name):
                 return await call.reply(request, encoder)
 
-    async def _count_tokens(self, request: web.Request) -> web.Response:
+    async def _count_for_messages(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, MessagesCall, takes_images=True)
+        return web.json_response({"input_tokens": await self._count_tokens(request, call)})
+
+    async def _count_for_responses(self, request: web.Request) -> web.Response:
+        call, _ = await self._response_routes.read(request)
+        count = await self._count_tokens(request, call)
+        return web.json_response({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _count_tokens(self, request: web.Request, call: ApiCall) -> int:
         call.log_dropped()
         (counted,) = call.requests
         if await self._is_seen(counted, call.model):
             # Only its projector can tell how many tokens an image takes, so the model is loaded.
             async with self._backend.use(call.model) as served:
-                count = await served.count_tokens(counted, self._access.scope_of(request))
-        else:
-            async with self._backend.use_text(call.model) as preparer:
-                count = await preparer.count_tokens(without_images(counted))
-        return web.json_response({"input_tokens": count})
+                return await served.count_tokens(counted, self._access.scope_of(request))
+        async with self._backend.use_text(call.model) as preparer:
+            return await preparer.count_tokens(without_images(counted))
 
     async def _apply_template(self, request: web.Request) -> web.Response:
         call = await self._bodies.read(request, ChatCompletion, takes_images=True)

@@ -90,6 +90,11 @@ class BodyReader:
             self._hold(request, len(data) if has_images else 0)
         return parsed
 
+    def keep(self, request: web.Request, num_bytes: int) -> None:
+        """Counts unparsed bodies that a request keeps, if they are large. Raises ApiError."""
+        if num_bytes > MAX_BODY_BYTES:
+            self._hold(request, num_bytes)
+
     async def compute(self, work: Callable[[], bytes], num_bytes: int) -> bytes:
         """Makes one body from others. `work` must pickle, and goes through so much JSON at most."""
         if num_bytes <= SMALL_BODY_BYTES:

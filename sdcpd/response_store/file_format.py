@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from sdcpd.protocol import codec
+from sdcpd.protocol.problems import Problem
 from sdcpd.protocol.records import LogHeader
 
 _FRAME = struct.Struct(">cII")
@@ -78,7 +79,7 @@ class Contents:
             case Kind.EVENT:
                 self.events.append(json.loads(record.payload))
             case Kind.SESSION:
-                self.session = codec.decode(record.payload, LogHeader)
+                self.session = _header_in(record)
             case Kind.DEATHS:
                 self.num_deaths = int(record.payload)
 
@@ -92,6 +93,21 @@ def read_contents(path: Path, wanted: Container[Kind] = tuple(Kind)) -> Contents
                 contents.take(record)
             contents.num_bytes = file.tell()
     return contents
+
+
+def read_session(path: Path) -> LogHeader | None:
+    """Reads only as far as the session's header, which comes before the text. Raises OSError."""
+    with path.open("rb") as file:
+        record = next(filter(None, _sound_records(file, {Kind.SESSION})), None)
+    return _header_in(record) if record else None
+
+
+def _header_in(record: Record) -> LogHeader | None:
+    """Returns None for a header that this release cannot read. The answer is then made anew."""
+    try:
+        return codec.decode(record.payload, LogHeader)
+    except Problem:
+        return None
 
 
 def _sound_records(file: BinaryIO, wanted: Container[Kind]) -> Iterator[Record | None]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from sdcpd.config.settings import Config
 from sdcpd.protocol.records import LogHeader
-from sdcpd.response_store.file_format import Contents, Kind, Record, read_contents
+from sdcpd.response_store.file_format import Contents, Kind, Record, read_contents, read_session
 
 FOLDER = "responses.v1"
 # A file counts as at least this much, which bounds their number: 65,536 in the default budget.
@@ -183,8 +183,8 @@ class ResponseFolder:
         sessions = []
         for key in self._keys(is_finished=False):
             with contextlib.suppress(OSError):
-                contents = read_contents(self._path(key, is_finished=False), {Kind.SESSION})
-                sessions += [contents.session] if contents.session else []
+                if session := read_session(self._path(key, is_finished=False)):
+                    sessions.append(session)
         return sessions
 
     def renew(self, key: Key) -> None:

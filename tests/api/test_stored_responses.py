@@ -1,10 +1,17 @@
 """Stored and background responses in one daemon, through OpenAI's client."""
 
+import contextlib
 import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
+from sdcpd.api.body_reader import MAX_HELD_BYTES
 from tests.support.background import all_events, comparable, file_of, text_in
 from tests.support.daemon import BY_LOOKUP, Daemon, sdcpd, user_says, wait_for
 from tests.support.held_stream import freeze, processes, thaw
@@ -54,6 +61,36 @@ def test_each_way_of_going_on_gives_the_same_turn_from_the_cache(responses, padd
     texts = [question, first.output_text, "And?", chained.output_text, "More."]
     assert [item.content[0].text for item in items] == texts
     assert [item.content[0].text for item in responses.input_items.list(third.id)] == texts[::-1]
+
+
+def test_input_tokens_are_counted_with_the_earlier_turns(responses):
+    first = responses.create(**SHORT, input="Hi")
+    asked = {"input": "And?", "instructions": "Be brief.", "previous_response_id": first.id}
+    counted = responses.input_tokens.count(model="local", **asked)
+    assert counted.object == "response.input_tokens"
+    assert counted.input_tokens == responses.create(**SHORT, **asked).usage.input_tokens
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_clients_helpers_parse_an_answer_that_can_be_sent_back(responses, background):
+    class Verdict(pydantic.BaseModel):
+        word: Literal["YES", "NO"]
+
+    asked = SHORT | {"max_output_tokens": 200, "text_format": Verdict}
+    with responses.stream(**asked, input="Well?", background=background) as stream:
+        first = stream.get_final_response()
+    second = responses.parse(**asked, input=[*user_says("Well?"), *first.output, *user_says("So?")])
+    assert isinstance(first.output_parsed, Verdict) and isinstance(second.output_parsed, Verdict)
+
+
+def test_a_turn_can_follow_a_call_that_was_cut_off(responses):
+    text = {"type": "string", "minLength": 500}
+    schema = {"type": "object", "properties": {"text": text}, "required": ["text"]}
+    tools = [{"type": "function", "name": "note", "parameters": schema}]
+    asked = SHORT | {"max_output_tokens": 90, "tools": tools}
+    first = responses.create(**asked, input="Hi", tool_choice="required")
+    assert [(item.type, item.status) for item in first.output] == [("function_call", "incomplete")]
+    assert responses.create(**asked, input="Never mind.", previous_response_id=first.id).output
 
 
 def test_instructions_do_not_carry_over(responses):
@@ -127,6 +164,13 @@ def test_a_background_response_can_be_polled_and_streamed_from_any_event(daemon,
         assert [event.sequence_number for event in stream] == list(range(6, len(events)))
 
 
+def test_a_client_that_is_ahead_of_the_end_is_told_the_end(daemon, responses):
+    for store in (True, False):
+        id = responses.create(**SHORT, input="Hi", background=True, store=store).id
+        events = all_events(daemon.client, id)
+        assert list(responses.retrieve(id, stream=True, starting_after=len(events))) == events[-1:]
+
+
 def test_events_do_not_depend_on_where_rounds_end(responses):
     asked = LONG | {"max_output_tokens": 200, "background": True, "stream": True}
     plain = list(responses.create(**asked, extra_body={"speculative": False}))
@@ -161,12 +205,16 @@ def test_cancelling_keeps_the_text_and_frees_the_session(daemon, responses):
     wait_for(lambda: daemon.status()["sessions"]["active"] == 0)
 
 
+def clear(daemon):
+    key = json.loads((daemon.state / "running.json").read_text())["key"]
+    assert daemon.send("/cache", headers={"X-Api-Key": key}, method="DELETE").status == 200
+
+
 def test_clearing_takes_finished_responses_and_lets_running_ones_go_on(daemon, responses):
     finished = responses.create(**SHORT, input="To be cleared")
-    key = json.loads((daemon.state / "running.json").read_text())["key"]
     id, verifiers = held(daemon)
     try:
-        assert daemon.send("/cache", headers={"X-Api-Key": key}, method="DELETE").status == 200
+        clear(daemon)
     finally:
         thaw(*verifiers)
     assert_is_missing(responses, finished)
@@ -184,7 +232,72 @@ def test_deleting_a_running_response_ends_it_and_leaves_no_file(daemon, response
     assert file_of(daemon, id) is None
 
 
+def test_a_response_whose_file_fails_says_that_it_is_not_stored(daemon, responses):
+    id, verifiers = held(daemon)
+    try:
+        file_of(daemon, id).unlink()
+        cancelled = responses.cancel(id)
+    finally:
+        thaw(*verifiers)
+    assert cancelled.store is False and cancelled.output_text
+    assert all_events(daemon.client, id)[-1].response == cancelled
+
+
+def test_an_answer_goes_on_through_a_reload_and_an_unload(daemon, responses):
+    id, verifiers = held(daemon)
+    try:
+        assert daemon.send("/api/generate", {"model": "local", "keep_alive": 0}).status == 200
+        sdcpd("reload", state_dir=daemon.state)
+    finally:
+        thaw(*verifiers)
+    wait_for(lambda: responses.retrieve(id).status != "in_progress")
+    assert responses.retrieve(id).usage.output_tokens == 1900
+    responses.create(**SHORT, input="Hi", extra_body={"keep_alive": -1})
+
+
+def test_cancelling_deleting_and_reading_may_cross_at_any_point(daemon, responses):
+    def later(call, id, pause_s):
+        time.sleep(pause_s)
+        with contextlib.suppress(openai.NotFoundError):
+            return call(id)
+
+    randomness, ids = random.Random(0), []
+    calls = [responses.cancel, responses.cancel, responses.delete]
+    with ThreadPoolExecutor(len(calls)) as clients:
+        for n in range(30):
+            asked = SHORT | {"input": "Hi", "store": n % 3 > 0}
+            with responses.create(**asked, background=True, stream=True) as stream:
+                events = [next(stream)]
+                ids.append(id := events[0].response.id)
+                crossing = [clients.submit(later, c, id, randomness.random() / 20) for c in calls]
+                events += stream
+            *cancelled, _ = (each.result() for each in crossing)
+            assert [event.sequence_number for event in events] == list(range(len(events)))
+            assert events[-1].type == "response.incomplete"
+            assert all(each in (None, events[-1].response) for each in cancelled)
+    assert not any(file_of(daemon, id) or later(responses.retrieve, id, 0) for id in ids)
+    wait_for(lambda: daemon.status()["sessions"]["active"] == 0)
+
+
+def test_large_bodies_that_wait_to_be_stored_count_as_held(daemon, responses):
+    body = json.dumps(SHORT | {"input": "Hi"})[:-1].encode() + b" " * (MAX_HELD_BYTES // 2) + b"}"
+    large = json.load(daemon.send("/v1/responses", body))["id"]
+    freeze(*(verifiers := processes(daemon, "verifier")))
+    try:
+        with daemon.send("/v1/responses", b'{"stream": true,' + body[1:]):
+            with pytest.raises(openai.RateLimitError, match="busy"):
+                responses.input_items.list(large)
+            with pytest.raises(openai.RateLimitError, match="busy"):
+                responses.input_tokens.count(input="And?", previous_response_id=large)
+    finally:
+        thaw(*verifiers)
+    wait_for(lambda: daemon.status()["sessions"]["active"] == 0)
+    clear(daemon)
+
+
 def test_mistakes_are_named(daemon, responses):
+    with pytest.raises(openai.BadRequestError, match="Compacting"):
+        responses.compact(model="local", input="Hi")
     with pytest.raises(openai.NotFoundError):
         responses.create(model="nobody/nothing:Q4_0", input="Hi", background=True)
     too_long = responses.create(model="local", input="word " * 5000, background=True)
@@ -202,6 +315,8 @@ def test_mistakes_are_named(daemon, responses):
         reply = daemon.send(f"/v1/responses/{id}{path}", method=method)
         assert reply.status == 400 and cause in json.load(reply)["error"]["message"]
     assert daemon.send("/v1/responses/..%2F..%2Frunning.json").status == 404
+    assert daemon.send("/v1/responses/resp_%0AForged").status == 404
+    assert "\nForged" not in (log := daemon.log.read_text()) and "word word" not in log
 
 
 def test_a_folder_that_cannot_be_written_costs_no_answer(tmp_path, capitals_model):

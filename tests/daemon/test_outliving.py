@@ -1,14 +1,18 @@
 """Background responses through the deaths, stops and changes of a real daemon."""
 
+import contextlib
 import os
 import random
 import shutil
+import signal
 import string
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
 
+from sdcpd.response_store.file_format import Kind, read_contents
 from tests.support.background import (
     LAST_EVENTS,
     all_events,
@@ -20,8 +24,9 @@ from tests.support.background import (
     text_in,
     until_written,
 )
-from tests.support.daemon import BY_LOOKUP, Daemon, DaemonOfModels, wait_for
-from tests.support.held_stream import freeze, processes
+from tests.support.daemon import BY_LOOKUP, Daemon, DaemonOfModels, user_says, wait_for
+from tests.support.held_stream import freeze, processes, thaw
+from tests.support.pictures import data_url, plain
 from tests.support.templates import FAMILIES, GEMMA
 from tests.support.tiny_gguf import write_gguf
 
@@ -55,6 +60,12 @@ def under_way(daemon, **changes):
     return id
 
 
+def ended(daemon, id):
+    """Waits for a response's end, which is much quicker than reading its events."""
+    wait_for(lambda: not file_of(daemon, id).suffix)
+    return daemon.client.responses.retrieve(id)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("KILL_SEEDS", "1"))))
 def test_openais_client_gets_the_undisturbed_events_through_three_kills(tmp_path, seed):
     with Daemon(tmp_path, write_thinker(tmp_path / "thinker.gguf"), **SETTINGS) as daemon:
@@ -82,32 +93,55 @@ def test_openais_client_gets_the_undisturbed_events_through_three_kills(tmp_path
         assert events[-1].response.timings["failovers"] == 3
 
 
-def test_a_stop_hands_over_running_and_queued_responses(tmp_path, capitals_model):
+def test_every_kind_of_stop_hands_over_running_and_queued_responses(tmp_path, seeing_model):
+    image = {"type": "input_image", "image_url": data_url(plain())}
+    asked = LONG | {"input": user_says([image]), "temperature": 0, "max_output_tokens": 1500}
     settings = SETTINGS | {"sessions": 1, "stop_seconds": 600}
-    with Daemon(tmp_path, capitals_model, "none", **settings) as daemon:
+    with Daemon(tmp_path, seeing_model, "none", **settings) as daemon:
         create = daemon.client.responses.create
-        expected = create(**LONG | {"background": False, "temperature": 0}).output_text
-        running, queued = under_way(daemon), create(**LONG, temperature=0).id
-        daemon.stop()
-        assert daemon.process.returncode == 0
-        assert file_of(daemon, running).suffix == file_of(daemon, queued).suffix == ".unfinished"
-        restart(daemon)
-        for id in (running, queued):
-            assert text_in(all_events(daemon.client, id)) == expected
+        expected = create(**asked | {"background": False}).output_text
+        verifiers = processes(daemon, "verifier")
+        running = under_way(daemon, **asked)
+        freeze(*verifiers)
+        queued = create(**asked | {"max_output_tokens": 9}).id
 
+        def is_excused():
+            saved = read_contents(file_of(daemon, queued), {Kind.SESSION, Kind.DEATHS})
+            return saved.session and saved.num_deaths == 0
 
-def test_an_answer_with_no_seed_is_made_again_if_its_log_is_lost(tmp_path, capitals_model):
-    with Daemon(tmp_path, capitals_model, "none", **SETTINGS) as daemon:
-        id = under_way(daemon, temperature=1)
-        kill(daemon)
-        # As a loss of power can leave them.
-        shutil.rmtree(daemon.state / "commit-logs")
-        os.truncate(path := file_of(daemon, id), path.stat().st_size - 7)
+        # A death would not count against one that only waits.
+        wait_for(is_excused)
+        thaw(*verifiers)
+
+        def stop_by(*signals):
+            for number in signals:
+                daemon.process.send_signal(number)
+            assert daemon.process.wait(60) == 0
+            for id in (running, queued):
+                saved = read_contents(file_of(daemon, id), {Kind.RESPONSE, Kind.DEATHS})
+                assert (saved.response, saved.num_deaths) == (b"", 0)
+
+        def go_on():
+            size = file_of(daemon, running).stat().st_size
+            daemon.launch()
+            until_written(daemon, running, size + 2000)
+
+        stop_by(signal.SIGTERM)
+        wait_for(daemon.launch().health)  # The model is still loading.
+        stop_by(signal.SIGTERM, signal.SIGINT)
+        go_on()
+        stop_by(signal.SIGINT)
         restart(daemon)
-        events = all_events(daemon.client, id)
-        assert events[-1].response.incomplete_details.reason == "max_output_tokens"
-        assert [event.sequence_number for event in events] == list(range(len(events)))
-        assert text_in(events) == events[-1].response.output_text
+        whole = ended(daemon, running)
+        assert whole.output_text == expected and ended(daemon, queued).output_text == expected[:9]
+        assert whole.usage.input_tokens_details.cached_tokens >= whole.usage.input_tokens - 1
+
+        short = {"model": "local", "max_output_tokens": 9, "temperature": 0}
+        chained = create(**short, input="And?", previous_response_id=queued)
+        written = [*asked["input"], *ended(daemon, queued).output, *user_says("And?")]
+        same = create(**short, input=written)
+        assert chained.output_text == same.output_text
+        assert chained.usage.input_tokens == same.usage.input_tokens > whole.usage.input_tokens
 
 
 def test_what_cannot_go_on_fails_with_its_reason_and_its_text(tmp_path, capitals_model):
@@ -133,11 +167,10 @@ def test_what_cannot_go_on_fails_with_its_reason_and_its_text(tmp_path, capitals
         DaemonOfModels(tmp_path, models)  # This writes the configuration.
         restart(daemon)
 
+        usage = ended(daemon, ids.pop("kept")).usage
+        anew = daemon.client.responses.input_tokens.count(model="kept", input=LONG["input"])
+        assert usage.output_tokens == 1900 and usage.input_tokens < anew.input_tokens
         events = {name: all_events(daemon.client, id) for name, id in ids.items()}
-        whole = LONG | {"model": "kept", "background": False, "temperature": 0}
-        expected = daemon.client.responses.create(**whole, instructions=None)
-        assert events["kept"][-1].response.usage.output_tokens == 1900
-        assert events["kept"][-1].response.usage.input_tokens < expected.usage.input_tokens
         for name, reason in ("changed", "changed"), ("gone", "gone"), ("reworded", "differently"):
             response = events[name][-1].response
             assert response.status == "failed" and reason in response.error.message
@@ -164,32 +197,56 @@ if "serve" in sys.argv or "serve" in sys.orig_argv:
 """
 
 
-def test_only_the_request_that_kills_the_daemon_is_given_up(tmp_path, capitals_model, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(DEADLY)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    with Daemon(tmp_path, capitals_model, "none", **SETTINGS) as daemon:
-        innocent = under_way(daemon)
-        deadly = daemon.client.responses.create(**LONG | {"input": "Die."}).id
+@pytest.fixture(scope="module")
+def wreck(tmp_path_factory, capitals_model):
+    """A daemon that a request has killed twice, and whose files the first death has damaged."""
+    folder = tmp_path_factory.mktemp("wreck")
+    (folder / "sitecustomize.py").write_text(DEADLY)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    settings = SETTINGS | {"sessions": 3, "PYTHONPATH": path}
+    with Daemon(folder, capitals_model, "none", **settings) as daemon:
+        create = daemon.client.responses.create
+        sound, cut = (create(input="Hi", model="local", max_output_tokens=5) for _ in "ab")
+        unstored = create(**LONG, store=False).id
+        scribbled, innocent = under_way(daemon), under_way(daemon, temperature=1)
+        with contextlib.suppress(openai.APIConnectionError):  # It may die before it has replied.
+            create(**LONG | {"input": "Die."})
         assert daemon.process.wait(60) == -9
-        assert daemon.launch().process.wait(60) == -9
-        restart(daemon)
-        assert "died 2 times" in all_events(daemon.client, deadly)[-1].response.error.message
-        assert len(text_in(all_events(daemon.client, innocent))) == 1900
+        files = file_of(daemon, innocent).parent.iterdir()
+        deadly = next(path for path in files if b'"Die."' in path.read_bytes())
 
-
-def test_damaged_files_cost_those_responses_and_no_start(tmp_path, capitals_model):
-    with Daemon(tmp_path, capitals_model, "none", **SETTINGS) as daemon:
-        responses = daemon.client.responses
-        sound, cut = (responses.create(input="Hi", model="m", max_output_tokens=5) for _ in "ab")
-        scribbled, unstored = under_way(daemon), responses.create(**LONG, store=False).id
-        wait_for(lambda: responses.retrieve(unstored).output)
-        kill(daemon)
+        # As a loss of power can leave them.
+        shutil.rmtree(daemon.state / "commit-logs")
+        os.truncate(file_of(daemon, innocent), file_of(daemon, innocent).stat().st_size - 7)
         os.truncate(file_of(daemon, cut.id), 100)
         file_of(daemon, scribbled).write_bytes(random.Random(0).randbytes(5000))
+        assert daemon.launch().process.wait(60) == -9
         restart(daemon)
-        assert responses.retrieve(sound.id) == sound
-        for id in (cut.id, scribbled, unstored):
-            with pytest.raises(openai.NotFoundError):
-                responses.retrieve(id)
-            assert file_of(daemon, id) is None
-    assert daemon.log.read_text().count("was damaged") == 2
+        yield SimpleNamespace(
+            daemon=daemon,
+            sound=sound,
+            lost=(cut.id, scribbled, unstored),
+            innocent=innocent,
+            deadly=f"resp_{deadly.stem.partition('-')[2]}",
+        )
+
+
+def test_the_request_that_kills_the_daemon_is_given_up(wreck):
+    assert "died 2 times" in ended(wreck.daemon, wreck.deadly).error.message
+
+
+def test_an_innocent_answer_with_no_seed_is_made_again_though_its_log_is_lost(wreck):
+    events = all_events(wreck.daemon.client, wreck.innocent)
+    assert events[-1].response.usage.output_tokens == 1900
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert text_in(events) == events[-1].response.output_text
+
+
+def test_damaged_files_cost_those_responses_and_no_start(wreck):
+    responses = wreck.daemon.client.responses
+    assert responses.retrieve(wreck.sound.id) == wreck.sound
+    for id in wreck.lost:
+        with pytest.raises(openai.NotFoundError):
+            responses.retrieve(id)
+        assert file_of(wreck.daemon, id) is None
+    assert wreck.daemon.log.read_text().count("was damaged") == 2

@@ -71,6 +71,14 @@ def test_a_damaged_file_gives_a_beginning_of_its_events_and_can_be_appended_to(t
     assert events == [{"sequence_number": n} for n in range(20)]
 
 
+def test_a_session_that_cannot_be_decoded_costs_neither_its_response_nor_the_start(tmp_path):
+    Folder(tmp_path).append(key(1, 1), [FINISHED[0], Record(Kind.SESSION, b"\xa0"), *EVENTS])
+    folder = Folder(tmp_path)
+    assert folder.unfinished_sessions() == []
+    (saved,) = folder.unfinished().values()
+    assert saved.session is None and len(saved.events) == len(EVENTS)
+
+
 def test_a_write_that_failed_half_way_can_be_repeated(tmp_path):
     folder = Folder(tmp_path)
     folder.append(key(1, 1), [FINISHED[0]])

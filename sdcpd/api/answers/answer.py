@@ -1,13 +1,16 @@
 """One answer in the making: from a session's tokens to what a client is sent."""
 
+import asyncio
 import hashlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import zip_longest
 from typing import Literal, Protocol
+
+from msgspec import structs
 
 from sdcpd.api_errors import ApiError
 from sdcpd.prompting.formats.parser import OutputParser
@@ -18,6 +21,9 @@ from sdcpd.prompting.token_pieces import TokenPieces
 from sdcpd.protocol.messages import Counts, Logprob, Origin, Output
 from sdcpd.router.contracts import Job
 from sdcpd.router.generation import Generation, GenerationFailed
+
+# A resumed session delivers all its tokens at once. Other work gets a turn after this many.
+MAX_STEP_TOKENS = 256
 
 log = logging.getLogger(__name__)
 
@@ -89,13 +95,16 @@ class Answer:
             async for output in self.generation.outputs():
                 self._note_arrival(len(output.tokens))
                 self.counts = output.x_counts or self.counts
-                step = self._read(output)
-                if self.finish_reason and not output.final:
-                    # At once, since the reader may have other answers to wait for.
-                    self.generation.stop()
-                yield step
-                if self.finish_reason:
-                    return
+                for index, part in enumerate(_in_parts(output)):
+                    if index:
+                        await asyncio.sleep(0)
+                    step = self._read(part)
+                    if self.finish_reason and not output.final:
+                        # At once, since the reader may have other answers to wait for.
+                        self.generation.stop()
+                    yield step
+                    if self.finish_reason:
+                        return
         except GenerationFailed as failure:
             self._failure = str(failure)
             raise ApiError(str(failure), status=400 if failure.is_bad_request else 503) from None
@@ -206,6 +215,20 @@ class Answer:
             "%(predicted_n)d tokens at %(predicted_per_second).1f/s, "
             "%(draft_n_accepted)d of %(draft_n)d drafted accepted; %(model)s for %(asker)s",
             self.timings() | {"id": self.id, "end": end, "model": model_name, "asker": asker},
+        )
+
+
+def _in_parts(output: Output) -> Iterator[Output]:
+    """Yields an output in parts of at most MAX_STEP_TOKENS. Only the last can be final."""
+    for start in range(0, len(output.tokens) or 1, MAX_STEP_TOKENS):
+        end = start + MAX_STEP_TOKENS
+        yield structs.replace(
+            output,
+            start=output.start + start,
+            tokens=output.tokens[start:end],
+            final=output.final and end >= len(output.tokens),
+            x_origins=output.x_origins and output.x_origins[start:end],
+            x_logprobs=output.x_logprobs and output.x_logprobs[start:end],
         )
 
 

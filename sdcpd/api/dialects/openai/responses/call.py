@@ -91,7 +91,7 @@ class ResponsesCall(ApiCall):
                 return await self._stream(request, answer, progress, save)
             async for kind, members in self.form.events(answer):
                 progress.event(kind, **members)
-            last = await _stored(progress.ending(self.form.outcome(answer)), save)
+            last = await _end(progress, self.form.outcome(answer), save)
             return web.json_response(last["response"])
 
     async def _stream(
@@ -107,25 +107,31 @@ class ResponsesCall(ApiCall):
             async with stream.opened(request, lambda e: progress.ending(failed(e)), in_progress):
                 await stream.send(progress.event("created", response=progress.response))
                 await stream.send(in_progress())
-                async for kind, members in self.form.events(answer):
-                    await stream.send(progress.event(kind, **members))
+                outcome = await self._send_items(stream, answer, progress)
                 stream.stop_filling()
-                last, unsaved, save = progress.ending(self.form.outcome(answer)), save, None
-                await stream.send(await _stored(last, unsaved))
+                await stream.send(await _end(progress, outcome, save))
         finally:
-            # A client that has seen a part of the answer may refer to that in its next turn.
-            if save:
-                if not progress.has_ended:
-                    progress.ending(cancelled())
-                await save(progress.response)
+            # A client that has left may refer to what it has seen in its next turn.
+            if not progress.has_ended:
+                await _end(progress, cancelled(), save)
         return stream.response
 
+    async def _send_items(self, stream: Stream, answer: Answer, progress: Progress) -> Json:
+        """Sends the events about the output's items, and returns the response's outcome."""
+        try:
+            async for kind, members in self.form.events(answer):
+                await stream.send(progress.event(kind, **members))
+        except ApiError as error:
+            return failed(error)
+        return self.form.outcome(answer)
 
-async def _stored(last_event: Json, save: Save | None) -> Json:
-    """Stores the response before its client learns of its end, and may so ask for the next turn."""
-    if save and not await save(last_event["response"]):
-        return last_event | {"response": last_event["response"] | {"store": False}}
-    return last_event
+
+async def _end(progress: Progress, outcome: Json, save: Save | None) -> Json:
+    """Returns the last event, once the response is stored, so that the next turn can follow it."""
+    last = progress.ending(outcome)
+    if save and not await save(progress.response):
+        progress.response["store"] = False
+    return last
 
 
 def _echoed_settings(body: ResponsesBody) -> Json:

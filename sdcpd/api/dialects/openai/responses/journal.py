@@ -78,8 +78,18 @@ class Journal:
             if not self._has_warned:
                 log.warning("resp_%s goes on, but cannot be stored: %s", self._key.id, reason)
             self._has_warned = True
+            if records[-1].kind is Kind.RESPONSE:
+                await self._give_up_file()
             return False
         return True
+
+    async def _give_up_file(self) -> None:
+        """Deletes a file that cannot be finished, or the next start would make the answer again."""
+        store, self._store = self._store, None
+        # This is also the last event's response, which no client has been shown yet.
+        self.progress.response["store"] = False
+        if store:
+            await store.call(ResponseFolder.delete, self._key)
 
     def _announce(self) -> None:
         self._has_news.set()
@@ -91,10 +101,6 @@ class Journal:
             self._add(self.progress.ending(outcome))
         self.write(Record.of_json(Kind.RESPONSE, self.progress.response))
         await self.written()
-        if self._store and self._unwritten:
-            # The next start would take it for unfinished, and make the answer again.
-            store, self._store = self._store, None
-            await store.call(ResponseFolder.delete, self._key)
 
     async def close(self) -> None:
         """Lets the clients go, once they have all that there is."""

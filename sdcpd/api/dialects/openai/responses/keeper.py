@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from sdcpd.api.answers.answer import new_answer_id
 from sdcpd.api.backend import Backend, Library
 from sdcpd.api.body_reader import MAX_HELD_BYTES, BodyReader
-from sdcpd.api.dialects.openai.responses.background import BackgroundResponse
+from sdcpd.api.dialects.openai.responses.background import BackgroundResponse, Services
 from sdcpd.api.dialects.openai.responses.call import ResponsesCall, Save
 from sdcpd.api.dialects.openai.responses.journal import Journal
 from sdcpd.api.dialects.openai.responses.progress import Progress
@@ -44,18 +43,12 @@ class ResponseKeeper:
         self, store: ResponseStore, backend: Backend, library: Library, bodies: BodyReader
     ) -> None:
         self._store = store
-        self._backend = backend
-        self._library = library
-        self._bodies = bodies
+        self._services = Services(backend, library, bodies)
         self._foreground: dict[Key, _ForegroundResponse] = {}
         self._background: dict[Key, BackgroundResponse] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # Those of `_background` that have ended with no file, the oldest first.
         self._unstored: dict[Key, asyncio.TimerHandle] = {}
-        self._may_resume = asyncio.Event()
-        # Resumed responses take turns up to their first new event, so that one which kills the
-        # daemon gets the blame alone.
-        self._trial = asyncio.Lock()
         self._admission = asyncio.Lock()
         self._is_stopping = False
 
@@ -63,22 +56,15 @@ class ResponseKeeper:
 
     async def load(self) -> None:
         """Takes over what an earlier daemon left unfinished. It can be read, but does not run."""
+        await self._services.turn.acquire()
         unfinished = await self._store.call(ResponseFolder.unfinished)
-        parse = partial(ResponsesCall, is_whole=True)
-        for key, saved in sorted(unfinished.items(), key=lambda each: _created_at(each[1])):
-            read_call = partial(self._bodies.parse, parse, saved.request)
+        for key, saved in sorted(unfinished.items(), key=lambda each: _seniority(each[1])):
             journal = Journal(key, self._store, saved.events)
-            self._run(key, saved, journal, read_call, "a resumed response", self._turn())
+            self._run(key, saved, journal, None, "a resumed response")
 
     def resume(self) -> None:
         """Lets those go on. A death before this, as in the first load, counts against none."""
-        self._may_resume.set()
-
-    @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        await self._may_resume.wait()
-        async with self._trial:
-            yield
+        self._services.turn.release()
 
     def suspend(self) -> None:
         """Leaves every stored background response, and any that is yet to come, to the next daemon.
@@ -136,7 +122,7 @@ class ResponseKeeper:
         self, owner: str, scope: bytes, request: bytes, call: ResponsesCall, asker: str
     ) -> Journal:
         """Starts a background response, once it is in the store. Raises ApiError."""
-        model = await self._library.listing(call.model or "", is_exact=False)
+        model = await self._services.library.listing(call.model or "", is_exact=False)
         async with self._admission:
             self._check_room(request)
             return await uninterrupted(self._start(owner, scope, request, call, model.name, asker))
@@ -168,31 +154,20 @@ class ResponseKeeper:
             raise ApiError("The server is shutting down.", status=503)
         else:
             journal = Journal(key, None, first_events(is_stored=False))
-
-        async def read_call() -> ResponsesCall:
-            return call
-
         call.log_dropped()
-        saved = Contents(request, scope=scope)
-        self._run(key, saved, journal, read_call, asker, contextlib.nullcontext())
+        self._run(key, Contents(request, scope=scope), journal, call, asker)
         return journal
 
     def _run(
-        self,
-        key: Key,
-        saved: Contents,
-        journal: Journal,
-        read_call: Callable[[], Awaitable[ResponsesCall]],
-        asker: str,
-        turn: contextlib.AbstractAsyncContextManager[object],
+        self, key: Key, saved: Contents, journal: Journal, call: ResponsesCall | None, asker: str
     ) -> None:
-        response = BackgroundResponse(key.id, saved, journal, self._backend, self._library)
+        response = BackgroundResponse(key.id, saved, journal, self._services)
         self._background[key] = response
         if self._is_stopping:
             response.suspend()
 
         async def run() -> None:
-            await response.run(read_call, asker, turn)
+            await response.run(call, asker)
             if response.progress.has_ended:
                 self._retire(key, response)
 
@@ -253,5 +228,6 @@ class ResponseKeeper:
             self._forget(key)
 
 
-def _created_at(saved: Contents) -> int:
-    return int(saved.events[0]["response"]["created_at"])
+def _seniority(saved: Contents) -> tuple[int, int]:
+    """Puts the oldest first, and of those from one second, the one that has got furthest."""
+    return saved.events[0]["response"]["created_at"], -len(saved.events)

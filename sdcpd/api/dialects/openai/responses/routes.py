@@ -22,7 +22,7 @@ from sdcpd.api.dialects.openai.responses.references import (
 )
 from sdcpd.api.request_log import describe_request
 from sdcpd.api.streams import EVENTS, Stream
-from sdcpd.api_errors import ApiError
+from sdcpd.api_errors import ApiError, unsupported
 from sdcpd.prompting.request import Json
 from sdcpd.response_store.file_format import Contents, Kind
 from sdcpd.response_store.folder import Key
@@ -47,6 +47,7 @@ class ResponseRoutes:
         one = base + "responses/{id}"
         return [
             web.post(base + "responses", self._create),
+            web.post(base + "responses/compact", _refuse_compaction),
             web.get(one, self._retrieve, allow_head=False),
             web.delete(one, self._delete),
             web.post(one + "/cancel", self._cancel),
@@ -64,13 +65,19 @@ class ResponseRoutes:
             return found
         raise _not_found(key)
 
-    async def _create(self, request: web.Request) -> web.StreamResponse:
-        owner, scope = self._owner(request), self._access.scope_of(request)
+    async def read(self, request: web.Request) -> tuple[ResponsesCall, bytes]:
+        """Returns a request's call, and its body with the stored items that it needs."""
         data = await self._bodies.receive(request, takes_images=True)
         call = await self._bodies.parse(ResponsesCall, data, request)
         if call.references:
-            data = await self._written_out(owner, data, call.references)
+            data = await self._written_out(request, data, call.references)
             call = await self._bodies.parse(partial(ResponsesCall, is_whole=True), data, request)
+        self._bodies.keep(request, len(data))
+        return call, data
+
+    async def _create(self, request: web.Request) -> web.StreamResponse:
+        owner, scope = self._owner(request), self._access.scope_of(request)
+        call, data = await self.read(request)
         if call.is_background:
             asker = describe_request(request)
             journal = await self._keeper.start(owner, scope, data, call, asker)
@@ -79,27 +86,36 @@ class ResponseRoutes:
             return web.json_response(journal.events[0]["response"])
         if self._keeper.stores(call):
             call.storing = partial(self._keeper.storing, owner, data)
-        del data  # It may be large, and the answer may take long.
+        del data  # Unless it is to be stored, a large body need not wait for the answer.
         return await call.run(request, self._backend, scope)
 
-    async def _written_out(self, owner: str, data: bytes, references: References) -> bytes:
+    async def _written_out(
+        self, request: web.Request, data: bytes, references: References
+    ) -> bytes:
         """Returns a body with the stored items that it needs. Raises ApiError."""
+        owner, num_read = self._owner(request), 0
+
+        def count(*bodies: bytes) -> None:
+            nonlocal num_read
+            num_read += sum(map(len, bodies))
+            if num_read > MAX_BODY_WITH_IMAGES_BYTES:
+                limit = f"{MAX_BODY_WITH_IMAGES_BYTES >> 20} MiB"
+                message = f"The body and what it refers to are larger than {limit}."
+                raise ApiError(message, status=413)
+            self._bodies.keep(request, num_read)
+
+        count(data)
         previous = await self._previous(owner, references.previous) if references.previous else None
-        num_read = len(data) + sum(map(len, previous or ()))
+        count(*previous or ())
         turns: dict[str, StoredTurn] = {}
         with_input = {id for id, is_input in references.items if is_input}
         for id in dict.fromkeys(id for id, _ in references.items):
             key = Key(owner, id)
             if found := await self._keeper.find(key, [Kind.REQUEST] if id in with_input else ()):
                 turns[id] = StoredTurn(found.request, found.response)
-                num_read += sum(map(len, turns[id]))
+                count(*turns[id])
                 # Such a client names all of its conversation's items in every turn.
                 await self._keeper.renew(key)
-            if num_read > MAX_BODY_WITH_IMAGES_BYTES:
-                break
-        if num_read > MAX_BODY_WITH_IMAGES_BYTES:
-            limit = f"{MAX_BODY_WITH_IMAGES_BYTES >> 20} MiB"
-            raise ApiError(f"The body and what it refers to are larger than {limit}.", status=413)
         # One item may be named many times, and is written out as often.
         at_most = num_read + sum(sum(map(len, turns.get(id, ()))) for id, _ in references.items)
         return await self._bodies.compute(partial(written_out, data, previous, turns), at_most)
@@ -125,7 +141,7 @@ class ResponseRoutes:
         events = (await self._found(key, [Kind.EVENT])).events
         if not events:
             raise _needs_background("streamed again")
-        return await _stream(request, _replayed(events[start:]))
+        return await _stream(request, _replayed(events, start))
 
     async def _cancel(self, request: web.Request) -> web.Response:
         key = self._key(request)
@@ -148,6 +164,7 @@ class ResponseRoutes:
             raise ApiError("`order` must be asc or desc.", "order")
         if not (data := (await self._found(key, [Kind.REQUEST])).request):
             raise _not_found(key)
+        self._bodies.keep(request, len(data))
         after = request.query.get("after", "")
         page = partial(page_of_input, key.id, data, after, limit, order == "asc")
         return _json(await self._bodies.compute(page, len(data)))
@@ -159,11 +176,25 @@ async def _following(journal: Journal, start: int) -> AsyncIterator[Json]:
     if not journal.progress.has_ended:
         # An orderly end would pass for a whole answer. A broken stream makes a client ask again.
         raise ConnectionError("the daemon is stopping")
-
-
-async def _replayed(events: list[Json]) -> AsyncIterator[Json]:
-    for event in events:
+    for event in _last_if_skipped(journal.events, start):
         yield event
+
+
+async def _replayed(events: list[Json], start: int) -> AsyncIterator[Json]:
+    for event in events[start:] or _last_if_skipped(events, start):
+        yield event
+
+
+def _last_if_skipped(events: list[Json], start: int) -> list[Json]:
+    """Gives the last event to a client that is ahead of the end, and would ask again for ever.
+
+    It has had events that the disk then lost, of a response that could not go on.
+    """
+    return events[-1:] if start > len(events) else []
+
+
+async def _refuse_compaction(request: web.Request) -> web.Response:
+    raise unsupported("Compacting a conversation on the server", None)
 
 
 async def _stream(request: web.Request, events: AsyncIterator[Json]) -> web.StreamResponse:
