@@ -6,172 +6,23 @@ import io
 import json
 import random
 import re
-import shutil
 import string
 
 import psutil
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from sdcpd.api.page_files import PAGE_PATHS
 from sdcpd.generated.pictures import picture
 from sdcpd.generated.vocabulary import TEMPLATE
 from tests.support.daemon import BY_LOOKUP, Daemon, user_says, wait_for
-from tests.support.seeing_models import image_part
 from tests.support.tiny_gguf import write_gguf
 
-CHROMIUM = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
-WAIT_MS = 60_000
-DESKTOP = {"viewport": {"width": 1000, "height": 600}}
 PHONE = {"viewport": {"width": 360, "height": 640}, "is_mobile": True, "has_touch": True}
 KEY = "sésame"
 
-# A tiny model is done before a test could act in mid-answer. This stands for a slow network: it
-# passes on the daemon's own events, until they have brought as many characters as the test allows.
-VALVE = """
-(() => {
-  const realFetch = window.fetch;
-  let numAllowed = Infinity, wake = () => {};
-  window.allowText = (count) => { numAllowed = count; wake(); };
-  window.fetch = async (path, options) => {
-    const response = await realFetch(path, options);
-    if (!options.body || !response.ok || numAllowed === Infinity) return response;
-    const events = (await response.text()).split(/(?<=\\n\\n)/);
-    return new Response(new ReadableStream({
-      start(stream) {
-        options.signal.onabort = () => stream.error(options.signal.reason);
-        window.endWith = (text) => { events.splice(0, Infinity, text); allowText(Infinity); };
-      },
-      async pull(stream) {
-        while (numAllowed <= 0) await new Promise((resolve) => { wake = resolve; });
-        if (options.signal.aborted) return;
-        if (!events.length) return stream.close();
-        numAllowed -= JSON.parse(events[0].match(/content": (".*?")/)?.[1] ?? '""').length;
-        stream.enqueue(new TextEncoder().encode(events.shift()));
-      },
-    }));
-  };
-})();
-"""
-
 pytestmark = pytest.mark.slow
-
-
-class Tab:
-    """The page in a tab of its own, which is as far as its storage reaches."""
-
-    def __init__(self, context, daemon):
-        self.page = context.new_page()
-        self.page.set_default_timeout(WAIT_MS)
-        self.url = daemon.url
-        self.requested, self.errors = [], []
-        self._held = []
-        self.page.on("request", lambda request: self.requested.append(request.url))
-        self.page.on("pageerror", lambda error: self.errors.append(error))
-        self.page.on("console", self._note_refusal)
-        self.page.add_init_script(VALVE)
-        self.page.route("**/chat/completions", lambda route: self._held.append(route))
-        self.page.goto(daemon.url)
-
-    def _note_refusal(self, message):
-        if re.search("Content Security Policy|Trusted", message.text):
-            self.errors.append(message.text)
-
-    def __call__(self, selector):
-        return self.page.locator(selector)
-
-    def send(self, question):
-        """Returns the request, which goes no further until it is given to `pass_on`."""
-        self("#question").fill(question)
-        self("#send").click()
-        return self.next_request()
-
-    def next_request(self):
-        # Playwright runs our handlers only while it is being called.
-        wait_for(lambda: self.page.title() and self._held)
-        return self._held.pop()
-
-    def pass_on(self, route, answer=None, **fields):
-        """With an `answer`, a grammar makes the model write just that."""
-        usual = {"guided_choice": [answer]} if answer else {"max_tokens": 5}
-        body = route.request.post_data_json | {"temperature": 0} | usual | fields
-        route.continue_(post_data=json.dumps(body))
-
-    def ask(self, question, answer=None, **fields):
-        """Returns the body that the page sent, once the turn has ended."""
-        route = self.send(question)
-        body = route.request.post_data_json
-        self.pass_on(route, answer, **fields)
-        self.wait_for_end()
-        return body
-
-    def begin(self, answer, num_characters):
-        """The answer is held once about so many characters have come."""
-        self.allow_text(num_characters)
-        self.pass_on(self.send("Go on"), answer)
-
-    def allow_text(self, count=float("inf")):
-        self.page.evaluate("count => allowText(count)", count)
-
-    def wait_for_end(self):
-        expect(self("#send")).to_have_text("Send")
-
-    def give_key(self, key):
-        self("#key").fill(key)
-        self("#key").press("Enter")
-
-    def amend(self, path, change):
-        """Changes what the daemon reports at `path`."""
-
-        def answer(route):
-            route.fulfill(json=change(route.fetch().json()))
-
-        self.page.route(self.url + path, answer)
-
-    def choose(self, files):
-        """Picks files, given by name, as a user of the keyboard would."""
-        with self.page.expect_file_chooser() as chooser:
-            self("#attach").press("Enter")
-        kind = {"mimeType": "image/png"}
-        chooser.value.set_files([kind | {"name": n, "buffer": data} for n, data in files.items()])
-
-    def clipboard(self):
-        return self.page.evaluate("navigator.clipboard.readText()")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if CHROMIUM is None:
-        pytest.skip("needs Chromium on PATH")
-    expect.set_options(timeout=WAIT_MS)
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM)
-
-
-@pytest.fixture(scope="module")
-def desktop(browser):
-    return browser.new_context(permissions=["clipboard-read", "clipboard-write"], **DESKTOP)
-
-
-@pytest.fixture
-def open_tab(desktop):
-    """Whatever the test, the page may neither throw, break its policy, nor ask another host."""
-    tabs = []
-
-    def opened(daemon, context=desktop):
-        tabs.append(Tab(context, daemon))
-        return tabs[-1]
-
-    yield opened
-    for tab in tabs:
-        tab.page.unroute_all(behavior="ignoreErrors")
-        tab.page.close()
-        assert not tab.errors
-        known = {*PAGE_PATHS, "/status", "/v1/models", "/v1/chat/completions"}
-        assert {url.removeprefix(tab.url) for url in tab.requested} <= known
 
 
 @pytest.fixture
@@ -251,7 +102,7 @@ def test_the_view_moves_to_a_new_turn_and_to_an_error(tab):
     expect(tab(".notice.bad")).to_be_in_viewport(ratio=0.99)
     expect(tab("#question")).to_have_value(too_long)
     # The refused question must not spoil the next one.
-    asked = [message["content"] for message in tab.ask("Shorter", "Yes")["messages"]]
+    asked = [message["content"] for message in tab.ask("Shorter", "Yes")["input"]]
     assert asked[2:] == ["One\nTwo", "Three", "Shorter"]
 
 
@@ -400,18 +251,24 @@ def test_an_answer_can_be_seen_as_plain_text_while_it_grows_and_after_a_reload(t
     expect(tab(".answer > *")).to_have_text(["Sum", "So 2*3*4 = 24"])
 
 
-def test_the_figures_are_the_daemons_own_and_outlast_a_reload(tab, tiny_daemon):
-    predicted = tiny_daemon.say("Hi", max_tokens=10) + "wrong"
-    prediction = {"type": "content", "content": predicted}
-    tab.ask("Hi", prediction=prediction, max_tokens=16, **BY_LOOKUP)
+def test_the_figures_are_the_daemons_own_and_outlast_a_reload(tab):
+    tab.allow_text(5)
+    # The grammar leaves a choice, or else it would correct every draft.
+    choices = {"guided_regex": "0123456789 01234[a-z5]{12}", "max_output_tokens": 40}
+    tab.pass_on(tab.send("0123456789 " * 2), **choices, **BY_LOOKUP)
+    expect(tab(".answer")).to_contain_text("0123")
+    tab.page.wait_for_timeout(250)  # tokens that come together make only one point
+    tab.allow_text()
+    tab.wait_for_end()
     (turn,) = tab.page.evaluate("import('./conversation.js').then((turns) => turns.storedTurns())")
     timings = turn["timings"]
     assert 0 < timings["draft_n_accepted"] < timings["draft_n"]
     for _ in ("as it came", "as it was stored"):
         speed = float(tab("#speed").text_content())
         assert speed == pytest.approx(timings["predicted_per_second"], abs=0.06)
-        percent = int(tab("#acceptance").text_content().removesuffix("%"))
-        assert abs(percent - 100 * timings["draft_n_accepted"] / timings["draft_n"]) <= 0.5
+        percent = int(tab("#share").text_content().removesuffix("%"))
+        assert abs(percent - 100 * timings["draft_n_accepted"] / timings["predicted_n"]) <= 0.5
+        expect(tab("footer")).to_contain_text("{draft_n_accepted} of {draft_n} ".format(**timings))
         assert all(line.get_attribute("points") for line in tab("polyline").all())
         tab.page.reload()
 
@@ -449,11 +306,10 @@ def test_a_chat_that_outgrows_the_context_goes_on_and_says_what_the_model_did_no
 
 def test_tokens_are_coloured_by_origin_until_that_is_switched_off(tab):
     text = "- **Alpha** beta gamma delta\n- epsilon zeta eta theta iota kappa lambda\n" * 4
-    tab.ask("Hi", text, prediction={"type": "content", "content": text}, **BY_LOOKUP)
+    tab.ask(text, text, **BY_LOOKUP)
     coloured = tab(".answer li .lookup").first
     expect(coloured).not_to_have_css("background-color", "rgba(0, 0, 0, 0)")
     assert float(tab("#speed").text_content()) >= 0
-    assert all(line.get_attribute("points") for line in tab("polyline").all())
     expect(tab("#tiers")).to_contain_text("disk")
     tab("#colours").uncheck()
     expect(coloured).to_have_css("background-color", "rgba(0, 0, 0, 0)")
@@ -685,23 +541,18 @@ def test_an_answer_that_did_not_end_by_itself_says_why_even_after_a_reload(tab):
         tab.begin("0123456789" * 3, num_characters=5)
         expect(tab(".answer").last).to_contain_text("0123")
 
-    tab.ask("Hi", max_tokens=3)
+    tab.ask("Hi", max_output_tokens=3)
     begin()
     tab("#send").click()
     begin()
-    failure = ': loading\n\ndata: {"error": {"message": "No memory."}}\n\n'
-    tab.page.evaluate("text => endWith(text)", failure)
+    failed = {"model": "capitals", "status": "failed", "error": {"message": "No memory."}}
+    event = {"type": "response.failed", "sequence_number": 99, "response": failed}
+    tab.page.evaluate("text => endWith(text)", f": waiting\n\ndata: {json.dumps(event)}\n\n")
     tab.wait_for_end()
-    begin()
-    tab.page.evaluate("endWith('data: {')")
-    tab.wait_for_end()
-    broke = "Cut off. The connection broke"
-    notices = ["Cut off at the length limit", "Stopped.", "Cut off. No memory.", broke]
-    expect(tab(".notice")).to_contain_text(notices)
-    begin()
     tab.page.reload()
-    expect(tab(".notice")).to_contain_text([*notices, broke])
-    expect(tab(".answer").last).to_contain_text("0123")
+    notices = ["Cut off at the length limit", "Stopped.", "Cut off. No memory."]
+    expect(tab(".notice")).to_contain_text(notices)
+    expect(tab(".answer").nth(2)).to_contain_text("0123")
 
 
 def test_a_reload_keeps_the_conversation_and_new_chat_clears_it(tab):
@@ -709,7 +560,7 @@ def test_a_reload_keeps_the_conversation_and_new_chat_clears_it(tab):
     tab.page.reload()
     expect(tab(".answer strong")).to_have_text("One")
     past = [*user_says("First"), {"role": "assistant", "content": "**One**"}]
-    assert tab.ask("Second", "Two")["messages"] == [*past, *user_says("Second")]
+    assert tab.ask("Second", "Two")["input"] == [*past, *user_says("Second")]
 
     tab.begin("Never seen", num_characters=0)
     tab("#new").click()
@@ -718,7 +569,7 @@ def test_a_reload_keeps_the_conversation_and_new_chat_clears_it(tab):
     expect(tab("#question")).to_have_value("")
     tab.page.reload()
     expect(tab("#hint")).to_be_visible()
-    assert tab.ask("Third", "Three")["messages"] == user_says("Third")
+    assert tab.ask("Third", "Three")["input"] == user_says("Third")
 
 
 PAD_STORED_TURN = """
@@ -792,8 +643,13 @@ def noise(side, seed=0):
     return file_of(Image.frombytes("RGB", (side, side), random.Random(seed).randbytes(3 * side**2)))
 
 
+def image_part(png):
+    url = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    return {"type": "input_image", "image_url": url}
+
+
 def pictures_in(message):
-    urls = [part["image_url"]["url"] for part in message["content"] if "image_url" in part]
+    urls = [part["image_url"] for part in message["content"] if "image_url" in part]
     return [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
 
 
@@ -816,12 +672,14 @@ def test_pictures_are_chosen_pasted_dropped_and_removed_and_reach_the_model(
     expect(tab("#attached")).to_have_text("Attached: red.png, green.png, image.png, old.bmp")
     tab.page.get_by_role("button", name="Remove green.png").press("Enter")
     expect(tab.page.get_by_role("button", name="Remove image.png")).to_be_focused()
-    (first,) = tab.ask("", max_tokens=12)["messages"]
+    (first,) = tab.ask("", max_output_tokens=12)["input"]
     _, pasted, converted = pictures_in(first)
     assert first["content"][0] == image_part(RED) and len(first["content"]) == 3
     assert pasted.convert("RGB").tobytes() == Image.open(io.BytesIO(BLUE)).tobytes()
     assert (converted.format, converted.size) == ("JPEG", (40, 30))
-    expect(tab(".answer")).to_have_text(seeing_daemon.say([first], max_tokens=12))
+    options = {"model": "sighted", "max_output_tokens": 12, "temperature": 0}
+    expected = seeing_daemon.client.responses.create(input=[first], **options).output_text
+    expect(tab(".answer")).to_have_text(expected)
     expect(tab("#tray img")).to_have_count(0)
     expect(tab("#unseen")).to_be_empty()
 
@@ -829,9 +687,9 @@ def test_pictures_are_chosen_pasted_dropped_and_removed_and_reach_the_model(
     expect(tab("#tray img")).to_have_count(1)
     tab.page.reload()
     expect(tab(".turn").get_by_role("img", name="red.png")).to_have_js_property("naturalWidth", 96)
-    earlier, _, newest = tab.ask("And this?", "Green")["messages"]
+    earlier, _, newest = tab.ask("And this?", "Green")["input"]
     assert earlier == first
-    assert newest["content"] == [image_part(GREEN), {"type": "text", "text": "And this?"}]
+    assert newest["content"] == [image_part(GREEN), {"type": "input_text", "text": "And this?"}]
 
 
 def test_a_message_waits_for_the_picture_that_is_being_read(seeing_tab):
@@ -846,7 +704,7 @@ def test_a_message_waits_for_the_picture_that_is_being_read(seeing_tab):
     for _ in range(2):
         tab("#question").press("Enter")
     tab.page.evaluate("allowReading()")
-    (message,) = tab.next_request().request.post_data_json["messages"]
+    (message,) = tab.next_request().request.post_data_json["input"]
     assert message["content"][0] == image_part(RED)
     expect(tab(".turn")).to_have_count(1)
 
@@ -865,7 +723,7 @@ def test_a_bad_picture_is_named_and_given_back_and_the_chat_goes_on(seeing_tab):
     )
     expect(tab("#question")).to_have_value("Second")
     tab.page.get_by_role("button", name="Remove wide.png").click()
-    first, _, second = tab.ask("Second", "Two")["messages"]
+    first, _, second = tab.ask("Second", "Two")["input"]
     assert [first["content"][:-1], second["content"][:-1]] == [
         [image_part(RED)],
         [image_part(GREEN)],
@@ -890,7 +748,7 @@ def test_the_page_says_when_the_chosen_model_does_not_see(seeing_tab):
     expect(tab(".notice.bad")).to_contain_text("is not supported")
     tab("#model").select_option("sighted")
     expect(tab("#unseen")).to_be_empty()
-    assert pictures_in(tab.ask("What?", "Red")["messages"][0])
+    assert pictures_in(tab.ask("What?", "Red")["input"][0])
     tab("#model").select_option("blind")
     expect(tab("#unseen")).not_to_be_empty()
     tab("#new").click()
@@ -903,9 +761,9 @@ def test_a_large_picture_is_stored_as_a_copy_and_no_picture_crowds_out_a_text(se
         Image.open(io.BytesIO(noise(400))).resize((3200, 400), Image.Resampling.NEAREST)
     )
     tab.choose({"large.png": large})
-    assert tab.ask("First", "One")["messages"][0]["content"][0] == image_part(large)
+    assert tab.ask("First", "One")["input"][0]["content"][0] == image_part(large)
     tab.page.reload()
-    (copy,) = pictures_in(tab.ask("Second", "Two")["messages"][0])
+    (copy,) = pictures_in(tab.ask("Second", "Two")["input"][0])
     assert (copy.format, copy.size) == ("JPEG", (1600, 200))
 
     tab.page.evaluate(FILL_STORAGE, 1000)
@@ -917,7 +775,7 @@ def test_a_large_picture_is_stored_as_a_copy_and_no_picture_crowds_out_a_text(se
     expect(tab("#question")).to_have_value(long_draft)
     expect(tab(".answer")).to_have_text(["One", "Two"])
     expect(tab(".lost")).to_have_text("large.png was lost in a reload.")
-    first, *_, newest = tab.ask("Third", "Three")["messages"]
+    first, *_, newest = tab.ask("Third", "Three")["input"]
     assert "A picture was here" in first["content"][0]["text"]
     assert newest["content"][0] == image_part(RED)
 

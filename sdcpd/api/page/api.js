@@ -4,19 +4,25 @@ import { recall, remember } from "./storage.js";
 
 // A frozen daemon still accepts connections, so only a time limit shows that it is not answering.
 const REPORT_LIMIT_MS = 4000;
+// The pause before another attempt doubles from the first of these to the second.
+const MIN_PAUSE_MS = 250;
+const MAX_PAUSE_MS = 3000;
 
-export const NO_ANSWER = "The daemon does not answer.";
-export const CONNECTION_BROKE = "The connection broke before the answer ended.";
+const NO_ANSWER = "The daemon does not answer.";
 
 export class KeyRefused extends Error {}
-export class ContextFull extends Error {}
 export class TooLarge extends Error {}
+/** The daemon itself has refused the request, and would do so again. */
+export class Refused extends Error {}
+export class NotFound extends Refused {}
 
+const keyChanges = new EventTarget();
 let key = recall("key") ?? "";
 
 export function useKey(text) {
   key = text.trim();
   remember("key", key);
+  keyChanges.dispatchEvent(new Event("change"));
 }
 
 // The browser throws on a header with a character beyond Latin-1, such as a curly quote, just as it
@@ -32,12 +38,12 @@ function whyKeyWasRefused() {
   return "The API key is wrong.";
 }
 
-async function call(path, options) {
+export async function call(path, options) {
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = authorization();
   let response;
   try {
-    response = await fetch(path, { ...options, headers });
+    response = await fetch(path, { ...options, headers, cache: "no-store" });
   } catch {
     throw new Error(NO_ANSWER);
   }
@@ -46,16 +52,14 @@ async function call(path, options) {
   if (response.status === 413) throw new TooLarge();
   // A proxy in front of the daemon refuses in a shape of its own.
   const body = await response.json().catch(() => null);
-  if (body?.error?.message) throw errorFor(body.error);
-  throw new Error(`The server answered with status ${response.status}.`);
+  if (!body?.error?.message) throw new Error(`The server answered with status ${response.status}.`);
+  if (response.status === 404) throw new NotFound(body.error.message);
+  const mayPass = response.status === 429 || response.status >= 500;
+  throw mayPass ? new Error(body.error.message) : new Refused(body.error.message);
 }
 
-function errorFor({ code, message }) {
-  return code === "context_length_exceeded" ? new ContextFull(message) : new Error(message);
-}
-
-export async function getReport(path) {
-  const response = await call(path, { signal: AbortSignal.timeout(REPORT_LIMIT_MS) });
+export async function callForJson(path, options) {
+  const response = await call(path, options);
   try {
     return await response.json();
   } catch {
@@ -63,31 +67,26 @@ export async function getReport(path) {
   }
 }
 
-/** Yields the chunks of an answer. It returns only if the daemon said that the answer is whole. */
-export async function* streamChat(model, messages, signal) {
-  const settings = { temperature: 0.7, stream: true, token_origins: true, truncation: "auto" };
-  const body = JSON.stringify({ model, messages, ...settings });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  for await (const line of linesOf(response)) {
-    // The other lines are blank, or comments that keep the connection alive.
-    if (!line.startsWith("data: ")) continue;
-    const data = line.slice("data: ".length);
-    if (data === "[DONE]") return;
-    const chunk = JSON.parse(data);
-    if (chunk.error) throw errorFor(chunk.error);
-    yield chunk;
-  }
-  throw new Error(CONNECTION_BROKE);
+export function getReport(path) {
+  return callForJson(path, { signal: AbortSignal.timeout(REPORT_LIMIT_MS) });
 }
 
-async function* linesOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unfinished = "";
-  while (true) {
-    const { done, value } = await reader.read().catch(() => ({ done: true }));
-    if (done) return;
-    const lines = (unfinished + value).split("\n");
-    unfinished = lines.pop();
-    yield* lines;
+/** Repeats `attempt` until it succeeds, the daemon refuses it for good, or `signal` aborts. */
+export async function persist(attempt, { signal, onFailure } = {}) {
+  for (let pauseMs = MIN_PAUSE_MS; ; pauseMs = Math.min(2 * pauseMs, MAX_PAUSE_MS)) {
+    signal?.throwIfAborted();
+    const triedKey = key;
+    try {
+      return await attempt();
+    } catch (error) {
+      if (error instanceof Refused || signal?.aborted) throw error;
+      onFailure?.();
+      await new Promise((resolve) => {
+        signal?.addEventListener("abort", resolve);
+        // A refused key stays refused, and each try would be another line in the daemon's log.
+        if (error instanceof KeyRefused && key === triedKey) keyChanges.addEventListener("change", resolve, { once: true });
+        else setTimeout(resolve, pauseMs);
+      });
+    }
   }
 }

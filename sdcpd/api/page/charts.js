@@ -3,13 +3,16 @@
 import { byId } from "./dom.js";
 import { recall, remember } from "./storage.js";
 
-const SMOOTHING_ROUNDS = 8;
-// A long answer has far more rounds than a chart has pixels, so a point may stand for many.
+// Tokens that come this close together share an entry. So do those that had piled up while the page
+// was cut off, which would otherwise show as a burst of speed.
+const ENTRY_SECONDS = 0.2;
+const SMOOTHING_ENTRIES = 4;
+// A long answer has far more entries than a chart has pixels, so a point may stand for many.
 const MAX_POINTS = 160;
 const STORED_NAME = "charts-1";
-const BEFORE_THE_ANSWER = { rounds: 0, drafted: 0, accepted: 0 };
+const BEFORE_THE_ANSWER = { rounds: 0, tokens: 0, accepted: 0 };
 
-// Each entry holds the totals of the answer up to the end of one round.
+// Each entry holds the totals of the answer up to one moment.
 let totals = JSON.parse(recall(STORED_NAME) ?? "[]");
 
 export function clearCharts() {
@@ -24,35 +27,36 @@ export function storeCharts() {
   remember(STORED_NAME, JSON.stringify(kept));
 }
 
-export function noteRound(chunk) {
-  const origins = chunk.choices[0]?.token_origins;
-  if (!origins?.tokens.length) return;
-  const numTokens = (totals.at(-1)?.tokens ?? 0) + origins.tokens.length;
-  totals.push({ seconds: performance.now() / 1000, ...totalsOf(numTokens, origins) });
+export function noteToken(origin) {
+  // Unlike the page's own clock, the date runs on through a reload.
+  const seconds = Date.now() / 1000;
+  const last = totals.at(-1) ?? BEFORE_THE_ANSWER;
+  const since = seconds < last.since + ENTRY_SECONDS ? totals.pop().since : seconds;
+  totals.push({ since, seconds, ...totalsOf(last.tokens + 1, last.accepted + Number(origin !== "verifier")) });
 }
 
-function totalsOf(tokens, { draft_n: drafted, draft_n_accepted: accepted }) {
+function totalsOf(tokens, accepted) {
   // A round adds one token of the verifier's own to those that it accepts, unless the answer ends first.
-  return { rounds: Math.max(1, tokens - accepted), tokens, drafted, accepted };
+  return { rounds: Math.max(1, tokens - accepted), tokens, accepted };
 }
 
 /** `timings` are the daemon's own figures, which come at the end of an answer and replace the page's. */
 export function drawCharts(timings) {
   const speed = (from, to) => ratio("tokens", "seconds", from, to);
-  const acceptance = (from, to) => 100 * ratio("accepted", "drafted", from, to);
-  const length = (from, to) => ratio("drafted", "rounds", from, to);
-  const whole = timings ? totalsOf(timings.predicted_n, timings) : totals.at(-1);
+  const share = (from, to) => 100 * ratio("accepted", "tokens", from, to);
+  const length = (from, to) => ratio("tokens", "rounds", from, to);
+  const whole = timings ? totalsOf(timings.predicted_n, timings.draft_n_accepted) : totals.at(-1);
   const perSecond = timings ? timings.predicted_per_second : whole && speed(totals[0], whole);
-  const labels = { speed: "", acceptance: "", length: "" };
+  const labels = { speed: "", share: "", length: "" };
   // An answer that came in one round has no speed.
   if (perSecond) labels.speed = perSecond.toFixed(1);
   if (whole) {
-    labels.acceptance = whole.drafted ? `${Math.round(acceptance(BEFORE_THE_ANSWER, whole))}%` : "no drafts";
+    labels.share = `${Math.round(share(BEFORE_THE_ANSWER, whole))}%`;
     labels.length = length(BEFORE_THE_ANSWER, whole).toFixed(1);
   }
-  plot("speed", series(speed, SMOOTHING_ROUNDS), labels.speed);
-  plot("acceptance", series(acceptance, SMOOTHING_ROUNDS), labels.acceptance, 100);
-  plot("length", series(length, 1), labels.length);
+  plot("speed", series(speed), labels.speed);
+  plot("share", series(share), labels.share, 100);
+  plot("length", series(length), labels.length);
 }
 
 function ratio(numerator, denominator, from, to) {
@@ -60,9 +64,9 @@ function ratio(numerator, denominator, from, to) {
   return divisor ? (to[numerator] - from[numerator]) / divisor : 0;
 }
 
-function series(measure, smoothingRounds) {
+function series(measure) {
   const stride = Math.ceil(totals.length / MAX_POINTS);
-  const span = Math.max(stride, smoothingRounds);
+  const span = Math.max(stride, SMOOTHING_ENTRIES);
   const values = [];
   for (let index = 1; index < totals.length; index += stride) {
     values.push(measure(totals[Math.max(0, index - span)], totals[index]));

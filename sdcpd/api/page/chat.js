@@ -1,13 +1,14 @@
 // Runs the conversation: asks, follows the answer, and keeps the view and the stored copy in step.
 
-import { ContextFull, streamChat, TooLarge } from "./api.js";
-import { clearCharts, drawCharts, noteRound, storeCharts } from "./charts.js";
-import { addChunk, MAX_STORED_LENGTH, messagesFor, newTurn, storedTurns, storeTurns } from "./conversation.js";
+import { NotFound, TooLarge } from "./api.js";
+import { clearCharts, drawCharts, noteToken, storeCharts } from "./charts.js";
+import { addEvent, MAX_STORED_LENGTH, messagesFor, newTurn, storedTurns, storeTurns } from "./conversation.js";
 import { byId, patchChildren } from "./dom.js";
 import { focusBox, giveBack, setBusy } from "./message_box.js";
 import { paced } from "./pacing.js";
 import { warnIfUnseen } from "./picker.js";
 import { storePictures } from "./pictures.js";
+import { discardResponse, discardUnwanted, followResponse, startResponse } from "./responses.js";
 import { followEnd } from "./scrolling.js";
 import { draftPictures } from "./tray.js";
 import { TurnView } from "./turn_view.js";
@@ -16,7 +17,7 @@ export class Chat {
   #turns = storedTurns();
   #views = [];
   #isPlain;
-  // While an answer runs, this holds its turn, view, model and AbortController.
+  // While an answer runs, this holds its turn, view and AbortController, and whether it is cut off.
   #running = null;
   #status = null;
   #whyNoStatus = "";
@@ -29,35 +30,33 @@ export class Chat {
     followEnd();
   }
 
+  /** Takes up what a reload interrupted. */
+  resume() {
+    discardUnwanted();
+    const turn = this.#turns.at(-1);
+    if (turn && !turn.ending) this.#follow(this.#begin(turn, this.#views.at(-1)));
+  }
+
   async ask(question, pictures, model) {
-    const turn = newTurn(question, pictures);
+    const turn = newTurn(question, pictures, model);
     const messages = messagesFor(this.#turns, turn);
-    const controller = new AbortController();
     this.#turns.push(turn);
-    this.#running = { turn, view: this.#addView(turn), model, controller };
-    setBusy(true);
     clearCharts();
-    this.#redraw();
+    const running = this.#begin(turn, this.#addView(turn));
     this.store();
     followEnd();
     try {
-      for await (const chunk of streamChat(model, messages, controller.signal)) {
-        if (controller.signal.aborted) return;
-        addChunk(turn, chunk);
-        noteRound(chunk);
-        this.#redrawSoon();
-      }
+      turn.responseId = await startResponse(model, messages);
     } catch (error) {
-      turn.error = describeFailure(error, turn, messages);
+      return this.#end(running, "failed", error instanceof TooLarge ? describeTooLarge(messages) : error.message);
     }
-    // A turn that was stopped has been ended already, and the next one may be running.
-    if (!controller.signal.aborted) this.#end("failed");
+    if (running !== this.#running) return discardResponse(turn.responseId);
+    this.store();
+    await this.#follow(running);
   }
 
   stop() {
-    if (!this.#running) return;
-    this.#running.controller.abort();
-    this.#end("stopped");
+    if (this.#running) this.#end(this.#running, "stopped");
   }
 
   clear() {
@@ -110,14 +109,45 @@ export class Chat {
     return view;
   }
 
-  /** `ending` counts only if the daemon has not given a finish reason. */
-  #end(ending) {
-    const { turn } = this.#running;
-    turn.ending ??= ending;
+  #begin(turn, view) {
+    this.#running = { turn, view, controller: new AbortController(), isCutOff: false };
+    setBusy(true);
+    this.#redraw();
+    return this.#running;
+  }
+
+  async #follow(running) {
+    const { turn, controller } = running;
+    const onEvent = (event) => {
+      addEvent(turn, event);
+      if (event.origin) noteToken(event.origin);
+      if (turn.ending) this.#end(running, turn.ending, turn.error);
+      else this.#redrawSoon();
+    };
+    const onConnection = (isConnected) => {
+      running.isCutOff = !isConnected;
+      this.#redrawSoon();
+    };
+    try {
+      await followResponse(turn.responseId, turn.lastSeen, controller.signal, { onEvent, onConnection });
+    } catch (error) {
+      this.#end(running, "failed", error instanceof NotFound ? "The daemon no longer has this answer." : error.message);
+    }
+  }
+
+  #end(running, ending, error = "") {
+    // A turn that was stopped has been ended already, and the next one may be running.
+    if (running !== this.#running) return;
+    const { turn, controller } = running;
+    controller.abort();
+    turn.ending = ending;
+    turn.error = describeFailure(error, turn);
     this.#redraw();
     this.#running = null;
     setBusy(false);
     this.store();
+    // The tab now has all that it wants of the answer, so the daemon need not keep the chat.
+    if (turn.responseId) discardResponse(turn.responseId);
     // Whoever presses Stop has done with the question.
     if (!turn.answer && turn.ending !== "stopped") giveBack(turn);
   }
@@ -129,8 +159,9 @@ export class Chat {
   }
 
   #describeWait() {
-    const { turn, model } = this.#running;
-    const state = this.#status?.models.find((each) => each.name === model)?.state;
+    const { turn, isCutOff } = this.#running;
+    const state = this.#status?.models.find((each) => each.name === turn.model)?.state;
+    if (isCutOff) return `${this.#whyNoStatus} Reconnecting…`.trim();
     if (this.#whyNoStatus) return `${this.#whyNoStatus} Still waiting…`;
     if (state === "recovering") return "Waiting for the verifier to restart…";
     if (turn.answer || turn.reasoning) return "";
@@ -139,21 +170,20 @@ export class Chat {
   }
 }
 
-function describeFailure(error, turn, messages) {
-  if (error instanceof ContextFull) return describeOverflow(error);
-  if (error instanceof TooLarge) {
-    const advice = messages.length === 1 ? "" : ", or press New chat, which keeps the message";
-    return `This is more than the server takes in one request. Send less${advice}.`;
-  }
-  // The daemon counts the pictures of the whole conversation, and does not know their names.
-  return error.message.replace(/^(?:The image|Image (\d+) of (\d+))(?= cannot be used)/, (words, number = 1, count = 1) => {
-    return turn.pictures.at(number - count - 1)?.name ?? words;
-  });
+function describeTooLarge(messages) {
+  const advice = messages.length === 1 ? "" : ", or press New chat, which keeps the message";
+  return `This is more than the server takes in one request. Send less${advice}.`;
 }
 
-/** The daemon advises sending fewer messages, but it has dropped all the earlier ones already. */
-function describeOverflow(error) {
-  const size = error.message.match(/maximum context length is (\d+ tokens)/)?.[1];
-  const limit = size ? `the model's context of ${size}` : "the model's context";
-  return `This message is too long for ${limit}. Shorten it, or choose a model with a larger context.`;
+/** Rewords those of the daemon's messages that were written for programmers. */
+function describeFailure(message, turn) {
+  const size = message.match(/maximum context length is (\d+ tokens)/)?.[1];
+  // The daemon advises sending fewer messages, but it has dropped all the earlier ones already.
+  if (size) {
+    return `This message is too long for the model's context of ${size}. Shorten it, or choose a model with a larger context.`;
+  }
+  // The daemon counts the pictures of the whole conversation, and does not know their names.
+  return message.replace(/^(?:The image|Image (\d+) of (\d+))(?= cannot be used)/, (words, number = 1, count = 1) => {
+    return turn.pictures.at(number - count - 1)?.name ?? words;
+  });
 }

@@ -1,6 +1,5 @@
 // The turns of the conversation as plain data, and their keeping across a reload.
 
-import { CONNECTION_BROKE } from "./api.js";
 import { extendRuns } from "./origins.js";
 import { Picture } from "./pictures.js";
 import { recall, remember } from "./storage.js";
@@ -9,18 +8,24 @@ import { recall, remember } from "./storage.js";
 export const MAX_STORED_LENGTH = 1_000_000;
 // A tab may outlive an upgrade, so a turn may lack a newer member. Any other change needs a new name.
 const STORED_NAME = "turns-1";
+const CONNECTION_BROKE = "The connection broke before the answer ended.";
+// These are the endings of a turn, by the status of its response.
+const ENDINGS = { completed: "stop", incomplete: "length", cancelled: "stopped", failed: "failed" };
 
-export function newTurn(question, pictures) {
+export function newTurn(question, pictures, model) {
   return {
     question,
     pictures,
-    // This is the model that answered, as the daemon names it.
-    model: "",
+    // This is the model that was asked, and then the one that answers, as the daemon names it.
+    model,
+    // These name the daemon's response, and the last of its events that the turn includes.
+    responseId: null,
+    lastSeen: null,
     reasoning: "",
     answer: "",
     // These say where each stretch of the answer came from, as origins.js describes.
     runs: [],
-    // This is null while the answer runs, and then a finish reason, "stopped" or "failed".
+    // This is null while the answer runs, and then one of `ENDINGS`.
     ending: null,
     error: "",
     timings: null,
@@ -29,20 +34,19 @@ export function newTurn(question, pictures) {
   };
 }
 
-export function addChunk(turn, chunk) {
-  turn.model = chunk.model ?? turn.model;
-  turn.timings = chunk.timings ?? turn.timings;
-  turn.numDropped = chunk.dropped?.messages ?? 0;
-  const [choice] = chunk.choices;
-  if (!choice) return;
-  let end = turn.answer.length;
-  for (const token of choice.token_origins?.tokens ?? []) {
-    end += token.text.length;
-    if (token.text) extendRuns(turn.runs, end, token.origin);
+export function addEvent(turn, { type, sequence_number: number, delta, origin, response }) {
+  turn.lastSeen = number;
+  if (type === "response.reasoning_text.delta") turn.reasoning += delta;
+  if (type === "response.output_text.delta") {
+    turn.answer += delta;
+    extendRuns(turn.runs, turn.answer.length, origin);
   }
-  turn.answer += choice.delta.content ?? "";
-  turn.reasoning += choice.delta.reasoning_content ?? "";
-  turn.ending = choice.finish_reason ?? null;
+  if (!response) return;
+  turn.model = response.model;
+  turn.timings = response.timings ?? null;
+  turn.numDropped = response.dropped?.messages ?? turn.numDropped;
+  turn.ending = ENDINGS[response.status] ?? null;
+  turn.error = response.error?.message ?? "";
 }
 
 /** Leaves out the turns that got no answer, since many templates insist that roles alternate. */
@@ -56,7 +60,7 @@ export function messagesFor(turns, newest) {
 /** The pictures come first, so that their KV still serves when the question is changed. */
 function questionOf({ question, pictures }) {
   if (!pictures.length) return { role: "user", content: question };
-  const text = question ? [{ type: "text", text: question }] : [];
+  const text = question ? [{ type: "input_text", text: question }] : [];
   return { role: "user", content: [...pictures.map((picture) => picture.part()), ...text] };
 }
 
@@ -78,8 +82,9 @@ export function storedTurns() {
   try {
     const turns = JSON.parse(recall(STORED_NAME) ?? "[]");
     for (const turn of turns) turn.pictures = (turn.pictures ?? []).map(Picture.recalled);
-    // An answer that was still running lost its connection when the page went away.
-    return turns.map((turn) => (turn.ending ? turn : { ...turn, ending: "failed", error: CONNECTION_BROKE }));
+    // A page that went away before it had learnt the id of its response cannot find it again.
+    const isLost = (turn) => !turn.ending && !turn.responseId;
+    return turns.map((turn) => (isLost(turn) ? { ...turn, ending: "failed", error: CONNECTION_BROKE } : turn));
   } catch {
     return [];
   }

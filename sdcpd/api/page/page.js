@@ -20,6 +20,7 @@ connectBox({
   onStop: () => chat.stop(),
 });
 connectTray(() => chat.store());
+chat.resume();
 byId("new").addEventListener("click", () => {
   setPanelOpen(false);
   chat.clear();

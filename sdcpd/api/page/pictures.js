@@ -48,8 +48,8 @@ export class Picture {
 
   /** Returns what stands for it in a message. */
   part() {
-    if (!this.url) return { type: "text", text: "[A picture was here, which is no longer at hand.]" };
-    return { type: "image_url", image_url: { url: this.url } };
+    if (!this.url) return { type: "input_text", text: "[A picture was here, which is no longer at hand.]" };
+    return { type: "input_image", image_url: this.url };
   }
 
   view() {
