@@ -475,7 +475,7 @@ def test_an_answer_that_outlived_a_crash_says_so(own_tab, own_daemon):
         verifier.kill()
     tab.wait_for_end()
     expect(tab(".answer")).to_have_text("Whole")
-    expect(tab(".notice")).to_contain_text("Carried through a crash")
+    expect(tab(".notice")).to_contain_text("Carried through a restart")
     tab.ask("Again", "Calm", thinking_budget=3)
     expect(tab(".notice")).to_have_count(1)
 

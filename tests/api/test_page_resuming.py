@@ -227,3 +227,4 @@ def test_an_answer_goes_on_after_the_daemon_was_killed(tab, link, own_daemon):
     assert 0 < len(tab(".answer").inner_text()) < len(expected)
     own_daemon.__enter__()
     expect_whole(tab, expected)
+    expect(tab(".notice.good")).to_contain_text("Carried through")

@@ -118,5 +118,3 @@ class Tab:
 
     def clipboard(self):
         return self.page.evaluate("navigator.clipboard.readText()")
-
-

@@ -57,11 +57,11 @@ function notice(kind, text) {
 
 function noticesOfEnd(turn) {
   const failovers = turn.timings?.failovers;
-  const crashes = failovers === 1 ? "a crash" : `${failovers} crashes`;
+  const restarts = failovers === 1 ? "a restart" : `${failovers} restarts`;
   return [
     noticeOfEnding(turn),
     turn.numDropped && noticeOfDropped(turn.numDropped),
-    failovers && notice("good", `Carried through ${crashes} of the verifier, with nothing lost.`),
+    failovers && notice("good", `Carried through ${restarts} of the verifier or the daemon, with nothing lost.`),
   ];
 }
 
