@@ -69,8 +69,8 @@ class Daemon:
     ) -> None:
         """`config` is what `source` gave at the start, with the choices that it leaves made.
 
-        `with_default_model` completes a later reading, which may name no model. Unless it `resumes`,
-        the background responses that an earlier daemon left are kept for a later one.
+        `with_default_model` completes a later reading, which may name no model. Unless it
+        `resumes`, the background responses that an earlier daemon left are kept for a later one.
         """
         self._config = held.placed(config)
         self._source = source
