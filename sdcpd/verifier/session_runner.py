@@ -389,7 +389,9 @@ class SessionRunner:
         # The records may or may not be in the log. Deciding their rounds again could contradict
         # them, so the session is left to the router, which fences the log and reads it.
         code = problem.code if problem.code == Code.STALE_EPOCH else Code.NOT_FOUND
-        log.warning("Giving up a session: %s", problem)
+        # A fence is the router's own doing, as when a stop overtakes a cancellation.
+        level = logging.INFO if code == Code.STALE_EPOCH else logging.WARNING
+        log.log(level, "Giving up a session: %s", problem)
         self.abandon(Problem(code, f"the verifier gave the session up: {problem}"))
 
     def _wake_pollers(self) -> None:
