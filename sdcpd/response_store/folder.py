@@ -61,6 +61,7 @@ class ResponseFolder:
         # Each owner's responses by id, the one that was used longest ago first.
         self._entries: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)
         self._bytes_of: Counter[str] = Counter()
+        self._unfinished_bytes = 0
 
     def scan(self) -> None:
         """Finds the files that earlier daemons left, and deletes the expired ones."""
@@ -85,9 +86,11 @@ class ResponseFolder:
     def _set(self, key: Key, entry: _Entry | None) -> None:
         if old := self._entries[key.owner].pop(key.id, None):
             self._bytes_of[key.owner] -= old.counted_bytes
+            self._unfinished_bytes -= 0 if old.is_finished else old.counted_bytes
         if entry:
             self._entries[key.owner][key.id] = entry
             self._bytes_of[key.owner] += entry.counted_bytes
+            self._unfinished_bytes += 0 if entry.is_finished else entry.counted_bytes
 
     def _keys(self, is_finished: bool) -> list[Key]:
         return [
@@ -110,8 +113,10 @@ class ResponseFolder:
         start = entry.num_bytes if entry else 0
         end = start + sum(record.num_bytes for record in records)
         grown = _Entry(end, time.time(), is_finished=records[-1].kind is Kind.RESPONSE)
-        if entry is None and not self._make_room(grown.counted_bytes):
-            raise NotStored("it does not fit into `response_disk`")
+        if entry is None:
+            if self._unfinished_bytes + grown.counted_bytes > self._config().response_disk:
+                raise NotStored("it does not fit into `response_disk`")
+            self._make_room(grown.counted_bytes)
         path = self._path(key, is_finished=False)
         try:
             if entry is None:
@@ -130,13 +135,13 @@ class ResponseFolder:
             raise NotStored(str(error)) from None
         self._set(key, grown)
 
-    def _make_room(self, num_bytes: int) -> bool:
-        """Deletes finished responses until so many more bytes fit, and says whether they do.
+    def _make_room(self, num_bytes: int) -> None:
+        """Deletes finished responses until so many more bytes fit, or none is left.
 
         The owner who holds most loses the oldest, so that no client can push out all the others'.
         """
         budget = self._config().response_disk
-        while num_bytes <= budget < self._bytes_of.total() + num_bytes:
+        while self._bytes_of.total() + num_bytes > budget:
             finished = (
                 Key(owner, id)
                 for owner, _ in self._bytes_of.most_common()
@@ -144,9 +149,8 @@ class ResponseFolder:
                 if entry.is_finished
             )
             if (oldest := next(finished, None)) is None:
-                return False
+                return
             self.delete(oldest)
-        return num_bytes <= budget
 
     def read(self, key: Key, wanted: Container[Kind]) -> Contents | None:
         """Returns a finished response with the wanted records, or None. Raises OSError."""

@@ -52,6 +52,8 @@ class DaemonResources:
         self.core_share = CoreShare()
         exit_stack.callback(os.close, self.core_share.descriptor)
         self._certificates: dict[Path, Identity] = {}
+        # Those of the responses that an earlier daemon left unfinished.
+        self._inherited_logs: set[str] = set()
         check_folders(config)
         state = config.state_path
         try:
@@ -115,14 +117,19 @@ class DaemonResources:
         return {log_of(session).key for session in sessions}
 
     async def _forget_finished_logs(self) -> None:
-        await self.logs.forget_finished(await self._resumable_logs())
+        kept = await self._resumable_logs()
+        if self._inherited_logs - kept:
+            # A response that ended before its session was resumed has left its log open.
+            with contextlib.suppress(Problem):
+                await self.logs.close_abandoned(kept)
+        await self.logs.forget_finished(kept)
 
     async def close_abandoned_logs(self) -> None:
         """Closes the logs that an earlier daemon left open for good, and deletes the expired ones.
 
         They are deleted now because loading a model may take long, or fail.
         """
-        kept = await self._resumable_logs()
+        kept = self._inherited_logs = await self._resumable_logs()
         try:
             await self.logs.collect(kept)
             await self.logs.close_abandoned(kept)

@@ -9,10 +9,12 @@ import string
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import httpx2
 import openai
 import pytest
 
-from sdcpd.response_store.file_format import Kind, read_contents
+from sdcpd.response_store.file_format import Kind, read_contents, read_session
+from sdcpd.router.generation import log_of
 from tests.support.background import (
     LAST_EVENTS,
     all_events,
@@ -130,8 +132,16 @@ def test_every_kind_of_stop_hands_over_running_and_queued_responses(tmp_path, se
         wait_for(daemon.launch().health)  # The model is still loading.
         stop_by(signal.SIGTERM, signal.SIGINT)
         go_on()
+        in_background = daemon.client.responses.retrieve(running, stream=True)
+        in_foreground = create(**LONG | {"background": False}, stream=True)
+        unstored = create(**LONG, store=False, stream=True)
         stop_by(signal.SIGINT)
+        with pytest.raises((openai.APIConnectionError, httpx2.TransportError)):
+            list(in_background)
+        cut_off, lost = (list(stream)[-1].response for stream in (in_foreground, unstored))
+        assert all("shutting down" in each.error.message for each in (cut_off, lost))
         restart(daemon)
+        assert ended(daemon, cut_off.id) == cut_off and file_of(daemon, lost.id) is None
         whole = ended(daemon, running)
         assert whole.output_text == expected and ended(daemon, queued).output_text == expected[:9]
         assert whole.usage.input_tokens_details.cached_tokens >= whole.usage.input_tokens - 1
@@ -142,6 +152,10 @@ def test_every_kind_of_stop_hands_over_running_and_queued_responses(tmp_path, se
         same = create(**short, input=written)
         assert chained.output_text == same.output_text
         assert chained.usage.input_tokens == same.usage.input_tokens > whole.usage.input_tokens
+
+
+def holds(daemon, log):
+    return log in (daemon.state / "commit-logs" / "data.mdb").read_bytes()
 
 
 def test_what_cannot_go_on_fails_with_its_reason_and_its_text(tmp_path, capitals_model):
@@ -157,6 +171,8 @@ def test_what_cannot_go_on_fails_with_its_reason_and_its_text(tmp_path, capitals
             daemon.current = name
             freeze(*processes(daemon, "verifier"))
         kill(daemon)
+        logs = [log_of(read_session(file_of(daemon, id))).key.encode() for id in ids.values()]
+        assert all(holds(daemon, log) for log in logs)
 
         write_gguf(models["changed"][0], alphabet=string.ascii_uppercase, seed=1)
         # The first keeps its prompt whatever its settings now say. The other's is read as text.
@@ -178,6 +194,8 @@ def test_what_cannot_go_on_fails_with_its_reason_and_its_text(tmp_path, capitals
             deltas = "".join(getattr(event, "delta", "") for event in events[name])
             assert item.status == "incomplete" and item.content[0].text == deltas != ""
             assert daemon.client.responses.retrieve(response.id) == response
+    # One of them has ended with no session to end its log.
+    assert not any(holds(daemon, log) for log in logs)
 
 
 # Every process of the daemon imports this. `serve` then dies as it starts the marked request.

@@ -120,6 +120,17 @@ def test_the_owner_who_holds_most_loses_the_oldest_that_is_finished(tmp_path):
     assert [path.suffix for path in folder.files()] == [".unfinished"]
 
 
+def test_nothing_is_deleted_for_a_response_that_would_still_not_fit(tmp_path):
+    folder, large = Folder(tmp_path, response_disk=5 * MIN_COUNTED_BYTES), 3 * MIN_COUNTED_BYTES
+    folder.append(key(1, 0), FINISHED)
+    folder.append(key(2, 0), [Record(Kind.REQUEST, bytes(large))])
+    with pytest.raises(NotStored, match="response_disk"):
+        folder.append(key(2, 1), [Record(Kind.REQUEST, bytes(large))])
+    assert folder.has(key(1, 0))
+    folder.append(key(2, 0), FINISHED[1:])
+    folder.append(key(2, 1), [Record(Kind.REQUEST, bytes(large))])
+
+
 @pytest.mark.parametrize("hours_later", [25, -25])
 def test_responses_expire_whether_or_not_a_daemon_runs(tmp_path, monkeypatch, hours_later):
     folder, began = Folder(tmp_path), time.time()
