@@ -85,7 +85,8 @@ function noticeOfEnding({ ending, error, answer, reasoning }) {
 
 function describeTimings({ predicted_n: count, prompt_ms: waitedMs, cache_n: cached, ...drafts }) {
   const tokens = count === 1 ? "1 token" : `${count} tokens`;
-  const first = `the first after ${(waitedMs / 1000).toFixed(2)} s, with ${cached} of the prompt cached`;
+  // After a restart of the daemon, these two would be those of reading the answer back.
+  const first = !drafts.failovers && `the first after ${(waitedMs / 1000).toFixed(2)} s, with ${cached} of the prompt cached`;
   const accepted = drafts.draft_n && `${drafts.draft_n_accepted} of ${drafts.draft_n} drafted tokens accepted`;
   return [tokens, first, accepted].filter(Boolean).join("; ");
 }

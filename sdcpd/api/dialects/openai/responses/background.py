@@ -21,8 +21,10 @@ from sdcpd.response_store.file_format import Contents, Kind, Record
 from sdcpd.router.stages import Stage
 from sdcpd.tasks import first_of
 
-# How often a response asks again for a place in a full queue.
-RETRY_S = 1.0
+# How often a response asks again for a place in a full queue, or for a model that did not load.
+RETRY_S = 2.0
+# A client would try again after a load that failed for a passing reason, and this has no client.
+MAX_FAILED_LOADS = 3
 # How often it looks whether its session has left the queue.
 QUEUE_CHECK_S = 0.25
 
@@ -113,6 +115,7 @@ class BackgroundResponse:
 
     async def _answer_when_admitted(self, call: ResponsesCall | None, asker: str) -> Json:
         parse = partial(ResponsesCall, is_whole=True)
+        num_failed_loads = 0
         while True:
             self._deaths.suspect()
             await self.journal.written()
@@ -120,7 +123,11 @@ class BackgroundResponse:
                 call = call or await self._services.bodies.parse(parse, self.request)
                 return await self._answer(call, asker)
             except ApiError as error:
-                if error.status != 429:
+                may_load_later = (error.status, error.code) == (503, "model_not_loaded")
+                num_failed_loads += may_load_later
+                if not (error.status == 429 or may_load_later):
+                    raise
+                if num_failed_loads >= MAX_FAILED_LOADS:
                     raise
             self._deaths.excuse()
             await asyncio.sleep(RETRY_S)
