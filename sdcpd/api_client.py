@@ -54,7 +54,7 @@ class ApiClient:
         url: str,
         key: str = "",
         checks_certificate: bool = True,
-        silence_limit_s: float = SILENCE_LIMIT_S,
+        silence_limit_s: float | None = SILENCE_LIMIT_S,
     ) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         headers = {b"Content-Type": b"application/json"}
@@ -68,10 +68,6 @@ class ApiClient:
             timeout=httpx2.Timeout(silence_limit_s, connect=CONNECT_LIMIT_S),
             limits=httpx2.Limits(max_keepalive_connections=0),
         )
-
-    def lift_silence_limit(self) -> None:
-        """Is for a route that says nothing while it works, and has limits of its own."""
-        self._http.timeout = httpx2.Timeout(None, connect=CONNECT_LIMIT_S)
 
     async def ask(self, method: str, path: str, body: object = None) -> Any:
         """Sends a request, and returns the response's JSON."""

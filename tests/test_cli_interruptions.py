@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 
+import openai
 import psutil
 import pytest
 
@@ -288,6 +289,22 @@ def test_an_answer_goes_on_through_a_kill_and_a_stop_with_new_ports_and_keys(
         assert history[1]["content"] == expected
         daemon.stop()
         assert "No sdcpd answers" in chat.enter("Three")[-1]
+
+
+def test_a_chat_waits_out_a_stop_that_another_answer_prolongs(tmp_path, capitals_model, expected):
+    settings = {"models_dir": tmp_path / "store", "stop_seconds": 3}
+    with Daemon(tmp_path, capitals_model, **settings) as daemon:
+        with held_at(daemon) as until_text:
+            chat = start(chat_command(daemon.state, "One", MAX_FRUITLESS_RETURNS=2, RETRY_S=0.02))
+            until_text(chat.stdout)
+            other = daemon.chat("Two", stream=True)
+            daemon.process.terminate()
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(other)
+        daemon.process.wait(60)
+    with Daemon(tmp_path, capitals_model, **settings):
+        text, remarks = chat.communicate()
+    assert remarks.split("\n") == ["", BROKE, BACK, ""] and text.strip() == expected
 
 
 def test_a_chat_says_why_an_answer_cannot_go_on(tmp_path, capitals_model, tiny_model, expected):

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from http import HTTPStatus
 from typing import Self
 
@@ -26,12 +27,13 @@ RETURN_LIMIT_S = 300
 RETRY_S = 0.25
 # How often in a row a daemon may return, and be lost again before it has sent anything new.
 MAX_FRUITLESS_RETURNS = 20
-# A command that ends waits this long for its deletions. The service takes 10 s to start again.
+# A command that ends waits this long for its deletions. A service may take 10 s to start again.
 LEAVE_LIMIT_S = 15
 UNREMARKED_WAIT_S = 2
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
-# A daemon that has just started may listen before it has published its new key.
+_UNFINISHED = ("queued", "in_progress")
+# The daemon that refused an old key may have gone again, and its new key with it.
 _PASSING_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.SERVICE_UNAVAILABLE)
 
 
@@ -111,7 +113,7 @@ class _Keeper(threading.Thread):
         self.is_unwanted.wait()
         with contextlib.suppress(UserError):
             with contextlib.suppress(_Gone):
-                _ask_patiently(self._deleter, "DELETE", path)
+                _call_patiently(self._deleter, partial(self._deleter.ask, "DELETE", path))
             self.is_settled = True
 
 
@@ -148,20 +150,27 @@ class _Reader:
         wait = show_duration(RETURN_LIMIT_S)
         remark(f"\nThe connection broke. Waiting up to {wait} for the daemon; Ctrl-C gives up.")
         time.sleep(RETRY_S)
-        _ask_patiently(self._daemon, "GET", self._path)
+        _call_patiently(self._daemon, self._check_return)
         remark("The daemon is back.")
+
+    def _check_return(self) -> None:
+        """A daemon that is stopping still answers, but has left a stored response to the next."""
+        response = self._daemon.ask("GET", self._path)
+        may_be_left = response["store"] and response["status"] in _UNFINISHED
+        if may_be_left and self._daemon.ask("GET", "/status")["status"] == "stopping":
+            raise NotRunning("It is still stopping.")
 
 
 class _Gone(UserError):
     """The response no longer exists."""
 
 
-def _ask_patiently(daemon: DaemonClient, method: str, path: str) -> None:
-    """Asks about a response until the daemon answers. Raises UserError."""
+def _call_patiently(daemon: DaemonClient, call: Callable[[], object]) -> None:
+    """Repeats a call about a response until the daemon answers. Raises UserError."""
     deadline = time.monotonic() + RETURN_LIMIT_S
     while True:
         try:
-            daemon.ask(method, path)
+            call()
             return
         except UserError as error:
             _raise_unless_passing(error)

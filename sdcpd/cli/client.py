@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import copy
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from sdcpd.api_client import SILENCE_LIMIT_S, ApiClient, Json, NotUnderstood, Refused, Unreachable
@@ -16,6 +16,10 @@ from sdcpd.config.settings import Config
 from sdcpd.errors import UserError
 from sdcpd.serve.state import DaemonAddress
 from sdcpd.transport.identity import BaseUri
+
+_KEY_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+
+T = TypeVar("T")
 
 
 class NotRunning(UserError):
@@ -34,7 +38,7 @@ class DaemonClient:
         # The daemon's process, if this command has started it and will end it.
         self.own_process = own_process
         self._api_key = next(iter(config.api_keys), "")
-        self._silence_limit_s: float = SILENCE_LIMIT_S
+        self._silence_limit_s: float | None = SILENCE_LIMIT_S
         self._folder, address = _find_daemon(config)
         self._turn_to(address)
 
@@ -49,7 +53,7 @@ class DaemonClient:
             silence_limit_s=self._silence_limit_s,
         )
 
-    def another(self, silence_limit_s: float = SILENCE_LIMIT_S) -> "DaemonClient":
+    def another(self, silence_limit_s: float | None = SILENCE_LIMIT_S) -> "DaemonClient":
         """Returns a client of the same daemon, which another thread may use."""
         other = copy.copy(self)
         other._silence_limit_s = silence_limit_s
@@ -57,8 +61,7 @@ class DaemonClient:
         return other
 
     def ask(self, method: str, path: str, body: Json | None = None) -> Any:
-        with self._calling():
-            return asyncio.run(self.api.ask(method, path, body))
+        return self._call(lambda: self.api.ask(method, path, body))
 
     def sees(self, model: str) -> bool:
         listing = self.ask("GET", f"/v1/models/{quote(model, safe='')}")
@@ -77,19 +80,32 @@ class DaemonClient:
         return str(listing["id"])
 
     def follow(self, path: str, body: Json, on_line: Callable[[Json], None]) -> None:
-        with self._calling():
-            asyncio.run(self.api.follow(path, body, on_line))
+        self._call(lambda: self.api.follow(path, body, on_line))
 
     def follow_events(self, path: str, on_event: Callable[[Json], None]) -> None:
-        with self._calling():
-            asyncio.run(self.api.follow_events("GET", path, None, on_event))
+        self._call(lambda: self.api.follow_events("GET", path, None, on_event))
+
+    def _call(self, request: Callable[[], Coroutine[None, None, T]]) -> T:
+        self._find_again()
+        with self._explaining():
+            try:
+                return asyncio.run(request())
+            except Refused as refusal:
+                # A request that waited in a held socket reaches the next daemon with the old key.
+                if refusal.status not in _KEY_REFUSALS or not self._find_again():
+                    raise
+            return asyncio.run(request())
+
+    def _find_again(self) -> bool:
+        """Points `api` at where the daemon is now, and says whether its address or key is new."""
+        address = self._folder and DaemonAddress.read(self._folder)
+        if not address or address == self._address:
+            return False
+        self._turn_to(address)
+        return True
 
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[None]:
-        """Points `api` at where the daemon is now, and explains a call's errors."""
-        address = self._folder and DaemonAddress.read(self._folder)
-        if address and address != self._address:
-            self._turn_to(address)
+    def _explaining(self) -> Iterator[None]:
         url = self.api.url
         try:
             yield

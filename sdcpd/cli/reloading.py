@@ -31,8 +31,8 @@ def reload(file: Path | None, state_dir: str | None, as_json: bool) -> None:
     except NotRunning as error:
         hint = "" if state_dir else " A change of state_dir needs a restart."
         raise UserError(f"{error}{hint}") from None
-    daemon.api.lift_silence_limit()  # It may pull a model, for hours.
-    outcome = daemon.ask("POST", "/reload")
+    # It may pull a model, for hours.
+    outcome = daemon.another(silence_limit_s=None).ask("POST", "/reload")
     if as_json:
         click.echo(json.dumps(outcome, indent=1))
         return

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import fcntl
 import logging
 import resource
 import socket
 import ssl
+import termios
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -40,10 +42,15 @@ def share_of_descriptors(share: float) -> int:
     return round(share * _usable(resource.getrlimit(resource.RLIMIT_NOFILE)[0]))
 
 
+def _is_sending(connection: socket.socket) -> bool:
+    """Says whether the kernel holds bytes that the peer has not acknowledged."""
+    return any(fcntl.ioctl(connection, termios.TIOCOUTQ, bytes(4)))
+
+
 @dataclass(eq=False)
 class _Accepted(Generic[P]):
     socket: socket.socket
-    accepted_at: float
+    kept_until: float
     # Known once any TLS handshake has ended.
     connection: tuple[asyncio.Transport, P] | None = None
 
@@ -100,8 +107,12 @@ class Acceptor(Generic[P]):
         """After `stop_accepting`, closes each connection once it is idle, until none is left."""
         await asyncio.wait([self._accepting])
         while self._num_open():
-            for accepted in [e for e in self._accepted if self._expendable_from(e) <= now()]:
-                self._close(accepted)
+            for accepted in list(self._accepted):
+                # Only the kernel can tell: a TLS transport does not count what it has encrypted.
+                if _is_sending(accepted.socket):
+                    accepted.kept_until = now() + GRACE_S
+                elif self._expendable_from(accepted) <= now():
+                    self._close(accepted)
             await asyncio.sleep(RETRY_S)
 
     async def _accept(self) -> None:
@@ -119,7 +130,7 @@ class Acceptor(Generic[P]):
                 on_cancel.enter_context(newcomer)
                 await self._make_room()
                 on_cancel.pop_all()
-            accepted = _Accepted[P](newcomer, now())
+            accepted = _Accepted[P](newcomer, now() + GRACE_S)
             self._accepted.append(accepted)
             handshake = asyncio.create_task(self._connect(accepted))
             self._handshakes.add(handshake)
@@ -170,7 +181,7 @@ class Acceptor(Generic[P]):
 
     def _expendable_from(self, accepted: _Accepted[P]) -> float:
         idle_from = self._idle_from(accepted.connection[1]) if accepted.connection else 0
-        return max(accepted.accepted_at + GRACE_S, idle_from)
+        return max(accepted.kept_until, idle_from)
 
     def _warn(self, message: str) -> None:
         if now() >= self._warn_at:

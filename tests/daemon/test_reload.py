@@ -8,7 +8,6 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from sdcpd import api_client
 from sdcpd.cli import main
 from sdcpd.config.reading import ConfigSource
 from sdcpd.config.settings import Config, ModelSettings
@@ -135,7 +134,7 @@ def test_a_default_model_that_fails_only_as_it_loads_is_taken_back(daemon, tmp_p
 
 
 def test_the_command_waits_however_long_a_reload_takes(daemon, monkeypatch):
-    monkeypatch.setattr(api_client, "SILENCE_LIMIT_S", 0.001)
+    monkeypatch.setattr("sdcpd.cli.client.SILENCE_LIMIT_S", 0.001)
     daemon.write(context=512)
     done = CliRunner().invoke(main, ["reload", f"--state-dir={daemon.state}"])
     assert "Applied: context" in done.output

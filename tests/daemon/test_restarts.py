@@ -8,8 +8,10 @@ import select
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
@@ -20,13 +22,24 @@ import pytest
 from sdcpd.config.settings import Config
 from sdcpd.errors import ConfigurationError
 from sdcpd.serve.held_sockets import HeldSockets
+from sdcpd.transport.certificates import Authority
+from sdcpd.transport.identity import Identity, Role
 from tests.support.background import read_on, text_in
-from tests.support.daemon import COMMAND, Daemon, environment, free_port, sdcpd, wait_for
+from tests.support.daemon import (
+    COMMAND,
+    Daemon,
+    environment,
+    free_port,
+    sdcpd,
+    start_sdcpd,
+    wait_for,
+)
 from tests.support.held_stream import HeldStream, freeze, processes, thaw
 
 QUESTION = json.dumps({"prompt": "a", "max_tokens": 5, "temperature": 0})
 JSON = {"Content-Type": "application/json"}
 NUM_CLIENTS = 3
+PIECE_BYTES = 1 << 16
 # The descriptor arrives as the standard input, which is the only one that Popen can place.
 PASS_ON = ("sh", "-c", 'LISTEN_PID=$$ exec "$@" 3<&0 </dev/null', "sh")
 
@@ -205,6 +218,51 @@ def test_a_background_stream_holds_no_stop_up_and_its_client_waits(tmp_path, cap
         assert daemon.process.wait(60) == 0
         daemon.launch()
         assert len(text_in(rest.result())) == 50
+
+
+def test_a_command_that_waits_for_the_next_daemon_takes_up_its_key(tmp_path, capitals_model):
+    with Managed(tmp_path, capitals_model) as daemon:
+        daemon.file.write_text(f"port = {daemon.port}\napi_keys = ['others']")
+        daemon.process.kill()
+        daemon.process.wait()
+        flags, log = ("--state-dir", daemon.state), tmp_path / "commands"
+        commands = [start_sdcpd(*words, *flags, log=log) for words in (["ps"], ["cache", "clear"])]
+        for command in commands:
+            wait_for(psutil.Process(command.pid).net_connections)
+        daemon.launch()
+        assert [command.wait(120) for command in commands] == [0, 0], log.read_text()
+
+
+def test_a_hand_over_with_tls_cuts_no_answer_off(tmp_path, capitals_model):
+    Authority(tmp_path / "ca").issue(Identity(Role.ROUTER, "https://127.0.0.1:1/"), tmp_path)
+    context = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    daemon = Managed(tmp_path, capitals_model)
+    files = f"tls_certificate = '{tmp_path}/cert.pem'\ntls_key = '{tmp_path}/key.pem'"
+    daemon.file.write_text(f"port = {daemon.port}\nstop_seconds = 500\n{files}")
+
+    def connect():
+        connection = http.client.HTTPSConnection("127.0.0.1", daemon.port, context=context)
+        return stack.enter_context(contextlib.closing(connection))
+
+    with daemon, contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        expected = answer(ask(idle := connect()))
+        silent = stack.enter_context(socket.create_connection(("127.0.0.1", daemon.port)))
+        # The response repeats this, and so is larger than the kernel's buffers.
+        body = {"input": "a", "max_output_tokens": 1, "metadata": {"a": "a" * 7_000_000}}
+        (slow := connect()).request("POST", "/v1/responses", json.dumps(body), JSON)
+        slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, PIECE_BYTES)
+        response, received = slow.getresponse(), b""
+        daemon.process.terminate()
+        daemon.hear("STOPPING=1")
+        late = pool.submit(lambda: answer(ask(connect())))
+        while piece := response.read(PIECE_BYTES):
+            received += piece
+            time.sleep(0.04)
+        assert idle.sock.recv(1) == silent.recv(1) == b""
+        assert daemon.process.wait(60) == 0
+        daemon.launch()
+        assert late.result() == expected
+        assert json.loads(received)["metadata"] == body["metadata"]
 
 
 def test_a_stored_socket_gives_way_to_new_settings(tmp_path, capitals_model):
